@@ -1,0 +1,65 @@
+"""Exact, crash-safe, portable checkpoints for Accelerate, DeepSpeed, FSDP and transformers."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dist_tiedsave.core.errors import (
+    DamagedError,
+    MismatchError,
+    RankError,
+    TiedSaveError,
+    UnsupportedError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from dist_tiedsave.checkpoint.contents import Report
+    from dist_tiedsave.checkpoint.export import load_file, load_model, save_file, save_model
+    from dist_tiedsave.hooks.bare import load_hook, save_hook
+    from dist_tiedsave.hooks.handle import Handle
+    from dist_tiedsave.hooks.register import register
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DamagedError",
+    "Handle",
+    "MismatchError",
+    "RankError",
+    "Report",
+    "TiedSaveError",
+    "UnsupportedError",
+    "UsageError",
+    "load_file",
+    "load_hook",
+    "load_model",
+    "register",
+    "save_file",
+    "save_hook",
+    "save_model",
+]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Handle": "hooks.handle",
+    "Report": "checkpoint.contents",
+    "load_file": "checkpoint.export",
+    "load_hook": "hooks.bare",
+    "load_model": "checkpoint.export",
+    "register": "hooks.register",
+    "save_file": "checkpoint.export",
+    "save_hook": "hooks.bare",
+    "save_model": "checkpoint.export",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Saving and loading, put together from the layers below."""

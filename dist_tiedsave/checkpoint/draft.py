@@ -1,0 +1,84 @@
+"""The folder that a save writes into before its commit, as each rank sees it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from dist_tiedsave.core.routes import Place
+from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit import Staging, staging
+from dist_tiedsave.storage.folder import Folder, Reader
+from dist_tiedsave.transfer.host import Copier
+from dist_tiedsave.transfer.scatter import Fetcher, Read, asking, serve
+from dist_tiedsave.transfer.team import Team
+
+
+class Draft:
+    """Nothing on disk is touched until `folder` is first read, which is collective."""
+
+    def __init__(self, team: Team, path: Path, timeout: float, cleanup: ExitStack) -> None:
+        self.team, self.path, self._timeout, self._cleanup = team, path, timeout, cleanup
+
+    @functools.cached_property
+    def staging(self) -> Staging:
+        """Rank 0's. Only a rank that `sees` it can use its paths."""
+        return self.team.lead(lambda: self._cleanup.enter_context(staging(self.path, self._timeout)))
+
+    @functools.cached_property
+    def _seen(self) -> Staging | None:
+        # Nodes may mount one folder at different paths.
+        candidates = (Staging(self.path, self.staging.id), self.staging)
+        return next((seen for seen in candidates if seen.probe.exists() and seen.folder.is_dir()), None)
+
+    @property
+    def sees(self) -> bool:
+        return self._seen is not None
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Where this rank's files go. If it cannot see rank 0's folder, `collect` brings them over."""
+        if self._seen:
+            return self._seen.folder
+        scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), self.path.name)
+        scratch.mkdir()
+        return scratch
+
+    def place(self, parts: tuple[int | None, ...]) -> Place:
+        return Place(disk.host(), self.sees, disk.local_disk(self.folder) if self.sees else None, parts)
+
+    def collect(self) -> None:
+        """Copies to rank 0 the files of ranks that cannot see its folder. Rank 0's own win. Collective."""
+        team, folder = self.team, self.folder
+        own = [] if self.sees else [(name, (folder / name).stat().st_size) for name in disk.files_under(folder)]
+        for rank, files in enumerate(team.gather(own)):
+            if files:
+                with asking(team, rank) as fetcher:
+                    download(fetcher, [(name, size) for name, size in files if not (folder / name).exists()], folder)
+        if own:
+            serve(team, [0], lambda: Reader(Folder(folder)))
+
+
+def download(fetcher: Fetcher, files: Sequence[tuple[str, int]], folder: Path) -> None:
+    """Copies files, each given with its size, into `folder`."""
+
+    def append(path: Path, data: torch.Tensor, _: Copier) -> None:
+        with open(path, "ab") as file:
+            file.write(data.numpy().data)
+
+    for name, _ in files:
+        os.makedirs((folder / name).parent, exist_ok=True)
+        (folder / name).write_bytes(b"")
+    reads = (
+        Read(name, offset, min(CHUNK, size - offset), functools.partial(append, folder / name))
+        for name, size in files
+        for offset in range(0, size, CHUNK)
+    )
+    fetcher.run(reads, threads=1)

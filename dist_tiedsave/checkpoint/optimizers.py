@@ -1,0 +1,251 @@
+"""An optimizer's state by parameter name, out and back in.
+
+Tensors go through the same pipeline as weights, as `<state key>/<parameter>` and `master/<parameter>`.
+Groups, scalars and counters go in `groups.json`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dist_tiedsave.checkpoint.load import Filling
+from dist_tiedsave.checkpoint.values import decode, encode
+from dist_tiedsave.core.errors import MismatchError, some
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.names import natural
+from dist_tiedsave.core.stored import Listing, Stored, dtype_name
+from dist_tiedsave.core.tensors import Tensor, torch_dtype
+from dist_tiedsave.engines.dtensor import is_dtensor
+from dist_tiedsave.engines.model import Model
+from dist_tiedsave.engines.optimizer import Optimizer
+from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.transfer.team import Team
+
+GROUPS = "groups.json"
+STATE = "state"
+_MASTER = "master"
+# These choose a kernel or describe the live parameters. They are not part of the training.
+_NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+# What a scheduler adds to a group.
+_SCHEDULED = re.compile(r"(initial|max|min|swa)_lr|(base|max)_momentum")
+
+
+class Names:
+    """The names and weights of the parameters that an optimizer steps, by their keys."""
+
+    def __init__(self, models: Sequence[Model], optimizer: Optimizer) -> None:
+        self.all: dict[Hashable, list[str]] = {}
+        self.weight: dict[Hashable, Tensor] = {}
+        for index, model in enumerate(models):
+            for name, tensor in model.tensors.items():
+                self.all.setdefault(tensor.key, []).append(f"{index}:{name}" if index else name)
+                self.weight[tensor.key] = tensor
+        self.stepped = [tensor.key for slot in optimizer.slots for tensor in slot.members]
+        for position, key in enumerate(key for key in self.stepped if key not in self.weight):
+            self.all[key] = [f"unnamed:{position}"]
+
+    def __getitem__(self, key: Hashable) -> str:
+        return self.all[key][0]
+
+
+def read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
+    """What this rank knows of each parameter's state. Raises NotPortableError. Local."""
+    states = {}
+    for slot in optimizer.slots:
+        tensors, scalars = {}, {}
+        for key, value in optimizer.basic.state.get(slot.holder, {}).items():
+            what = f"{type(optimizer.basic).__name__}'s state {key!r}"
+            if not isinstance(key, str) or key == _MASTER:
+                raise NotPortableError(f"{what} has a name that cannot be used")
+            if not isinstance(value, torch.Tensor) or key == "step" or (value.ndim == 0 and slot.like.ndim > 0):
+                scalars[key] = encode(value, what)
+            elif slot.is_whole or (value.shape == slot.like.shape and is_dtensor(value) == is_dtensor(slot.like)):
+                tensors[key] = dtype_name(value.dtype)
+            else:
+                raise NotPortableError(f"{what} is sharded, and not element-wise")
+        if tensors or scalars:
+            state = {"dtype": dtype_name(slot.like.dtype), "tensors": tensors, "scalars": scalars}
+            states.update({names[t.key]: state for t in slot.members if t.pieces or not slot.is_patchy})
+    strays = optimizer.basic.state.keys() - {slot.holder for slot in optimizer.slots}
+    if any(not isinstance(key, torch.Tensor) for key in strays):
+        raise NotPortableError(f"{type(optimizer.basic).__name__} keeps state that belongs to no parameter")
+    return states
+
+
+def read_groups(optimizer: Optimizer, names: Names) -> list[dict[str, Any]]:
+    members: dict[int, list[str]] = {}
+    for slot in optimizer.slots:
+        members.setdefault(slot.group, []).extend(names[tensor.key] for tensor in slot.members)
+    return [
+        {
+            "options": {k: encode(v, f"the group option {k!r}") for k, v in group.items() if k not in _NOT_SAVED},
+            "params": sorted(members.get(index, []), key=natural),
+        }
+        for index, group in enumerate(optimizer.basic.param_groups)
+    ]
+
+
+def merge_states(team: Team, optimizer: Optimizer, names: Names, states: dict[str, Any]) -> dict[str, Any] | None:
+    """One record for all ranks, or None if their scalars differ, as those of state that is not element-wise do."""
+    patchy = {names[t.key] for slot in optimizer.slots if slot.is_patchy for t in slot.members}
+    common = {name: state for name, state in states.items() if name not in patchy}
+    if not team.same(common):
+        return None
+
+    def merge(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
+        merged: dict[str, Any] = {}
+        agreed = all(merged.setdefault(name, state) == state for report in reports for name, state in report.items())
+        return merged if agreed else None
+
+    rest = team.decide({name: state for name, state in states.items() if name in patchy}, merge) if patchy else {}
+    return None if rest is None else dict(sorted({**common, **rest}.items(), key=lambda item: natural(item[0])))
+
+
+def describe_state(optimizer: Optimizer, names: Names, states: dict[str, Any]) -> list[Tensor]:
+    tensors = []
+    for slot in optimizer.slots:
+        members = slot.members
+        for master in members if slot.is_master else ():
+            weight = names.weight.get(master.key)
+            if weight is None or weight.dtype != master.dtype:
+                tensors.append(replace(master, name=f"{_MASTER}/{names[master.key]}"))
+        live = optimizer.basic.state.get(slot.holder, {})
+        for key, dtype in states.get(names[members[0].key], {}).get("tensors", {}).items() if members else ():
+            value = live[key] if key in live else slot.like[:0].to(torch_dtype(dtype))
+            tensors += [replace(t, name=f"{key}/{names[t.key]}", kind="buffer") for t in slot.cut(value)]
+    return tensors
+
+
+def saved_masters(listing: Listing, names: Names) -> dict[Hashable, Stored]:
+    return {
+        key: listing.tensors[f"{_MASTER}/{name}"]
+        for key, aliases in names.all.items()
+        for name in aliases
+        if f"{_MASTER}/{name}" in listing.tensors
+    }
+
+
+def match_optimizer(
+    filling: Filling, optimizer: Optimizer, names: Names, record: dict[str, Any], listing: Listing, *, warn: bool
+) -> None:
+    """Adds an optimizer to `filling`, or refuses it. Nothing live changes here."""
+    kind = type(optimizer.basic).__name__
+    if _family(kind) != _family(record["class"]):
+        raise MismatchError(
+            f"The checkpoint has the state of {record['class']}, and the optimizer is {kind}. Nothing was loaded. "
+            "Use the same optimizer, or take the weights alone with load_model."
+        )
+    group_of = {name: group for group in record["groups"] for name in group["params"]}
+    saved_name = {key: next((n for n in aliases if n in group_of), None) for key, aliases in names.all.items()}
+    keys = names.stepped
+    new = [names[k] for k in keys if saved_name[k] is None and (k not in names.weight or names.weight[k].trainable)]
+    gone = sorted(record["params"].keys() - {saved_name[key] for key in keys})
+    if new or gone:
+        raise MismatchError(
+            f"The optimizer does not have the parameters that were saved. Missing: [{some(new)}]. "
+            f"Unexpected: [{some(gone)}]. Nothing was loaded. Train the same parameters, or use load_model."
+        )
+
+    options: dict[int, dict[str, Any]] = {}
+    states = {}
+    unequal: list[str] = []
+    masters = saved_masters(listing, names)
+    for slot in optimizer.slots:
+        tensors = slot.members
+        saved = {tensor.key: name for tensor in tensors if (name := saved_name[tensor.key])}
+        for name in saved.values():
+            if options.setdefault(slot.group, group_of[name]["options"]) != group_of[name]["options"]:
+                raise MismatchError(
+                    f"{name} is now in one parameter group with parameters that were saved under other options. "
+                    "Nothing was loaded. Build the groups as before; under FSDP1, set use_orig_params=True."
+                )
+        if slot.is_master:
+            filling.pairs += [(masters[t.key], t) for t in tensors if t.key in masters and t.key not in names.weight]
+        known = [record["params"].get(saved.get(tensor.key)) for tensor in tensors]
+        if any(known):
+            states[slot.holder] = dict(_slot_state(filling, optimizer, slot, saved, known, listing))
+            if len({_step(state) for state in known}) > 1 or not all(known):
+                unequal += saved.values()
+    if unequal and warn:
+        logger.warning(
+            "This engine keeps one step count for %s, and they were saved with unequal ones. All now have the "
+            "highest, so the next updates of those that had fewer differ from an unbroken run's.",
+            some(unequal, 4),
+        )
+
+    def install() -> None:
+        optimizer.basic.state.clear()
+        optimizer.basic.state.update({holder: state for holder, state in states.items() if state})
+        for index, saved_options in options.items():
+            _restore_options(optimizer.basic.param_groups[index], saved_options, same_class=kind == record["class"])
+        steps = max(map(_step, record["params"].values()), default=0)
+        optimizer.restored({"global_steps": int(steps), **decode(record["counters"])})
+
+    filling.after.append(install)
+
+
+def _slot_state(
+    filling: Filling, optimizer: Optimizer, slot: Slot, saved: dict[Hashable, str], known: list[Any], listing: Listing
+) -> Iterator[tuple[str, Any]]:
+    """A slot's new state. Its tensors are added to `filling`, and reuse the live ones where those fit."""
+    newest = max(filter(None, known), key=_step)
+    if slot.is_patchy and not slot.like.numel():
+        return
+    for key, value in newest["scalars"].items():
+        yield key, _scalar(key, decode(value), optimizer, slot)
+    live = optimizer.basic.state.get(slot.holder, {})
+    for key, dtype in newest["tensors"].items():
+        sources = {
+            k: listing.tensors[f"{key}/{name}"] for k, name in saved.items() if f"{key}/{name}" in listing.tensors
+        }
+        # As torch does: state that had its parameter's dtype takes the parameter's dtype now.
+        wanted = slot.like.dtype if dtype == newest["dtype"] else torch_dtype(dtype)
+        shape = next(iter(sources.values())).shape if slot.is_whole else slot.like.shape
+        value = live.get(key)
+        if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (shape, wanted) or not all(known):
+            value = optimizer.new_state(slot, shape, wanted)
+        for tensor in slot.cut(value):
+            if source := sources.get(tensor.key):
+                if source.shape != tensor.shape:
+                    raise MismatchError(
+                        f"{source.name} has shape {source.shape}, and this engine needs {tensor.shape}. "
+                        "Nothing was loaded. State that is not element-wise resumes only without sharding."
+                    )
+                filling.pairs.append((source, replace(tensor, name=source.name)))
+        yield key, value
+
+
+def _step(state: dict[str, Any] | None) -> float:
+    return float(decode(state["scalars"].get("step", 0))) if state else 0.0
+
+
+def _scalar(key: str, value: Any, optimizer: Optimizer, slot: Slot) -> Any:
+    """torch's optimizers count steps in a tensor, and DeepSpeed's in an int."""
+    origin = type(optimizer.basic).__module__
+    if key == "step" and origin.startswith("deepspeed."):
+        return int(value)
+    if key == "step" and origin.startswith("torch.optim.") and not isinstance(value, torch.Tensor):
+        value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+    group = optimizer.basic.param_groups[slot.group]
+    on_device = group.get("fused") or group.get("capturable") or (key != "step" and not origin.startswith("torch."))
+    return value.to(slot.like.device) if isinstance(value, torch.Tensor) and on_device else value
+
+
+def _restore_options(group: dict[str, Any], saved: dict[str, Any], *, same_class: bool) -> None:
+    for key, encoded in saved.items():
+        if same_class or _SCHEDULED.fullmatch(key) or (key in group and key != "decoupled_weight_decay"):
+            value = decode(encoded)
+            if isinstance(group.get(key), torch.Tensor):
+                group[key].fill_(float(value))  # a captured graph holds its address
+            else:
+                group[key] = value
+
+
+def _family(name: str) -> str:
+    """Adam, AdamW, FusedAdam and DeepSpeedCPUAdam keep the same state."""
+    return re.sub(r"^(Fused|DeepSpeedCPU)", "", name).replace("AdamW", "Adam")

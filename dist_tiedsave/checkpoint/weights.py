@@ -1,0 +1,143 @@
+"""From a model to the sets that a save writes."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from dist_tiedsave.checkpoint.contents import Contents
+from dist_tiedsave.core.errors import UnsupportedError, UsageError
+from dist_tiedsave.core.names import model_names_for
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.tensors import Tensor, TensorSet
+from dist_tiedsave.core.ties import Tie, confirm_ties, find_ties, identity
+from dist_tiedsave.engines.model import Model, describe_values
+from dist_tiedsave.engines.slots import NotPortableError
+from dist_tiedsave.layouts import layout_for
+from dist_tiedsave.layouts.plain import Layout, keep_once
+from dist_tiedsave.transfer.team import Team
+
+# What resuming needs and the layout has no place for, such as the layer norms trained beside an adapter.
+UNLISTED = "unlisted/model"
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: Model
+    layout: Layout
+    tensors: list[Tensor]
+    # The tensors are the caller's copies, so the model's ties have to be checked against their bytes.
+    are_copies: bool = False
+    partial: bool = False
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(tensor.sharding for tensor in self.tensors)
+
+
+def choose_weights(
+    model: Model,
+    options: Options,
+    state_dict: Mapping[str, object] | None = None,
+    optimized: Collection[Hashable] = (),
+) -> Weights:
+    """The tensors to write, in the dtypes to write. Local."""
+    layout = layout_for(model.skeleton())
+    if state_dict is not None:
+        tensors = _from_state_dict(model, state_dict)
+    else:
+        tensors = list(model.tensors.values())
+        if options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize:
+            tensors = _from_masters(model, tensors)
+    kept = tensors
+    # An adapter is already without its base, and PEFT has to see all names to choose it.
+    if options.trainable_only and layout.stems() == ["model"]:
+        kept = [t for t in tensors if t.trainable or not t.is_parameter or t.key in optimized]
+    kept = [cast(tensor, options.dtype) for tensor in kept]
+    return Weights(model, layout, kept, state_dict is not None, len(kept) < len(tensors))
+
+
+def arrange(team: Team, weights: Weights, options: Options, folder: str = "", *, to_resume: bool = False) -> Contents:
+    """Settles the ties and the names on disk. Collective."""
+    ties = _ties(team, weights)
+    arranged = weights.layout.arrange(ties, options, team.lead)
+    sets = [replace(tensor_set, partial=weights.partial) for tensor_set in arranged.sets]
+    if to_resume:
+        lost = [tie for tie in ties if all(tensor.name in arranged.left_out for tensor in tie)]
+        if needed := [tie for tie in lost if any(t.trainable or t.kind == "buffer" or t.is_extra_state for t in tie)]:
+            sets.append(replace(keep_once(needed, Options()), stem=UNLISTED))
+    sets = [replace(tensor_set, stem=posixpath.join(folder, tensor_set.stem)) for tensor_set in sets]
+    if weights.partial:
+        # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
+        return Contents(sets)
+
+    def write_files(root: Path) -> None:
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        arranged.write_files(root / folder)
+
+    return Contents(sets, [write_files], [lambda root, sums: arranged.amend_files(root / folder, sums[sets[0].stem])])
+
+
+def loose_tensors(values: Mapping[str, object], options: Options) -> TensorSet:
+    """A dict that belongs to no model."""
+    tensors = describe_values(values)
+    for tensor in tensors:
+        if tensor.sharding or getattr(values[tensor.name], "ds_numel", tensor.numel) != tensor.numel:
+            raise UnsupportedError(f"{tensor.name} is sharded over ranks. Call save_model on every rank.")
+    return keep_once(find_ties(tensors), options)
+
+
+def _ties(team: Team, weights: Weights) -> list[Tie]:
+    if not weights.are_copies:
+        return find_ties(weights.tensors)
+    claimed = {name: identity(tensor) for name, tensor in weights.model.tensors.items()}
+    order = {name: index for index, name in enumerate(claimed)}
+    tensors = sorted(weights.tensors, key=lambda tensor: order.get(tensor.name, len(order)))
+    return confirm_ties(tensors, claimed, lambda same: team.decide(same, all))
+
+
+def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Only floating-point parameters are cast. 8-bit and packed ones have scales that a cast would part them from."""
+    is_plain = tensor.kind == "parameter" and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+    return replace(tensor, dtype=dtype) if dtype and is_plain else tensor
+
+
+def _from_masters(model: Model, tensors: list[Tensor]) -> list[Tensor]:
+    if all(t.dtype.itemsize >= torch.float32.itemsize or not t.trainable for t in tensors):
+        return tensors
+    try:
+        masters = model.masters()
+    except NotPortableError as error:
+        raise UnsupportedError(f"The master weights cannot be read, because {error}. Leave out dtype=.") from error
+    return [
+        replace(t, pieces=master.pieces, sharding=master.sharding, seat=master.seat)
+        if (master := masters.get(t.key)) and master.dtype.itemsize > t.dtype.itemsize
+        else t
+        for t in tensors
+    ]
+
+
+def _from_state_dict(model: Model, state_dict: Mapping[str, object]) -> list[Tensor]:
+    given = describe_values(state_dict)
+    if not given and model.tensors:
+        raise UsageError("state_dict= is empty. Leave it out, and call save_model on every rank.")
+    names = model_names_for(state_dict, model.tensors)
+    tensors = []
+    for tensor in given:
+        live = model.tensors.get(names[tensor.name])
+        if live is None:
+            tensors.append(replace(tensor, trainable=True))
+            continue
+        problem = tensor.problem
+        if not problem and tensor.shape != live.shape and live.kind == "parameter" and not model.parallelism:
+            cause = "a ZeRO-3 placeholder" if not tensor.numel else "one rank's shard, or another model's"
+            problem = (
+                f"has shape {tensor.shape} but the model expects {live.shape}. It looks like {cause}: "
+                "leave out state_dict= and call save_model on every rank."
+            )
+        tensors.append(replace(tensor, name=live.name, kind=live.kind, trainable=live.trainable, problem=problem))
+    return tensors

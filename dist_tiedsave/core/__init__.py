@@ -1,0 +1,1 @@
+"""Tensors, pieces, ties and plans. Nothing here does I/O or talks to another rank."""

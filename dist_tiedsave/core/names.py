@@ -1,0 +1,68 @@
+"""Names of tensors and of the files that hold them.
+
+A *stem* names a set of safetensors files within a checkpoint: `model`, `optimizer/state`, or with a
+variant `model.fp16`.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterable
+
+# The attributes under which DDP, DeepSpeed, FSDP1, activation checkpointing and torch.compile keep a module.
+WRAPPER_ATTRIBUTES = frozenset({"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+
+
+def natural(name: str) -> tuple[list[str], str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [part.zfill(12) if part.isdigit() else part for part in name.split(".")], name
+
+
+def without_wrappers(name: str) -> str:
+    *path, last = name.split(".")
+    return ".".join([*(part for part in path if part not in WRAPPER_ATTRIBUTES), last])
+
+
+def model_names_for(keys: Iterable[str], model_names: Iterable[str]) -> dict[str, str]:
+    """Maps each key of a state dict to the model's name for it, or to itself if the model has none.
+
+    Only the model can tell a wrapper's `module.` from a layer that is really called so.
+    """
+    keys, names = list(keys), set(model_names)
+    taken = set(keys)
+    candidates: dict[str, list[str]] = {}
+    for name in names:
+        candidates.setdefault(without_wrappers(name), []).append(name)
+    result = {}
+    for key in keys:
+        found = [] if key in names else candidates.get(without_wrappers(key), [])
+        result[key] = found[0] if len(found) == 1 and found[0] not in taken else key
+        taken.add(result[key])
+    return result
+
+
+def single_file(stem: str) -> str:
+    return f"{stem}.safetensors"
+
+
+def shard_files(stem: str, count: int) -> list[str]:
+    if count == 1:
+        return [single_file(stem)]
+    return [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+
+
+def index_file(stem: str) -> str:
+    folder, base = posixpath.split(stem)
+    base, dot, variant = base.partition(".")
+    return posixpath.join(folder, f"{base}.safetensors.index{dot}{variant}.json")
+
+
+def belongs_to(stem: str, file: str) -> bool:
+    """Whether `file` is one that a save of `stem` could have written, at any shard size."""
+    return file == index_file(stem) or bool(re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors", file))
+
+
+def numbered(name: str, index: int) -> str:
+    """Accelerate's way to tell several of a kind apart: `optimizer`, `optimizer_1`."""
+    return f"{name}_{index}" if index else name

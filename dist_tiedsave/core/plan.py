@@ -1,0 +1,156 @@
+"""The plan: which tensor goes where in which file. It is a pure function of the descriptions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.names import natural, shard_files
+from dist_tiedsave.core.spans import tiling_fault
+from dist_tiedsave.core.stored import DTYPES, dtype_name
+from dist_tiedsave.core.tensors import Conversion, Tensor, TensorSet
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    tensor: Tensor
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    name: str
+    entries: tuple[Entry, ...]
+    set: TensorSet
+
+    @property
+    def nbytes(self) -> int:
+        return self.entries[-1].offset + self.entries[-1].tensor.nbytes if self.entries else 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    sets: tuple[TensorSet, ...]
+    files: tuple[File, ...]
+
+    def sources(self) -> Iterator[Tensor]:
+        """The live tensors that are read: those written as they are, and the inputs of conversions."""
+        seen = set()
+        for file in self.files:
+            for entry in file.entries:
+                conversion = entry.tensor.conversion
+                if conversion is None:
+                    yield entry.tensor
+                elif conversion not in seen:
+                    seen.add(conversion)
+                    yield from conversion.inputs.values()
+
+    def groups(self) -> dict[Hashable, int | None]:
+        """This rank's part in each group of ranks, in an order that is the same on all ranks."""
+        return dict(tensor.seat for tensor in self.sources() if tensor.seat)
+
+    def outline(self) -> dict[str, str]:
+        """What must be equal on all ranks, in words that can go into a message."""
+        number = {group: index for index, group in enumerate(self.groups())}
+        lines = {f"{s.stem}: {alias}": f"an alias of {kept}" for s in self.sets for alias, kept in s.ties.items()}
+        for file in self.files:
+            for tensor in (entry.tensor for entry in file.entries):
+                lines[f"{file.set.stem}: {tensor.name}"] = f"{dtype_name(tensor.dtype)} {tensor.shape}"
+        for tensor in self.sources():
+            fact = f"the parts of {tensor.name}"
+            parts = f"{tensor.sharding} in group {number[tensor.seat.group]}" if tensor.seat else "whole"
+            lines[fact] = f"{lines[fact]}, {parts}" if fact in lines else parts  # several models may share a name
+        return lines
+
+    def with_sources(self, change: Callable[[Tensor], Tensor]) -> Plan:
+        """The same plan, reading from other memory."""
+        changed: dict[Conversion[Tensor], Conversion[Tensor]] = {}
+
+        def moved(tensor: Tensor) -> Tensor:
+            old = tensor.conversion
+            if old is None:
+                return change(tensor)
+            if old not in changed:
+                changed[old] = Conversion({name: change(source) for name, source in old.inputs.items()}, old.run)
+            return replace(tensor, conversion=changed[old])
+
+        files = (replace(f, entries=tuple(Entry(moved(e.tensor), e.offset) for e in f.entries)) for f in self.files)
+        return Plan(self.sets, tuple(files))
+
+
+def make_plan(sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
+    files = []
+    for tensor_set in sets:
+        shards = _split(_ordered(tensor_set.tensors), max_shard_size if tensor_set.splittable else None)
+        for name, shard in zip(shard_files(tensor_set.stem, len(shards)), shards, strict=True):
+            files.append(File(name, lay_out(shard), tensor_set))
+    plan = Plan(tuple(sets), tuple(files))
+    for tensor in plan.sources():
+        check(tensor)
+    return plan
+
+
+def lay_out(tensors: Iterable[Tensor]) -> tuple[Entry, ...]:
+    """Packs tensors with no holes. The widest elements go first, which leaves every tensor aligned."""
+    entries, offset = [], 0
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize):
+        entries.append(Entry(tensor, offset))
+        offset += tensor.nbytes
+    return tuple(entries)
+
+
+def check(tensor: Tensor) -> None:
+    """Refuses a tensor unless its pieces, over all ranks, cover it exactly once."""
+    if tensor.problem:
+        raise UnsupportedError(f"{tensor.name} {tensor.problem}")
+    if dtype_name(tensor.dtype) not in DTYPES:
+        raise UnsupportedError(f"{tensor.name} is {tensor.dtype}, which safetensors cannot hold. Cast it first.")
+    if tensor.name == "__metadata__":
+        raise UnsupportedError("safetensors reserves the name __metadata__. Give the tensor another.")
+    spans = [piece.span for piece in tensor.pieces]
+    if tensor.sharding is None:
+        fault = tiling_fault(spans, tensor.numel)
+    else:
+        part = tensor.seat.part if tensor.seat else None
+        expected = [] if part is None else list(tensor.sharding.spans(part))
+        fault = tensor.sharding.fault() or (f"this rank holds {spans}, not {expected}" if spans != expected else None)
+    if fault:
+        raise UnsupportedError(f"{tensor.name} with shape {tensor.shape} cannot be put together: {fault}.")
+
+
+def find_holders(plan: Plan, parts_by_rank: Sequence[Sequence[int | None]]) -> list[dict[int, int]]:
+    """For each of `plan.groups()`, the rank that supplies each part: the lowest of those that hold it."""
+    holders: list[dict[int, int]] = [{} for _ in parts_by_rank[0]]
+    for rank, parts in enumerate(parts_by_rank):
+        for holder, part in zip(holders, parts, strict=True):
+            if part is not None:
+                holder.setdefault(part, rank)
+    by_group = dict(zip(plan.groups(), holders, strict=True))
+    for tensor in plan.sources():
+        if tensor.sharding and tensor.seat and len(by_group[tensor.seat.group]) != tensor.sharding.parts:
+            raise UnsupportedError(
+                f"{tensor.name} has {tensor.sharding.parts} parts, but the ranks hold "
+                f"{len(by_group[tensor.seat.group])}. Every rank must wrap the model in the same way."
+            )
+    return holders
+
+
+def _ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """By name, since engines keep parameters in different orders. A conversion's outputs stay together."""
+    groups: dict[object, list[Tensor]] = {}
+    for tensor in sorted(tensors, key=lambda tensor: natural(tensor.name)):
+        groups.setdefault(tensor.conversion or tensor, []).append(tensor)
+    return [tensor for group in groups.values() for tensor in group]
+
+
+def _split(tensors: list[Tensor], limit: int | None) -> list[list[Tensor]]:
+    shards: list[list[Tensor]] = [[]]
+    size = 0
+    for tensor in tensors:
+        if limit is not None and shards[-1] and size + tensor.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(tensor)
+        size += tensor.nbytes
+    return shards

@@ -1,0 +1,130 @@
+"""A tensor as the pipeline sees it: a name, a dtype, a full shape and this rank's pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+import torch
+
+from dist_tiedsave.core.sharding import Seat, Sharding, Striped
+from dist_tiedsave.core.spans import Span
+from dist_tiedsave.core.stored import Stored
+
+Input = TypeVar("Input")
+Values = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """The elements of `span`, in order: a view of live memory, or a function that fetches them."""
+
+    span: Span
+    source: torch.Tensor | Callable[[], torch.Tensor]
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.source if isinstance(self.source, torch.Tensor) else self.source()
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion(Generic[Input]):
+    """Tensors that a layout splits or fuses, and so needs whole and together."""
+
+    inputs: Mapping[str, Input]
+    run: Callable[[Values], Values]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`dtype` is the one to write; pieces of another dtype are cast on the way."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...] = ()
+    # Both are None where every rank holds the tensor whole.
+    sharding: Sharding | None = None
+    seat: Seat | None = None
+    # Equal for the names of one live parameter or buffer.
+    key: Hashable = field(default_factory=object)
+    # "derived" is made by state_dict() or get_extra_state(); "packed" is a quantized parameter, never cast.
+    kind: Literal["parameter", "packed", "buffer", "derived"] = "parameter"
+    trainable: bool = False
+    # Why the values cannot be had. It is an error only if the tensor is to be written or filled.
+    problem: str | None = None
+    conversion: Conversion[Tensor] | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.kind in ("parameter", "packed")
+
+    @property
+    def is_extra_state(self) -> bool:
+        return self.name.rpartition(".")[2] == "_extra_state"
+
+    @property
+    def strided(self) -> bool:
+        return self.sharding.strided if self.sharding else any(piece.span.runs > 1 for piece in self.pieces)
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+@dataclass(frozen=True)
+class TensorSet:
+    """What goes into one file, or one indexed series of files. `ties` maps aliases to kept names."""
+
+    stem: str
+    tensors: tuple[Tensor, ...]
+    ties: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=lambda: {"format": "pt"})
+    splittable: bool = True
+    # Frozen parameters were left out on purpose.
+    partial: bool = False
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A live tensor's values, as one output of a conversion of stored tensors."""
+
+    conversion: Conversion[Stored]
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+Source = Stored | Converted
+
+
+def whole(name: str, data: torch.Tensor) -> Tensor:
+    pieces = (Piece(Span(0, data.numel()), data),) if data.numel() else ()
+    return Tensor(name, data.dtype, tuple(data.shape), pieces)
+
+
+def in_stripe(shape: tuple[int, ...], stripe: torch.Tensor, offset: int, parts: int, seat: Seat) -> Tensor:
+    """The tensor that starts at `offset` of a flat buffer, of whose `parts` equal stripes this rank has one."""
+    assert seat.part is not None
+    sharding = Striped(math.prod(shape), parts, stripe.numel(), offset)
+    shift = offset - seat.part * sharding.size
+    flat = stripe.detach().view(-1)
+    pieces = tuple(Piece(span, flat[span.start + shift : span.stop + shift]) for span in sharding.spans(seat.part))
+    if parts == 1:
+        return Tensor("", stripe.dtype, shape, pieces)
+    return Tensor("", stripe.dtype, shape, pieces, sharding, seat)
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name)
+    assert isinstance(dtype, torch.dtype)
+    return dtype

@@ -1,0 +1,71 @@
+"""DTensors: FSDP2, HSDP and tensor parallelism."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from dist_tiedsave.core.sharding import Cut, Grid, Seat, Sharding, Striped
+from dist_tiedsave.core.tensors import Piece, Tensor, whole
+from dist_tiedsave.engines import plain
+from dist_tiedsave.engines.upstream import loaded
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, loaded("torch.distributed.tensor", "DTensor"))
+
+
+def describe(value: Any) -> Tensor:
+    shape, mesh = tuple(value.shape), value.device_mesh
+    local = plain.describe(value._local_tensor)
+    if local.problem:
+        return plain.refused(value, local.problem)
+    if any(placement.is_partial() for placement in value.placements):
+        return plain.refused(value, "is a DTensor that waits for a reduction. Call redistribute() on it first.")
+    data = value._local_tensor.data
+    cuts = _cuts(value)
+    if not cuts or not value.numel():
+        return whole("", data) if value.numel() else Tensor("", value.dtype, shape)
+
+    grid, coordinate = Grid(shape, tuple(cuts.values())), mesh.get_coordinate()
+    part, pieces = None, []
+    if coordinate is not None:
+        part = 0
+        for mesh_dim, cut in cuts.items():
+            part = part * cut.ways + coordinate[mesh_dim]
+        expected = tuple(sum(map(len, ranges)) for ranges in grid.ranges(part))
+        if tuple(data.shape) != expected and (data.numel() or math.prod(expected)):
+            return plain.refused(
+                value,
+                f"has a local shape of {tuple(data.shape)}, but its placements {value.placements} give {expected}. "
+                "Shard it as torch.chunk does, or pass a gathered state_dict=.",
+            )
+        pieces = [Piece(span, data[box][index]) for span, box, index in grid.blocks(part)]
+    sharding: Sharding = grid
+    if grid.cuts == (Cut(0, grid.parts),):
+        sharding = Striped(value.numel(), grid.parts, -(-shape[0] // grid.parts) * math.prod(shape[1:]))
+    return Tensor("", value.dtype, shape, tuple(pieces), sharding, Seat((mesh, tuple(cuts)), part))
+
+
+def _cuts(value: Any) -> dict[int, Cut]:
+    """The cut that each mesh dimension makes, in the order in which they are made."""
+    cuts = {
+        mesh_dim: Cut(placement.dim % value.ndim, ways, int(getattr(placement, "split_factor", 1)))
+        for mesh_dim, placement in enumerate(value.placements)
+        if hasattr(placement, "dim") and (ways := value.device_mesh.size(mesh_dim)) > 1
+    }
+    for mesh_dim, cut in list(cuts.items()):
+        later = math.prod(other.ways for at, other in cuts.items() if at > mesh_dim and other.dim == cut.dim)
+        # FSDP2 marks as strided a cut that it made after tensor parallelism had made its own.
+        if cut.blocks > 1 and cut.blocks == later:
+            del cuts[mesh_dim]
+            cuts[mesh_dim] = Cut(cut.dim, cut.ways)
+    return cuts
+
+
+def original_class(module: torch.nn.Module) -> type[torch.nn.Module]:
+    """fully_shard swaps a module's class for a subclass named FSDP<Class>."""
+    marker = loaded("torch.distributed.fsdp", "FSDPModule")
+    return next(cls for cls in type(module).__mro__ if issubclass(cls, torch.nn.Module) and not issubclass(cls, marker))

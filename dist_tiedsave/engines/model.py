@@ -1,0 +1,163 @@
+"""Describes a live model, under any engine, by the names that it had before it was wrapped."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from dist_tiedsave.core.errors import UsageError
+from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.engines import dtensor, fsdp1, plain, zero
+from dist_tiedsave.engines.modules import bare_copy
+from dist_tiedsave.engines.slots import NotPortableError
+
+
+@dataclass(frozen=True)
+class Model:
+    # A copy of the module tree with no wrappers.
+    bare: nn.Module
+    # What state_dict() names.
+    tensors: dict[str, Tensor]
+    # Every parameter and buffer of `bare`, by its id.
+    objects: dict[int, Tensor]
+    deepspeed: list[Any]
+    fsdp1: list[Any]
+    # Set where ranks hold different tensors under one name.
+    parallelism: str | None
+    # The module that each one of `bare` is a copy of, by name.
+    modules: dict[str, nn.Module]
+
+    def skeleton(self) -> nn.Module:
+        """The model on the meta device at full shapes, with no ties, for a layout to question."""
+
+        def visit(_: nn.Module, __: str, bare: nn.Module) -> None:
+            for name, param in bare._parameters.items():
+                if param is not None:
+                    bare._parameters[name] = nn.Parameter(self.objects[id(param)].on_meta(), requires_grad=False)
+            for name, buffer in bare._buffers.items():
+                if buffer is not None:
+                    bare._buffers[name] = self.objects[id(buffer)].on_meta()
+
+        return bare_copy(self.bare, visit)
+
+    def masters(self) -> dict[Hashable, Tensor]:
+        """The engine's master weights, by the key of their parameter."""
+        optimizers = [engine.optimizer for engine in self.deepspeed if zero.wraps_optimizer(engine.optimizer)]
+        return {t.key: t for optimizer in optimizers for slot in zero.slots(optimizer) for t in slot.members}
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Around writes to the pieces. Collective."""
+        with zero.filling(self.deepspeed, [p for p in self.bare.parameters() if zero.is_partitioned(p)]):
+            yield
+
+    def masters_to_fill(self) -> dict[Hashable, Tensor] | None:
+        """None where they cannot be reached, and `refresh_masters` has to stand in."""
+        try:
+            return self.masters()
+        except NotPortableError:
+            return None
+
+    def refresh_masters(self) -> None:
+        for engine in self.deepspeed:
+            getattr(engine.optimizer, "refresh_fp32_params", bool)()
+
+
+def describe_value(value: object) -> Tensor:
+    if dtensor.is_dtensor(value):
+        return dtensor.describe(value)
+    return zero.describe(value) if zero.is_partitioned(value) else plain.describe(value)
+
+
+def describe_values(values: Mapping[str, object]) -> list[Tensor]:
+    """Describes a dict of tensors as it stands: a ZeRO-3 placeholder stays the empty tensor that it is."""
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise UsageError(f"Expected a dict of tensors by name, and got {type(values).__name__} or other keys.")
+    return [
+        replace(
+            dtensor.describe(value) if dtensor.is_dtensor(value) else plain.describe(value), name=name, key=id(value)
+        )
+        for name, value in values.items()
+    ]
+
+
+def is_sharded(model: object) -> bool:
+    """Whether rank 0 lacks some of the weights, told without describing them."""
+    if not isinstance(model, nn.Module):
+        return False
+    if any(wrapper._handle.uses_sharded_strategy for wrapper in fsdp1.find_wrappers(model)):
+        return True
+    return any(dtensor.is_dtensor(param) or zero.is_partitioned(param) for param in model.parameters())
+
+
+def describe(model: nn.Module, *, to_fill: bool = False) -> Model:
+    """Local: it starts no collective and moves no bytes."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Expected a torch.nn.Module, and got {type(model).__name__}. For a dict, use save_file.")
+    units, engines = fsdp1.find_wrappers(model), zero.find_engines(model)
+    if to_fill:
+        fsdp1.reshard(units)
+    flattened = fsdp1.parameters(units)
+    buffer_dtypes = fsdp1.buffer_dtypes(units) if units else {}
+    objects: dict[int, Tensor] = {}
+    offload_maps: list[tuple[str, Any]] = []
+    offloaded: dict[str, Tensor] = {}
+    modules: dict[str, nn.Module] = {}
+
+    def visit(module: nn.Module, prefix: str, bare: nn.Module) -> None:
+        modules[prefix.removesuffix(".")] = module
+        offload_maps.extend((prefix, weights) for weights in plain.weight_maps(module))
+        for name in [name for name, param in bare._parameters.items() if fsdp1.is_flat(param)]:
+            del bare._parameters[name]
+        for name, tensor in flattened.get(id(module), {}).items():
+            vars(bare).pop(name, None)
+            bare._parameters[name] = stand_in = nn.Parameter(tensor.on_meta(), requires_grad=False)
+            objects[id(stand_in)] = tensor
+        for name, value in (*bare._parameters.items(), *bare._buffers.items()):
+            if value is not None and id(value) not in objects:
+                objects[id(value)] = _describe_object(value, name in bare._parameters, buffer_dtypes)
+            if value is not None and value.is_meta and objects[id(value)].problem:
+                for owner, weights in reversed(offload_maps):
+                    relative = (prefix + name).removeprefix(owner)
+                    if prefix.startswith(owner) and (
+                        found := plain.describe_offloaded(value, weights, relative, to_fill=to_fill)
+                    ):
+                        offloaded[prefix + name] = found
+                        break
+
+    bare = bare_copy(model, visit)
+    parallelism = next(filter(None, map(zero.parallelism, engines)), None) or _untracked_parallelism(bare)
+    tensors = {}
+    first_keys: dict[int, Hashable] = {}
+    for name, value in bare.state_dict(keep_vars=True).items():
+        if value is None:
+            continue
+        tensor = objects.get(id(value)) or replace(describe_value(value), kind="derived")
+        if found := offloaded.get(name):
+            tensor = replace(tensor, pieces=found.pieces, key=first_keys.setdefault(id(value), found.key), problem=None)
+        if parallelism:
+            problem = f"is under {parallelism}, where ranks hold different tensors. Pass a gathered state_dict=."
+            tensor = replace(tensor, problem=problem)
+        tensors[name] = replace(tensor, name=name)
+    return Model(bare, tensors, objects, engines, units, parallelism, modules)
+
+
+def _describe_object(value: torch.Tensor, is_parameter: bool, buffer_dtypes: Mapping[int, torch.dtype]) -> Tensor:
+    tensor = replace(describe_value(value), key=id(value))
+    if not is_parameter:
+        return replace(tensor, kind="buffer", dtype=buffer_dtypes.get(id(value), tensor.dtype))
+    packed = getattr(value, "quant_state", None) is not None
+    return replace(tensor, kind="packed" if packed else "parameter", trainable=value.requires_grad)
+
+
+def _untracked_parallelism(bare: nn.Module) -> str | None:
+    """transformers 4 can split plain tensors over ranks, with nothing on them to say so."""
+    plan = vars(bare).get("_tp_plan") or {}
+    if (vars(bare).get("_tp_size") or 1) > 1 and any(str(style).startswith("local") for style in plan.values()):
+        return "transformers' tensor parallelism with local tensors"
+    return None

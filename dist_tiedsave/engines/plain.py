@@ -1,0 +1,71 @@
+"""Tensors that a rank holds whole: one process, DDP, ZeRO 0 to 2, and Accelerate's CPU and disk offload."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Any
+
+import torch
+from torch import nn
+
+from dist_tiedsave.core.spans import Span
+from dist_tiedsave.core.tensors import Piece, Tensor, whole
+
+
+def refused(value: object, problem: str) -> Tensor:
+    if isinstance(value, torch.Tensor) and not value.is_nested and not nn.parameter.is_lazy(value):
+        return Tensor("", value.dtype, tuple(value.shape), problem=problem)
+    return Tensor("", torch.uint8, (0,), problem=problem)
+
+
+def describe(value: object) -> Tensor:
+    if not isinstance(value, torch.Tensor):
+        kind = type(value).__name__
+        return refused(value, f"is a {kind}, and safetensors holds only tensors. Encode it as one, or leave it out.")
+    if nn.parameter.is_lazy(value):
+        return refused(value, "is a lazy parameter with no values yet. Run one forward pass first.")
+    if value.layout != torch.strided or value.is_nested:
+        return refused(value, "is sparse or nested, which safetensors cannot hold. Make it dense first.")
+    if value.is_quantized or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        kind = "quantized tensor" if value.is_quantized else type(value).__name__
+        return refused(value, f"is a {kind}, whose values are not plain memory. Dequantize it, or leave it out.")
+    if value.is_meta and value.numel():
+        return refused(value, "is on the meta device and has no values. Load or initialise it first.")
+    with torch._C.DisableTorchFunctionSubclass():
+        data = value.data.as_subclass(torch.Tensor)
+    if data.numel() and not data.untyped_storage().nbytes():
+        return refused(value, "has had its memory freed by a sharding engine. Pass the model that the engine wrapped.")
+    return whole("", data)
+
+
+def weight_maps(module: nn.Module) -> list[Any]:
+    """Where Accelerate's hooks on `module` keep the values of what they offloaded."""
+    hook = vars(module).get("_hf_hook")
+    return [h.weights_map for h in getattr(hook, "hooks", [hook]) if getattr(h, "offload", False) and h.weights_map]
+
+
+def describe_offloaded(value: torch.Tensor, weights: Any, name: str, *, to_fill: bool) -> Tensor | None:
+    """A meta tensor whose values are in `weights` under `name`. They are fetched when their turn comes."""
+    store, key = getattr(weights, "dataset", weights), getattr(weights, "prefix", "") + name
+    in_memory, on_disk = getattr(store, "state_dict", store), getattr(store, "index", {})
+    if key in in_memory:
+        held = in_memory[key]
+        if held.is_meta:
+            return None
+        identity: tuple[object, ...] = (held.data_ptr(), held.shape, held.stride())
+    elif key in on_disk:
+        identity = (id(store), on_disk[key].get("safetensors_file"), on_disk[key].get("weight_name", key))
+    else:
+        return None
+
+    def fetch() -> torch.Tensor:
+        if to_fill and key not in in_memory:
+            # The file behind it may be the user's original checkpoint, so new values get a file of their own.
+            with tempfile.NamedTemporaryFile(dir=store.save_folder) as file:
+                backed = torch.from_file(file.name, shared=True, size=value.numel(), dtype=value.dtype)
+            in_memory[key] = backed.view(value.shape)
+        data: torch.Tensor = store[key].detach()
+        return data
+
+    pieces = (Piece(Span(0, value.numel()), fetch),)
+    return Tensor("", value.dtype, tuple(value.shape), pieces, key=("offloaded", *identity))

@@ -1,0 +1,1 @@
+"""Who calls us: Accelerator, Trainer and save_pretrained."""

@@ -1,0 +1,54 @@
+"""Around the engines' own checkpoint code."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from dist_tiedsave.engines.zero import engine_classes
+from dist_tiedsave.hooks.handle import patched
+
+
+def engine_name(accelerator: Any) -> str:
+    """The engine whose own files a native checkpoint holds."""
+    kind = accelerator.distributed_type.value
+    if kind == "DEEPSPEED":
+        return f"DeepSpeed ZeRO-{accelerator.state.deepspeed_plugin.zero_stage}"
+    if kind == "FSDP":
+        return "FSDP2" if accelerator.is_fsdp2 else "FSDP1"
+    return "plain"
+
+
+@contextmanager
+def write_errors_deferred(models: Sequence[Any]) -> Iterator[None]:
+    """Raises the failure of an engine's write only at the end.
+
+    Engines write between collectives of their own. A rank that left at a full disk would leave the
+    others waiting in one of those, where no message of ours can reach them.
+    """
+    caller = threading.current_thread()
+    failures: list[Exception] = []
+
+    def deferring(write: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        try:
+            write(*args, **kwargs)
+        except Exception as error:
+            if threading.current_thread() is not caller:
+                raise
+            failures.append(error)
+
+    writes: list[tuple[Any, str]] = [(torch, "save")]
+    for engine in (model for model in models if isinstance(model, engine_classes())):
+        writes += [(engine, "_copy_recovery_script"), (engine, "_write_latest_tag")]
+        writes += [(engine.checkpoint_engine, "makedirs")]
+    with ExitStack() as stack:
+        for owner, name in (write for write in writes if hasattr(*write)):
+            stack.enter_context(patched(owner, **{name: functools.partial(deferring, getattr(owner, name))}))
+        yield
+    if failures:
+        raise failures[0]

@@ -1,0 +1,52 @@
+"""Watches Accelerator.prepare, which brings new models and can break their ties without a word."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from dist_tiedsave.core.errors import some
+from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.ties import find_ties
+from dist_tiedsave.engines.model import describe
+from dist_tiedsave.hooks.handle import Handle
+from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
+
+
+def watch_prepare(handle: Handle, accelerator: Any, options: Options) -> None:
+    for model in accelerator._models:
+        take_over_save_pretrained(handle, model, options)
+    for name in ("prepare", "prepare_model"):
+        handle.patch(accelerator, name, _Prepare(getattr(accelerator, name), handle, options))
+
+
+@dataclass
+class _Prepare:
+    stock: Callable[..., Any]
+    handle: Handle
+    options: Options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        before = [_tied_names(model) for model in (*args, kwargs.get("model")) if isinstance(model, nn.Module)]
+        result = self.stock(*args, **kwargs)
+        models = [
+            item for item in (result if isinstance(result, (tuple, list)) else [result]) if isinstance(item, nn.Module)
+        ]
+        for model, ties in zip(models, before, strict=False):
+            take_over_save_pretrained(self.handle, model, self.options)
+            now = _tied_names(model) if ties else []
+            for tie in (tie for tie in ties if not any(tie <= other for other in now)):
+                warn_once(
+                    f"prepare() untied {some(sorted(tie))}. They will train apart, and be saved apart. "
+                    "Under FSDP, keep the modules that share a weight in one unit."
+                )
+        return result
+
+
+def _tied_names(model: nn.Module) -> list[set[str]]:
+    parameters = (tensor for tensor in describe(model).tensors.values() if tensor.is_parameter)
+    return [{tensor.name for tensor in tie} for tie in find_ties(parameters) if len(tie) > 1]

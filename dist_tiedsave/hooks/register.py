@@ -1,0 +1,48 @@
+"""The one line."""
+
+from __future__ import annotations
+
+import sys
+
+from accelerate import Accelerator
+from torch import nn
+
+from dist_tiedsave.core.errors import UsageError
+from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
+from dist_tiedsave.hooks import accelerate
+from dist_tiedsave.hooks.handle import Handle
+from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
+from dist_tiedsave.layouts import is_peft, is_transformers
+
+
+def register(
+    target: object,
+    *,
+    native: bool = False,
+    background: bool = False,
+    trainable_only: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    writers: int | str = "auto",
+    ties: str = "once",
+    progress: bool | None = None,
+) -> Handle:
+    """Takes over the saving and loading of one Accelerator, Trainer or transformers model.
+
+    Call it on every rank, before or after prepare(). It is not collective. A second call replaces the first.
+    """
+    options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
+    if isinstance(target, Accelerator):
+        return accelerate.take_over(target, options, native=native, in_background=background)
+    if "transformers.trainer" in sys.modules and isinstance(target, sys.modules["transformers.trainer"].Trainer):
+        from dist_tiedsave.hooks import trainer
+
+        return trainer.take_over(target, options, native=native, in_background=background)
+    if isinstance(target, nn.Module) and any(is_transformers(m) or is_peft(m) for m in target.modules()):
+        handle = Handle(target)
+        take_over_save_pretrained(handle, target, options)
+        return handle
+    raise UsageError(
+        f"register takes an Accelerator, a Trainer or a transformers model, and got {type(target).__name__}. "
+        "To save any other module, call save_model(model, path)."
+    )

@@ -1,0 +1,80 @@
+"""The layout of any module: its own names, with each tensor once. The other layouts build on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.stored import Listing
+from dist_tiedsave.core.tensors import Source, Tensor, TensorSet
+from dist_tiedsave.core.ties import Tie
+
+# Runs something on rank 0 and gives its result to all ranks.
+Lead = Callable[[Callable[[], Any]], Any]
+
+
+@dataclass(frozen=True)
+class Arranged:
+    sets: list[TensorSet]
+    # Live names whose values a load cannot get back from the sets.
+    left_out: Collection[str] = ()
+    # Writes the configs into a folder.
+    write_files: Callable[[Path], None] = lambda folder: None
+    # Corrects the configs once the weights are written, given their checksums by name.
+    amend_files: Callable[[Path, Mapping[str, int]], None] = lambda folder, checksums: None
+
+
+@dataclass(frozen=True)
+class Matched:
+    """What the files offer, by live name."""
+
+    sources: dict[str, Source]
+    unexpected: list[str] = field(default_factory=list)
+    # Live names that the files need not have.
+    optional: Collection[str] = ()
+
+
+def stem_of(name: str, options: Options) -> str:
+    return f"{name}.{options.variant}" if options.variant else name
+
+
+def keep_once(ties: Sequence[Tie], options: Options, embeddings: Collection[str] = ()) -> TensorSet:
+    """Keeps the embedding's name where a tie has one, and otherwise the first."""
+    tensors: list[Tensor] = []
+    aliases: dict[str, str] = {}
+    for tie in ties:
+        kept = next((tensor for tensor in tie if tensor.name in embeddings), tie[0])
+        tensors += tie if options.ties == "copy" else [kept]
+        aliases |= {tensor.name: kept.name for tensor in tie if tensor is not kept and options.ties == "once"}
+    return TensorSet(stem_of("model", options), tuple(tensors), aliases)
+
+
+class Layout:
+    def __init__(self, skeleton: Any) -> None:
+        self.model = skeleton
+
+    def declared_ties(self) -> dict[str, str]:
+        """The aliases that the stock loader restores by itself, each with its source."""
+        return {}
+
+    def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
+        embeddings = {
+            f"{name}.weight"
+            for name, module in self.model.named_modules(remove_duplicate=False)
+            if isinstance(module, nn.Embedding)
+        }
+        return Arranged([keep_once(ties, options, embeddings)])
+
+    def stems(self) -> list[str]:
+        """The sets to load from."""
+        return ["model"]
+
+    def match(self, listings: Mapping[str, Listing], live: Mapping[str, Tensor]) -> Matched:
+        stored = listings["model"].by_any_name()
+        sources: dict[str, Source] = {name: source for name, source in stored.items() if name in live}
+        return Matched(sources, [name for name in listings["model"].tensors if name not in live])

@@ -1,0 +1,182 @@
+"""The layout of stock save_pretrained, which from_pretrained and inference servers read."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_tiedsave.core.errors import MismatchError, some
+from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.stored import Listing, Stored, dtype_name
+from dist_tiedsave.core.tensors import Conversion, Converted, Source, Tensor, TensorSet, torch_dtype
+from dist_tiedsave.core.ties import Tie
+from dist_tiedsave.layouts import configs
+from dist_tiedsave.layouts.conversions import rules_of
+from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, Matched, stem_of
+
+# What a converter raises when its inputs are not the ones that it was written for.
+_CONVERTER_ERRORS = (RuntimeError, ValueError, KeyError, IndexError, AttributeError, NotImplementedError, TypeError)
+
+
+class TransformersLayout(Layout):
+    def __init__(self, skeleton: Any, never_tied: Collection[str] = ()) -> None:
+        super().__init__(skeleton)
+        self._never_tied = never_tied
+
+    def declared_ties(self) -> dict[str, str]:
+        if hasattr(self.model, "get_expanded_tied_weights_keys"):
+            declared = dict(self.model.get_expanded_tied_weights_keys(all_submodels=True))
+        else:
+            declared = dict(self._ties_made_by_code)
+        for alias in declared:
+            for _ in declared:  # an alias may be the source of another
+                declared[alias] = declared.get(declared[alias], declared[alias])
+        return {a: source for a, source in declared.items() if a != source and a not in self._never_tied}
+
+    @functools.cached_property
+    def _ties_made_by_code(self) -> dict[str, str]:
+        """transformers 4 ties in methods, so let them run on the skeleton and see what they do."""
+        before = dict(self.model.named_parameters(remove_duplicate=False))
+        names = {id(param): name for name, param in before.items()}
+        self.model.tie_weights()
+        after = {
+            name: names.get(id(param), name) for name, param in self.model.named_parameters(remove_duplicate=False)
+        }
+        return {alias: source for alias, source in after.items() if alias != source and alias in before}
+
+    def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
+        ignored = set(self.model._keys_to_ignore_on_save or ())
+        tie_of = {tensor.name: tie for tie in ties for tensor in tie if tensor.name not in ignored}
+        tensors = {tensor.name: tensor for tie in ties for tensor in tie if tensor.name in tie_of}
+        declared = {a: s for a, s in self.declared_ties().items() if a in tensors and s in tensors}
+        apart = {alias: source for alias, source in declared.items() if tie_of[alias] is not tie_of[source]}
+
+        # Whether the pairs that are apart also differ shows only in their checksums, after the write.
+        # So an alias is left out only if it comes back whether or not the flag is then turned off.
+        untied = configs.reloaded_untied(self.model) if apart else None
+        flag_holds = not configs.is_untied(untied)
+        aliases = {a: s for a, s in declared.items() if a not in apart and flag_holds and options.ties == "once"}
+
+        written, on_disk = self._translate(tensors, aliases, options.save_original_format)
+        aliases = {on_disk[a]: on_disk[s] for a, s in aliases.items() if a in on_disk and s in on_disk}
+        dtype = next((t.dtype for t in tensors.values() if t.kind == "parameter" and t.dtype.is_floating_point), None)
+
+        def amend(folder: Path, sums: Mapping[str, int]) -> None:
+            differ = [a for a, s in apart.items() if sums.get(on_disk.get(a, a), 0) != sums.get(on_disk.get(s, s), 1)]
+            pairs = some(f"{alias} and {apart[alias]}" for alias in differ or apart)
+            if differ and untied is not None:
+                configs.untie_file(folder, self.model.config)
+                warn_once(
+                    f"The config says tied, but {pairs} differ. Both are saved, and the saved config says untied."
+                )
+            elif differ:
+                warn_once(
+                    f"The config says tied, but {pairs} differ. Both are saved. The flag stays on, because it also "
+                    "changes what this model computes: transformers 5 loads both, and other readers may tie them."
+                )
+            elif apart:
+                warn_once(f"The config says tied, but {pairs} are separate parameters, and training will part them.")
+
+        return Arranged(
+            [TensorSet(stem_of("model", options), tuple(t for t in written if t.name not in aliases), aliases)],
+            ignored,
+            lambda folder: configs.write_configs(self.model, dtype, folder, cast=options.dtype is not None),
+            amend,
+        )
+
+    def _translate(
+        self, tensors: dict[str, Tensor], aliases: Collection[str], as_stock: bool
+    ) -> tuple[list[Tensor], dict[str, str]]:
+        """The tensors as the files hold them, and the new names of those that are only renamed."""
+        unchanged = list(tensors.values()), {name: name for name in tensors}
+        if not as_stock:
+            return unchanged
+        try:
+            translation = rules_of(self.model).to_disk(list(tensors))
+            if not translation.groups and all(old == new for old, new in translation.renamed.items()):
+                return unchanged
+            written = [replace(tensors[old], name=new) for old, new in translation.renamed.items()]
+            for group in translation.groups:
+                conversion = Conversion({name: tensors[name] for name in group.inputs}, group.run)
+                made = group.run({name: tensors[name].on_meta() for name in group.inputs})
+                written += [Tensor(n, t.dtype, tuple(t.shape), conversion=conversion) for n, t in made.items()]
+            if self._reads_back(written, tensors, translation.renamed):
+                return written, translation.renamed
+        except (*_CONVERTER_ERRORS, MismatchError) as error:
+            logger.debug("Converting to the stock layout failed: %r", error)
+        warn_once(
+            f"transformers cannot read back its own file layout for this {type(self.model).__name__}, "
+            "so the weights are saved under the names that the model has in memory."
+        )
+        return unchanged
+
+    def _reads_back(self, written: list[Tensor], tensors: dict[str, Tensor], renamed: dict[str, str]) -> bool:
+        stored = {t.name: Stored(t.name, dtype_name(t.dtype), t.shape, "", 0) for t in written}
+        sources, _ = self._sources(stored, {**dict.fromkeys(self.model.state_dict()), **tensors})
+        return len(stored) == len(written) and all(
+            (source := sources.get(name)) is not None
+            and source.shape == tensor.shape
+            and (source.name == renamed.get(name) if isinstance(source, Stored) else name not in renamed)
+            for name, tensor in tensors.items()
+        )
+
+    def match(self, listings: Mapping[str, Listing], live: Mapping[str, Tensor]) -> Matched:
+        listing = listings["model"]
+        sources, unexpected = self.sources(listing.by_any_name(), live)
+        for alias, source in self.declared_ties().items():
+            if alias in live and alias not in sources and source in sources:
+                sources[alias] = sources[source]
+        # Old files hold buffers that models no longer save.
+        stale = [*(self.model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq", r"\bposition_ids$"]
+        unexpected = [n for n in unexpected if n in listing.tensors and not any(re.search(p, n) for p in stale)]
+        return Matched(sources, unexpected, self.optional(live))
+
+    def optional(self, live: Collection[str]) -> set[str]:
+        """The names that the class does not need to find in its files."""
+        missable = self.model._keys_to_ignore_on_load_missing or ()
+        unsaved = self.model._keys_to_ignore_on_save or ()
+        return {name for name in live if name in unsaved or any(re.search(pattern, name) for pattern in missable)}
+
+    def sources(self, stored: Mapping[str, Stored], live: Mapping[str, Tensor]) -> tuple[dict[str, Source], list[str]]:
+        """What stored tensors offer by live name, and the names of those that the model has no use for."""
+        if all(name in live and source.shape == live[name].shape for name, source in stored.items()):
+            # They may be under the names in memory, which the rules would garble.
+            with suppress(MismatchError):
+                sources, unexpected = self._sources(stored, live)
+                if not unexpected and all(source.shape == live[name].shape for name, source in sources.items()):
+                    return sources, []
+            return dict(stored), []
+        return self._sources(stored, live)
+
+    def _sources(self, stored: Mapping[str, Stored], live: Collection[str]) -> tuple[dict[str, Source], list[str]]:
+        translation = rules_of(self.model).to_live(list(stored), live)
+        sources: dict[str, Source] = {}
+        unexpected = []
+        for name, target in translation.renamed.items():
+            if target in live and target not in sources:
+                sources[target] = stored[name]
+            else:
+                unexpected.append(name)
+        for group in translation.groups:
+            inputs = {name: stored[name] for name in group.inputs}
+            try:
+                made = group.run(
+                    {n: torch.empty(s.shape, dtype=torch_dtype(s.dtype), device="meta") for n, s in inputs.items()}
+                )
+            except _CONVERTER_ERRORS as error:
+                raise MismatchError(f"{some(inputs)} cannot be fused as this model needs: {error}") from error
+            conversion = Conversion(inputs, group.run)
+            for name, value in made.items():
+                if name in live:
+                    sources[name] = Converted(conversion, name, dtype_name(value.dtype), tuple(value.shape))
+                else:
+                    unexpected += group.inputs
+        return sources, unexpected

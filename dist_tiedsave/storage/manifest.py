@@ -1,0 +1,110 @@
+"""tiedsave.json: what a checkpoint holds, with sizes and checksums."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError
+from dist_tiedsave.storage.disk import checked_name, json_bytes, read_json
+
+MANIFEST = "tiedsave.json"
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """`crc32` covers the whole file, or only the header of a set's safetensors file."""
+
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class SetRecord:
+    files: list[str]
+    ties: dict[str, str]
+    crc32: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    sets: dict[str, SetRecord]
+    # None for a file that people may edit.
+    files: dict[str, FileRecord | None]
+    # Files of the checkpoint before, which the commit deletes.
+    replaces: list[str] = field(default_factory=list)
+    # What resuming needs to know. None in an export.
+    state: dict[str, Any] | None = None
+    written_by: dict[str, Any] = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        return json_bytes(
+            {
+                "format_version": FORMAT_VERSION,
+                "id": self.id,
+                "written_by": self.written_by,
+                "state": self.state,
+                "sets": {stem: vars(record) for stem, record in self.sets.items()},
+                "files": {name: record and vars(record) for name, record in self.files.items()},
+                "replaces": self.replaces,
+            }
+        )
+
+
+def read_manifest(path: Path) -> Manifest:
+    raw = read_json(path)
+    try:
+        version = _typed(raw["format_version"], int)
+        if version > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade dist-tiedsave."
+            )
+        if version < 1:
+            raise ValueError(f"there is no format version {version}")
+        files = {
+            checked_name(name, path): None if r is None else FileRecord(_count(r["size"]), _count(r["crc32"]))
+            for name, r in _typed(raw["files"], dict).items()
+        }
+        sets = {checked_name(stem, path): _set_record(r, path) for stem, r in _typed(raw["sets"], dict).items()}
+        for name in (name for record in sets.values() for name in record.files):
+            if files.get(name) is None:
+                raise ValueError(f"{name} has no size")
+        return Manifest(
+            _typed(raw["id"], str),
+            sets,
+            files,
+            [checked_name(name, path) for name in _typed(raw["replaces"], list)],
+            None if raw["state"] is None else _typed(raw["state"], dict),
+            _typed(raw["written_by"], dict),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedError(
+            f"{path} is malformed ({type(error).__name__}: {error}). Restore it from a copy, "
+            "or delete it to read the weights unchecked."
+        ) from error
+
+
+def _set_record(raw: Any, path: Path) -> SetRecord:
+    return SetRecord(
+        [checked_name(name, path) for name in _typed(raw["files"], list)],
+        {alias: _typed(kept, str) for alias, kept in _typed(raw["ties"], dict).items()},
+        {name: _count(crc) for name, crc in _typed(raw["crc32"], dict).items()},
+    )
+
+
+def _typed(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _count(value: Any) -> int:
+    if not 0 <= _typed(value, int) < 1 << 62:
+        raise ValueError("a size or checksum is out of range")
+    return int(value)

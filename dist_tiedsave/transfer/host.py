@@ -1,0 +1,162 @@
+"""Host memory through which pieces pass: one chunk at a time, or all at once for a background save."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+
+import torch
+
+from dist_tiedsave.core.plan import Plan
+from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.core.tensors import Piece, Tensor
+from dist_tiedsave.core.views import copy_in, copy_out, raw_bytes
+
+_ALIGNMENT = 64
+
+
+def wait_for_devices(tensors: Iterable[Tensor]) -> None:
+    """Lets queued kernels and offloads end, so that side streams and the host see final values."""
+    if torch.cuda.is_initialized():
+        sources = (piece.source for tensor in tensors for piece in tensor.pieces)
+        devices = {data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda}
+        for device in devices or {torch.cuda.current_device()}:
+            torch.cuda.synchronize(device)
+
+
+class Copier:
+    """Copies between the host and any device, on side streams under CUDA. For one thread."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._fetched: tuple[Piece, torch.Tensor] | None = None
+
+    def data(self, piece: Piece) -> torch.Tensor:
+        """A piece that has to be fetched is kept until the next one is asked for."""
+        if self._fetched is None or self._fetched[0] is not piece:
+            self._fetched = (piece, piece.data)
+        return self._fetched[1]
+
+    def to_host(self, data: torch.Tensor, low: int, out: torch.Tensor) -> None:
+        with self._stream(data):
+            copy_out(data, low, out, non_blocking=data.is_cuda)
+
+    def from_host(self, data: torch.Tensor, low: int, values: torch.Tensor) -> None:
+        with self._stream(data):
+            copy_in(data, low, values, non_blocking=data.is_cuda)
+
+    def finish(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()
+
+    @contextmanager
+    def _stream(self, data: torch.Tensor) -> Iterator[None]:
+        if not data.is_cuda:
+            yield
+            return
+        if data.device not in self._streams:
+            self._streams[data.device] = torch.cuda.Stream(data.device)
+        with torch.cuda.device(data.device), torch.cuda.stream(self._streams[data.device]):
+            yield
+
+
+class Buffer:
+    """One chunk, handed out in consecutive parts. Under CUDA it is pinned, and torch's allocator reuses it."""
+
+    def __init__(self, device: int | None) -> None:
+        self._device = device
+        self._bytes: torch.Tensor | None = None
+        self._used = 0
+
+    def clear(self) -> None:
+        self._used = 0
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        if self._bytes is None:
+            # Pinning on a new thread would otherwise open a context on GPU 0 from every rank.
+            with nullcontext() if self._device is None else torch.cuda.device(self._device):
+                self._bytes = torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=self._device is not None)
+        self._used += nbytes
+        return self._bytes[self._used - nbytes : self._used]
+
+    def taken(self) -> torch.Tensor:
+        assert self._bytes is not None
+        return self._bytes[: self._used]
+
+
+def cuda_device(tensors: Iterable[Tensor]) -> int | None:
+    sources = (piece.source for tensor in tensors for piece in tensor.pieces)
+    return next((data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda), None)
+
+
+def as_bytes(copier: Copier, piece: Piece, low: int, count: int, dtype: torch.dtype, spare: Buffer) -> torch.Tensor:
+    """Elements of a piece as bytes: its own memory if possible, or else a copy that `copier.finish()` completes."""
+    data = copier.data(piece)
+    out = raw_bytes(data, low, count, dtype)
+    if out is None:
+        out = spare.take(count * dtype.itemsize)
+        copier.to_host(data, low, out.view(dtype))
+    return out
+
+
+class _Arena:
+    """The memory of background saves. It is kept between them, because new pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._bytes: torch.Tensor | None = None
+        self._pinned = False
+
+    def reserve(self, nbytes: int, pin: bool) -> torch.Tensor:
+        if self._bytes is None or len(self._bytes) < nbytes:
+            self.release()
+            pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+            # Forking a data loader would make every page fault again at the next save.
+            for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+                with suppress(AttributeError, OSError):
+                    pages.madvise(getattr(mmap, advice))
+            self._bytes = torch.frombuffer(pages, dtype=torch.uint8)
+        if pin and not self._pinned:
+            # torch's pinned allocator would round this up to a power of two.
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), len(self._bytes), 0))
+            self._pinned = True
+        return self._bytes
+
+    def release(self) -> None:
+        if self._bytes is not None and self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())
+        self.forget()
+
+    def forget(self) -> None:
+        self._bytes, self._pinned = None, False
+
+
+arena = _Arena()
+os.register_at_fork(after_in_child=arena.forget)
+
+
+def snapshot(plan: Plan, supplied: Callable[[Tensor], bool], tick: Callable[[], None]) -> Plan:
+    """The same plan, reading from a host copy of the pieces that this rank supplies."""
+    tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
+    offsets: dict[tuple[Piece, torch.dtype], int] = {}
+    total = 0
+    for tensor in tensors:
+        for piece in tensor.pieces:
+            if offsets.setdefault((piece, tensor.dtype), total) == total:
+                total += -(-piece.span.size * tensor.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    memory, copier = arena.reserve(total, cuda_device(tensors) is not None), Copier()
+    copies = {}
+    for (piece, dtype), offset in offsets.items():
+        data, copy = piece.data, memory[offset : offset + piece.span.size * dtype.itemsize].view(dtype)
+        # A cast or a gather needs scratch memory on the device, so it goes in chunks.
+        step = len(copy) if data.dtype == dtype and data.is_contiguous() else CHUNK // dtype.itemsize
+        for low in range(0, len(copy), step):
+            copier.to_host(data, low, copy[low : low + step])
+        copies[piece, dtype] = Piece(piece.span, copy)
+        tick()
+    copier.finish()
+    return plan.with_sources(
+        lambda t: replace(t, pieces=tuple(copies[piece, t.dtype] for piece in t.pieces) if supplied(t) else ())
+    )

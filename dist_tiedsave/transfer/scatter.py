@@ -1,0 +1,166 @@
+"""Moves stored bytes into live pieces. A rank that cannot see the folder asks rank 0 for the ranges it needs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from dist_tiedsave.core.spans import Span
+from dist_tiedsave.core.stored import CHUNK, Stored
+from dist_tiedsave.core.tensors import Conversion, Converted, Source, Tensor, torch_dtype, whole
+from dist_tiedsave.core.views import memory, raw_bytes, select
+from dist_tiedsave.transfer.host import Buffer, Copier, cuda_device
+from dist_tiedsave.transfer.team import Team
+
+READ_THREADS = 2
+
+ReadInto = Callable[[str, int, memoryview], None]
+OpenReader = Callable[[], AbstractContextManager[ReadInto]]
+
+
+@dataclass(frozen=True)
+class Read:
+    """At most one chunk of a file. `put` takes the bytes, unless they can be read straight `into` their place."""
+
+    file: str
+    offset: int
+    nbytes: int
+    put: Callable[[torch.Tensor, Copier], object]
+    into: torch.Tensor | None = None
+
+
+class Fetcher:
+    """Does reads from the folder, or with no `open_reader` through the rank that has it."""
+
+    def __init__(self, team: Team, open_reader: OpenReader | None, server: int = 0) -> None:
+        self._team, self._open_reader, self._server = team, open_reader, server
+
+    def run(self, reads: Iterable[Read], device: int | None = None, threads: int = READ_THREADS) -> None:
+        """With one thread, the reads are done in order."""
+        if self._open_reader is None:
+            self._ask(reads, device)
+            return
+        queue, lock, open_reader = iter(reads), threading.Lock(), self._open_reader
+
+        def take() -> Read | None:
+            with lock:
+                return next(queue, None)
+
+        def work() -> None:
+            buffer, copier = Buffer(device), Copier()
+            with open_reader() as read_into:
+                while read := take():
+                    buffer.clear()
+                    data = buffer.take(read.nbytes) if read.into is None else read.into
+                    read_into(read.file, read.offset, memory(data))
+                    if read.into is None:
+                        read.put(data, copier)
+                        copier.finish()
+                    self._team.tick()
+
+        self._team.together(*[work] * threads)
+
+    def _ask(self, reads: Iterable[Read], device: int | None) -> None:
+        buffer, copier = Buffer(device), Copier()
+        for batch in _batches(reads):
+            buffer.clear()
+            parts = [buffer.take(_padded(read.nbytes))[: read.nbytes] for read in batch]
+            self._team.send_object([(read.file, read.offset, read.nbytes) for read in batch], self._server)
+            self._team.receive(buffer.taken(), self._server)()
+            for read, data in zip(batch, parts, strict=True):
+                read.put(data, copier)
+            copier.finish()
+
+
+@contextmanager
+def asking(team: Team, server: int) -> Iterator[Fetcher]:
+    """The other end of `serve`."""
+    yield Fetcher(team, None, server)
+    team.send_object(None, server)
+
+
+def serve(team: Team, clients: Sequence[int], open_reader: OpenReader) -> None:
+    """Answers the clients in turn, until each has said that it is done."""
+    waiting, buffer = list(clients), Buffer(None)
+    with open_reader() as read_into:
+        while waiting:
+            for rank in list(waiting):
+                ranges = team.receive_object(rank)
+                if ranges is None:
+                    waiting.remove(rank)
+                    continue
+                buffer.clear()
+                for file, offset, nbytes in ranges:
+                    read_into(file, offset, memory(buffer.take(_padded(nbytes))[:nbytes]))
+                team.send(buffer.taken(), rank)()
+
+
+def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, Tensor]]) -> None:
+    """Fills this rank's pieces of each tensor from its source."""
+    stored = [(source, tensor) for source, tensor in pairs if isinstance(source, Stored)]
+    stored.sort(key=lambda pair: (pair[0].file, pair[0].offset))
+    device = cuda_device(tensor for _, tensor in pairs)
+    fetcher.run((read for source, tensor in stored for read in _reads(source, tensor)), device)
+
+    converted: dict[Conversion[Stored], list[tuple[str, Tensor]]] = {}
+    for source, tensor in pairs:
+        if isinstance(source, Converted) and tensor.pieces:
+            converted.setdefault(source.conversion, []).append((source.name, tensor))
+    for conversion, targets in converted.items():
+        inputs = {
+            name: torch.empty(source.shape, dtype=torch_dtype(source.dtype), device="cpu")
+            for name, source in conversion.inputs.items()
+        }
+        fetcher.run(
+            read for name, data in inputs.items() for read in _reads(conversion.inputs[name], whole(name, data))
+        )
+        outputs, copier = conversion.run(inputs), Copier()
+        for name, tensor in targets:
+            values = outputs.pop(name) if sum(other == name for other, _ in targets) == 1 else outputs[name]
+            flat = values.contiguous().view(-1)
+            for piece in tensor.pieces:
+                copier.from_host(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
+            copier.finish()
+
+
+def _reads(source: Stored, tensor: Tensor) -> Iterator[Read]:
+    dtype = torch_dtype(source.dtype)
+    step = CHUNK // dtype.itemsize
+    for piece in tensor.pieces:
+        data = piece.data
+        for low in range(piece.span.start, piece.span.stop, step):
+            for span, before in piece.span.clip(low, low + step):
+                yield Read(
+                    source.file,
+                    source.offset + span.start * dtype.itemsize,
+                    (span.stop - span.start) * dtype.itemsize,
+                    functools.partial(_put, data, before, span, dtype),
+                    raw_bytes(data, before, span.size, dtype) if span.runs == 1 else None,
+                )
+
+
+def _put(data: torch.Tensor, before: int, span: Span, dtype: torch.dtype, raw: torch.Tensor, copier: Copier) -> None:
+    copier.from_host(data, before, select(raw.view(dtype), span, span.start).reshape(-1))
+
+
+def _padded(nbytes: int) -> int:
+    """Keeps the next part of a message aligned for any dtype."""
+    return -(-nbytes // 8) * 8
+
+
+def _batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
+    batch: list[Read] = []
+    size = 0
+    for read in reads:
+        if size + _padded(read.nbytes) > CHUNK:
+            yield batch
+            batch, size = [], 0
+        batch.append(read)
+        size += _padded(read.nbytes)
+    if batch:
+        yield batch

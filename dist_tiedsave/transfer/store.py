@@ -1,0 +1,128 @@
+"""Talk through the job's key-value store, which still works when a rank is absent or a collective would hang."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+
+from dist_tiedsave.core.errors import RankError, some
+
+# Added to the count of arrivals by a rank that has no connections to reuse.
+_UNCONNECTED = 1 << 32
+_excuses_used: Counter[str] = Counter()
+
+
+def world() -> tuple[int, int]:
+    """This rank and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def job_store(prefix: str = "", *, may_block: bool = False) -> Any:
+    """A caller that `may_block` gets a connection of its own, so that it holds up no other thread."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return PrefixStore(f"dist_tiedsave/{prefix}", store.clone() if may_block else store)
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 16)}"
+
+
+class Pulse:
+    """A counter that any rank raises as it works, so that waiting ranks can tell slow from stuck."""
+
+    def __init__(self, store: Any, timeout: float) -> None:
+        self._store, self._timeout = store, timeout
+        self.interval = min(timeout / 5, 2.0)
+        self._beaten = self._looked = self._moved = time.monotonic()
+        self._count: int | None = None
+
+    def beat(self) -> None:
+        if time.monotonic() - self._beaten > self.interval:
+            self._beaten = time.monotonic()
+            with suppress(RuntimeError):  # the rank that hosts the store may have ended
+                self._store.add("pulse", 1)
+
+    def stalled(self, waiting_since: float) -> bool:
+        now = time.monotonic()
+        if now - self._looked > self.interval:
+            count = self._store.add("pulse", 0)
+            if self._count not in (None, count):
+                self._moved = now
+            self._looked, self._count = now, count
+        return now - max(self._moved, waiting_since) > self._timeout
+
+
+def poll(done: Callable[[], bool]) -> None:
+    """A blocking wait would hold the store's one connection against the process's other threads."""
+    pause = 0.0002
+    while not done():
+        time.sleep(pause)
+        pause = min(pause * 1.2, 0.05)
+
+
+def roll_call(
+    store: Any, channel: str, call: str, timeout: float, connected: bool, excused: Callable[[], bool]
+) -> tuple[str, bool] | None:
+    """Waits for all ranks. Returns this meeting's key, and whether every rank is still connected.
+
+    Meetings are numbered in the store and not by each rank, so one that some ranks missed leaves
+    nobody out of step. Returns None if `excused()` comes true first.
+    """
+    rank, size = world()
+    number = int(store.compare_set(f"{channel}/meeting", "", "0"))
+    key = f"{channel}/{number}"
+
+    def close(verdict: str) -> None:
+        store.compare_set(f"{channel}/meeting", str(number), str(number + 1))
+        store.compare_set(f"{key}/verdict", "", verdict)
+
+    store.set(f"{key}/here/{rank}", "")
+    unconnected, arrived = divmod(store.add(f"{key}/count", 1 if connected else 1 + _UNCONNECTED), _UNCONNECTED)
+    if arrived == size:
+        close("connect" if unconnected else "reuse")
+    pulse, began = Pulse(store, timeout), time.monotonic()
+    poll(lambda: store.check([f"{key}/verdict"]) or excused() or pulse.stalled(began))
+    if not store.check([f"{key}/verdict"]):
+        absent = [other for other in range(size) if not store.check([f"{key}/here/{other}"])]
+        if absent:
+            close(
+                f"{name_ranks(absent).capitalize()} did not reach {call} within {timeout:g} s. Call it on every "
+                "rank, not under `if accelerator.is_main_process:`. If a rank is only slow, raise timeout=."
+            )
+    verdict = store.get(f"{key}/verdict").decode()
+    store.delete_key(f"{key}/here/{rank}")
+    if verdict in ("connect", "reuse"):
+        return key, verdict == "reuse"
+    if excused():
+        return None
+    raise RankError(verdict)
+
+
+class Excuse:
+    """Lets rank 0 tell the others that it saves alone.
+
+    Under ZeRO-3 `get_state_dict` returns None on all ranks but 0, which looks to them like a call with
+    no `state_dict=`. The count of the job's collectives ties the excuse to this point of the program.
+    """
+
+    def __init__(self, folder_name: str) -> None:
+        self._store = job_store()
+        group: Any = dist.group.WORLD
+        self._key = f"alone/{group._get_sequence_number_for_group()}/{folder_name}"
+
+    def give(self) -> None:
+        self._store.add(self._key, 1)
+
+    def given(self) -> bool:
+        return bool(self._store.check([self._key]) and self._store.add(self._key, 0) > _excuses_used[self._key])
+
+    def use(self) -> None:
+        _excuses_used[self._key] += 1

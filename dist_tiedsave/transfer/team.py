@@ -1,0 +1,317 @@
+"""The ranks that take part in one save or load, and the rule that an error on one is raised on all.
+
+A team talks over a gloo group of its own, never the job's, so a failed save leaves training's
+collectives in step. A rank that fails writes the cause to the store and hangs up, which wakes
+every rank that waits for it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dist_tiedsave.core import errors
+from dist_tiedsave.core.errors import RankError, TiedSaveError, as_ours, our_errors
+from dist_tiedsave.transfer.store import Excuse, Pulse, job_store, name_ranks, poll, roll_call, world
+
+T = TypeVar("T")
+
+_FOREVER = timedelta(days=30)  # the watchdog ends a wait, not gloo
+_GRACE_SECONDS = 3.0
+_CONTROL_TAG, _HANG_UP_TAG, _FIRST_DATA_TAG = 0, 16, 64
+
+# The main thread's group, kept between saves, with the job's own group that it was made under.
+_kept: tuple[object, Any] | None = None
+
+
+class ExcusedError(TiedSaveError):
+    """Rank 0 saves alone, so this rank has nothing to do."""
+
+
+class _CutOffError(Exception):
+    """This rank is sound, but another has failed."""
+
+
+class Team:
+    """A team of one. Every method is collective in a larger team."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self, pulse: Pulse | None = None) -> None:
+        self._pulse = pulse
+        self._failed = False
+
+    def tick(self) -> None:
+        """Call this between chunks: it tells waiting ranks of the progress, and stops work after a failure."""
+        if self._failed:
+            raise _CutOffError
+        if self._pulse:
+            self._pulse.beat()
+
+    def fail(self, error: BaseException) -> None:
+        self._failed = True
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        return value
+
+    def xor(self, values: Sequence[int]) -> list[int]:
+        return list(values)
+
+    def send(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
+        """Starts to send a host tensor. Call the result to wait for the end."""
+        raise NotImplementedError
+
+    def receive(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
+        raise NotImplementedError
+
+    def send_object(self, value: object, rank: int) -> None:
+        raise NotImplementedError
+
+    def receive_object(self, rank: int) -> Any:
+        raise NotImplementedError
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Does `work` on rank 0, and returns its result on all."""
+        result: Any = work() if self.rank == 0 else None
+        return self.broadcast(result)  # type: ignore[no-any-return]
+
+    def decide(self, value: T, rule: Callable[[list[T]], Any]) -> Any:
+        """Applies `rule` to all ranks' values on rank 0, and returns its result on all."""
+        values = self.gather(value)
+        return self.lead(lambda: rule(values))
+
+    def barrier(self) -> None:
+        self.decide(None, len)
+
+    def same(self, value: object) -> bool:
+        """Whether a JSON value is equal on all ranks. Only a digest of it travels."""
+        return not self._unlike_rank_0(value)
+
+    def _unlike_rank_0(self, value: object) -> list[int]:
+        if self.size == 1:
+            return []
+        digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
+        odd: list[int] = self.decide(digest, lambda all_: [rank for rank, d in enumerate(all_) if d != all_[0]])
+        return odd
+
+    def agree(self, facts: Mapping[str, str]) -> None:
+        """Refuses to go on unless all ranks have the same facts, and names the first that differs."""
+        odd = self._unlike_rank_0(facts)
+        if not odd:
+            return
+        both = self.gather(facts if self.rank in (0, odd[0]) else {})
+
+        def explain() -> str:
+            ours, theirs = both[0], both[odd[0]]
+            fact = next(fact for fact in (*ours, *theirs) if ours.get(fact) != theirs.get(fact))
+            return (
+                f"Rank 0 and {name_ranks(odd)} disagree about {fact}: {ours.get(fact, 'absent')} on rank 0, "
+                f"{theirs.get(fact, 'absent')} on rank {odd[0]}. All ranks must make the same call on the same model."
+            )
+
+        message = self.lead(explain)
+        self.barrier()
+        raise RankError(message)
+
+    def together(self, *jobs: Callable[[], object]) -> None:
+        """Runs the first job here and the others in threads. A failure stops them all. Not collective."""
+        failures: list[BaseException] = []
+
+        def run(job: Callable[[], object]) -> None:
+            try:
+                job()
+            except BaseException as error:
+                failures.append(error)
+                self.fail(error)
+
+        threads = [threading.Thread(target=run, args=(job,), name="dist_tiedsave") for job in jobs[1:]]
+        for thread in threads:
+            thread.start()
+        run(jobs[0])
+        for thread in threads:
+            while thread.is_alive():
+                run(thread.join)
+        if failures:
+            raise min(failures, key=lambda error: isinstance(error, _CutOffError))
+
+
+class _Ranks(Team):
+    def __init__(self, store: Any, key: str, group: Any, timeout: float) -> None:
+        self._watched = Pulse(store, timeout)
+        super().__init__(self._watched)
+        self.rank, self.size = world()
+        self._store, self._key, self._group, self._timeout = store, key, group, timeout
+        self._waiting: dict[int, float] = {}
+        self.ended = threading.Event()
+        self.watchdog = threading.Thread(target=self._watch, name="dist_tiedsave watchdog", daemon=True)
+
+    def gather(self, value: T) -> list[T]:
+        if self.rank:
+            self.send_object(value, 0)
+            return []
+        return [value, *(self.receive_object(rank) for rank in range(1, self.size))]
+
+    def broadcast(self, value: T) -> T:
+        result: T = self._pass(value, self.rank == 0, lambda data: self._start(self._group.broadcast, data, 0)())
+        return result
+
+    def xor(self, values: Sequence[int]) -> list[int]:
+        data = torch.tensor([*values, 0], dtype=torch.int64, device="cpu")
+        self._start(self._group.allreduce, data, dist.ReduceOp.BXOR)()
+        return data.tolist()[:-1]
+
+    def send(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
+        return self._start(self._group.send, [data], rank, _FIRST_DATA_TAG + tag)
+
+    def receive(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
+        return self._start(self._group.recv, [data], rank, _FIRST_DATA_TAG + tag)
+
+    def send_object(self, value: object, rank: int) -> None:
+        self._pass(value, True, lambda data: self._start(self._group.send, [data], rank, _CONTROL_TAG)())
+
+    def receive_object(self, rank: int) -> Any:
+        return self._pass(None, False, lambda data: self._start(self._group.recv, [data], rank, _CONTROL_TAG)())
+
+    def fail(self, error: BaseException) -> None:
+        global _kept
+        if not isinstance(error, _CutOffError):
+            ours = as_ours(error)
+            message = str(ours) if isinstance(ours, RankError) else f"On rank {self.rank}: {ours}"
+            with suppress(RuntimeError):
+                self._store.compare_set(f"{self._key}/failure", "", json.dumps([type(ours).__name__, message]))
+        self._failed = True
+        if _kept and _kept[1] is self._group:
+            _kept = None
+        # gloo has no abort, but a wait that times out closes all connections of its network interface.
+        for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
+            for peer in (peer for peer in range(self.size) if peer != self.rank):
+                with suppress(RuntimeError):
+                    nothing = torch.empty(1, device="cpu")
+                    self._group.recv([nothing], peer, _HANG_UP_TAG + interface).wait(timedelta(milliseconds=1))
+
+    def cause(self) -> TiedSaveError:
+        """Why this rank was cut off. If no rank has said why, those that do not answer are named."""
+        failure, answers, began = f"{self._key}/failure", f"{self._key}/answers", time.monotonic()
+
+        def grace() -> float:
+            return _GRACE_SECONDS / (1 if self.size - self._store.add(answers, 0) > 1 else 6)
+
+        try:
+            self._store.set(f"{self._key}/alive/{self.rank}", "")
+            self._store.add(answers, 1)
+            poll(lambda: self._store.check([failure]) or time.monotonic() - began > grace())
+            if not self._store.check([failure]):
+                silent = [rank for rank in range(self.size) if not self._store.check([f"{self._key}/alive/{rank}"])]
+                who = name_ranks(silent).capitalize() if silent else "A rank"
+                message = f"{who} died, or made no progress for {self._timeout:g} s. See its log, or raise timeout=."
+                self._store.compare_set(failure, "", json.dumps([RankError.__name__, message]))
+            kind, message = json.loads(self._store.get(failure))
+        except RuntimeError:
+            return RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.")
+        error: TiedSaveError = getattr(errors, kind, TiedSaveError)(message)
+        return error
+
+    def _pass(self, value: Any, sending: bool, move: Callable[[torch.Tensor], None]) -> Any:
+        payload = bytearray(pickle.dumps(value) if sending else b"")
+        length = torch.tensor([len(payload)], device="cpu")
+        move(length)
+        payload = payload or bytearray(int(length))
+        move(torch.frombuffer(payload, dtype=torch.uint8))
+        return value if sending else pickle.loads(payload)
+
+    def _start(self, operation: Callable[..., Any], *args: Any) -> Callable[[], None]:
+        self.tick()
+        try:
+            work = operation(*args)
+        except RuntimeError as error:
+            raise _CutOffError from error
+
+        def wait() -> None:
+            self._waiting[threading.get_ident()] = time.monotonic()
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise _CutOffError from error
+            finally:
+                del self._waiting[threading.get_ident()]
+
+        return wait
+
+    def _watch(self) -> None:
+        while not self.ended.wait(self._watched.interval):
+            since = min(self._waiting.copy().values(), default=time.monotonic())
+            with suppress(RuntimeError):
+                if self._watched.stalled(since) or self._store.check([f"{self._key}/failure"]):
+                    self.fail(_CutOffError())
+                    return
+
+
+@contextmanager
+def meet(call: str, folder_name: str, timeout: float, *, alone: bool, excuse: Excuse | None = None) -> Iterator[Team]:
+    """All ranks, or this one `alone`. Whatever is raised inside comes out as a TiedSaveError on every member."""
+    size = world()[1]
+    if alone or size == 1:
+        with our_errors():
+            yield Team(Pulse(job_store(), timeout) if size > 1 else None)
+        return
+    team = _connect(call, folder_name, timeout, excuse)
+    team.watchdog.start()
+    try:
+        with our_errors():
+            try:
+                team.agree({"the call": call})
+                yield team
+                team.barrier()
+            except _CutOffError as error:
+                team.fail(error)
+                raise team.cause() from None
+            except BaseException as error:
+                team.fail(error)
+                raise
+    finally:
+        team.ended.set()
+        team.watchdog.join()
+
+
+def _connect(call: str, folder_name: str, timeout: float, excuse: Excuse | None) -> _Ranks:
+    global _kept
+    rank, size = world()
+    # Threads come in any order, so each meets the threads that have the same folder in mind.
+    main = threading.current_thread() is threading.main_thread()
+    group = _kept[1] if main and _kept and _kept[0] is dist.group.WORLD else None
+    store, channel = job_store(), "main" if main else f"thread/{folder_name}"
+    try:
+        met = roll_call(store, channel, call, timeout, group is not None, excuse.given if excuse else bool)
+        if met is None:
+            assert excuse
+            excuse.use()
+            raise ExcusedError
+        key, reuse = met
+        if not reuse:
+            limit = timedelta(seconds=min(max(timeout, 30), _FOREVER.total_seconds()))
+            group = dist.ProcessGroupGloo(job_store(f"gloo/{key}", may_block=True), rank, size, limit)
+            group.set_timeout(_FOREVER)
+    except RuntimeError as error:
+        raise RankError(
+            f"The ranks could not connect for {call}: {error}. If all are alive, set GLOO_SOCKET_IFNAME "
+            "to the network interface that joins the nodes."
+        ) from error
+    if main:
+        _kept = (dist.group.WORLD, group)
+    return _Ranks(store, key, group, timeout)
