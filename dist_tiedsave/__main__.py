@@ -1,0 +1,3 @@
+from dist_tiedsave.cli.main import run
+
+run()

@@ -1,0 +1,124 @@
+"""Parses the command line and sets the exit status. Each command imports what it needs, so --help is quick."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import dist_tiedsave
+from dist_tiedsave.cli import output
+from dist_tiedsave.core.errors import as_ours
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options
+from dist_tiedsave.storage.disk import as_path
+
+FINE, FINDINGS, UNUSABLE = 0, 1, 2
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+# What --json prints, what people read, and whether there is something to report.
+Outcome = tuple[Any, Iterator[str], bool]
+
+
+def _inspect(args: argparse.Namespace) -> Outcome:
+    from dist_tiedsave.offline.summary import summarize
+
+    found = summarize(as_path(args.path))
+    return found, output.summary(found), False
+
+
+def _verify(args: argparse.Namespace) -> Outcome:
+    from dist_tiedsave.offline.verify import verify
+
+    found = verify(as_path(args.path))
+    return found, output.verdict(found), bool(found.findings)
+
+
+def _diff(args: argparse.Namespace) -> Outcome:
+    from dist_tiedsave.offline.diff import diff
+
+    found = diff(as_path(args.a), as_path(args.b))
+    return found, output.comparison(found), bool(found.differences or found.only_in_a or found.only_in_b)
+
+
+def _convert(args: argparse.Namespace) -> Outcome:
+    from dist_tiedsave.core.tensors import torch_dtype
+    from dist_tiedsave.offline.convert import convert
+
+    dtype = torch_dtype(_DTYPES.get(args.dtype, args.dtype)) if args.dtype else None
+    options = Options(args.max_shard_size, args.ties, dtype=dtype)
+    config = as_path(args.config) if args.config else None
+    found = convert(as_path(args.source), as_path(args.out), options, config, mend=args.command == "repair")
+    return found, output.converted(found), bool(found.lost)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dist-tiedsave",
+        description="Checks, converts and rescues checkpoints. It needs no GPU and no DeepSpeed.",
+        epilog="Exit status: 0 healthy or equal, 1 findings or differences, 2 bad usage or unreadable input.",
+    )
+    parser.add_argument("--version", action="version", version=dist_tiedsave.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, about: str, **paths: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=about, description=about)
+        for destination, shown in paths.items():
+            sub.add_argument(destination, metavar=shown)
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.set_defaults(run=run)
+        return sub
+
+    command("inspect", _inspect, "say what a checkpoint is and what it holds", path="PATH")
+    command("verify", _verify, "find what is wrong with a checkpoint", path="PATH")
+    command("diff", _diff, "compare two checkpoints of any formats, by name", a="A", b="B")
+    for name, about in (
+        ("consolidate", "turn ZeRO, FSDP, pickle or safetensors files into a from_pretrained folder"),
+        ("repair", "write a mended copy of a folder, and say what is gone for good"),
+    ):
+        sub = command(name, _convert, about, source="SRC", out="OUT")
+        sub.add_argument("--config", metavar="DIR", help="a folder with config.json and the tokenizer")
+        sub.add_argument("--dtype", choices=[*_DTYPES.values(), *_DTYPES], help="float32 takes the master weights")
+        sub.add_argument("--max-shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="default: %(default)s")
+        sub.add_argument("--ties", choices=["once", "copy"], default="once", help="copy writes every name")
+    return parser
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(output.printable(f"warning: {record.getMessage()}"), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    handler = _Warnings(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        found, lines, has_findings = args.run(args)
+        text = json.dumps(dataclasses.asdict(found), indent=2) if args.json else "\n".join(map(output.printable, lines))
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
+        return UNUSABLE
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        ours = as_ours(error)
+        if args.json:
+            print(json.dumps({"error": str(ours), "kind": type(ours).__name__}, indent=2))
+        print(output.printable(f"dist-tiedsave: {ours}"), file=sys.stderr)
+        return UNUSABLE
+    finally:
+        logger.removeHandler(handler)
+    return FINDINGS if has_findings else FINE
+
+
+def run() -> None:
+    """The console script. A stranger's config must not make a library fetch anything."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    sys.exit(main())

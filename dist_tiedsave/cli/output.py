@@ -1,0 +1,97 @@
+"""What the commands print for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dist_tiedsave.core.errors import some
+
+if TYPE_CHECKING:
+    from dist_tiedsave.offline.convert import Converted
+    from dist_tiedsave.offline.diff import Comparison
+    from dist_tiedsave.offline.findings import Finding
+    from dist_tiedsave.offline.summary import Summary
+    from dist_tiedsave.offline.verify import Verdict
+
+_MOST_LINES = 10
+
+
+def printable(line: str) -> str:
+    """Names come from strangers, and a terminal obeys the control characters in them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.1f} TB"
+
+
+def _rows(title: str, values: list[str]) -> Iterator[str]:
+    more = [f"and {len(values) - _MOST_LINES} more"] if len(values) > _MOST_LINES else []
+    for index, value in enumerate(values[:_MOST_LINES] + more):
+        yield f"{'' if index else title:<13}{value}"
+
+
+def _finding(finding: Finding, label: str = "") -> Iterator[str]:
+    yield ""
+    yield f"{label or finding.kind.upper()}: {finding.problem}"
+    yield from _rows("  where", [some(finding.subjects, 4)] if finding.subjects else [])
+    yield from _rows("  cause", [finding.cause])
+    if label != "MENDED":
+        yield from _rows("  remedy", [finding.remedy])
+
+
+def summary(found: Summary) -> Iterator[str]:
+    yield from _rows("format", [found.format, *(f"also {other}" for other in found.also_holds)])
+    yield from _rows("written by", [found.written_by])
+    yield from _rows("model", [found.architecture] if found.architecture else [])
+    yield from _rows("weights", [f"{found.tensors} tensors, {found.parameters:,} elements, {size(found.bytes)}"])
+    yield from _rows("dtypes", [f"{dtype}: {count:,}" for dtype, count in found.dtypes.items()])
+    yield from _rows("files", [f"{name} ({size(nbytes)})" for name, nbytes in found.files.items()])
+    unrecorded = "none recorded" + ("; the config says tied" if found.config_says_tied else "")
+    yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.ties.items()] or [unrecorded])
+    if state := found.resumes:
+        where = f"under the same engine, because {state['native']}" if state["native"] else "on any engine"
+        yield from _rows("resumes", [f"{where} (saved by {state['engine']} on {state['ranks']} ranks)"])
+
+
+def verdict(found: Verdict) -> Iterator[str]:
+    yield from _rows("format", [found.format])
+    yield from _rows("checksums", ["checked" if found.checksums else "none to check"])
+    yield from _rows("model", [found.architecture] if found.architecture else [])
+    yield from _rows("ties", [f"{alias} = {source}: {state}" for alias, source, state in found.ties] or ["none"])
+    yield from _rows("notes", found.notes)
+    for finding in found.findings:
+        yield from _finding(finding)
+    yield ""
+    yield f"{len(found.findings)} finding{'s' * (len(found.findings) > 1)}." if found.findings else "Healthy."
+
+
+def comparison(found: Comparison) -> Iterator[str]:
+    yield from _rows("only in A", found.only_in_a)
+    yield from _rows("only in B", found.only_in_b)
+    lines = []
+    for item in found.differences:
+        largest = "-" if item.largest is None else f"{item.largest:.3g}"
+        lines.append(f"{largest:<10} {item.name} ({item.detail + ', ' * bool(item.detail)}{item.elements:,} differ)")
+    yield from _rows("largest", lines)
+    if found.differences or found.only_in_a or found.only_in_b:
+        yield f"{len(found.differences)} of the {found.compared} tensors in both differ."
+    else:
+        yield f"Equal: all {found.compared} tensors."
+
+
+def converted(found: Converted) -> Iterator[str]:
+    yield from _rows("read", [found.source])
+    yield from _rows("wrote", [f"{found.output} ({size(found.report.bytes)} of weights)"])
+    yield from _rows("files", [some(found.report.files)])
+    yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.report.ties.items()])
+    yield from _rows("notes", found.notes)
+    for finding in found.mended:
+        yield from _finding(finding, "MENDED")
+    for finding in found.lost:
+        yield from _finding(finding, "GONE FOR GOOD" if finding.kind != "misshapen" else "NOT MENDED")

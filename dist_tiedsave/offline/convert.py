@@ -1,0 +1,178 @@
+"""`dist-tiedsave consolidate` and `repair`: any source through the ordinary save path."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_tiedsave.checkpoint.contents import Contents, Report
+from dist_tiedsave.checkpoint.progress import progress_bar
+from dist_tiedsave.checkpoint.save import save
+from dist_tiedsave.checkpoint.weights import cast
+from dist_tiedsave.core.errors import DamagedError, UsageError, some
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.stored import dtype_name
+from dist_tiedsave.core.tensors import Tensor, TensorSet
+from dist_tiedsave.layouts.plain import Arranged, keep_once
+from dist_tiedsave.offline.checkpoint import Checkpoint
+from dist_tiedsave.offline.detect import Source, find_sources
+from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
+from dist_tiedsave.offline.findings import Finding
+from dist_tiedsave.offline.read import master_stems, our_masters, read_safetensors, read_source, wrong_checksums
+from dist_tiedsave.offline.shards import survey
+from dist_tiedsave.storage.disk import json_bytes, read_json
+from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.transfer.team import Team
+
+_COMES_ALONG = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|py|md)|tokenizer.*")
+_STAYS_BEHIND = re.compile(r"tiedsave.*|trainer_state\.json|zero_to_.*|.*\.index\b.*|\..*")
+_ADAPTER = "adapter_model"
+
+
+@dataclass
+class Converted:
+    source: str
+    output: str
+    report: Report
+    mended: list[Finding] = field(default_factory=list)
+    lost: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def convert(path: Path, out: Path, options: Options, config_folder: Path | None = None, *, mend: bool) -> Converted:
+    """Without `mend`, anything lost is an error and nothing is written."""
+    sources = find_sources(path)
+    source = sources[0]
+    # What a stock saver wrote beside the engine's files is the very thing that tends to be broken.
+    if not mend and not (path.is_dir() and open_folder(path).manifest and not _is_native(path)):
+        source = next((other for other in sources if other.is_engines), source)
+    inside = out.resolve().is_relative_to(path.resolve()) if mend else False
+    if inside or out.resolve() in (source.root.resolve(), source.path.resolve()):
+        raise UsageError(f"{out} is where the source lies, and the source is never changed. Choose another folder.")
+    folders = [*([config_folder] if config_folder else []), source.root]
+    if config_folder and not (config_folder / "config.json").exists():
+        raise UsageError(f"{config_folder} has no config.json. Give --config the folder of the model.")
+
+    wide = options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize
+    checkpoint, file_findings, masters = _read(source, wide)
+    is_adapter = sources[0].stem == _ADAPTER or sources[0].path.name == f"{_ADAPTER}.bin"
+    if is_adapter and source is not sources[0]:
+        checkpoint = _adapter_of(checkpoint, list(read_source(sources[0]).tensors))
+    config = None if is_adapter else read_config(folders)
+    elsewhere = next((str(other.path) for other in sources if other.is_engines and other is not source), "")
+    examined = examine(checkpoint, config, elsewhere=elsewhere)
+    if masters:
+        examined = _with_masters(examined, masters)
+    lost = [finding for finding in examined.findings if finding.kind in LOSSES]
+    doubts = lost + [finding for finding in file_findings if finding.kind != "unsettled"]
+    if (doubts and not mend) or not (examined.ties or examined.others):
+        first = doubts[0] if doubts else Finding("", (), "It holds no tensors.", "", "")
+        raise DamagedError(f"{source.path}: {first.problem} ({some(first.subjects, 3)}) {first.cause} {first.remedy}")
+
+    contents = contents_of(examined, options, _ADAPTER if is_adapter else "model")
+    contents.before.append(lambda folder: _copy_side_files(folders, folder, config, examined, contents.sets[0]))
+    report = save("consolidate", out, options, lambda draft: contents, alone=True)
+    mended = [finding for finding in file_findings + examined.findings if finding not in lost]
+    notes = examined.notes + [f"{name} is missing. The weights did not need it." for name in checkpoint.absent]
+    if config is None and not is_adapter:
+        notes.append("from_pretrained needs a config: give one with --config.")
+    return Converted(str(source.path), str(out), report, mended, lost, notes)
+
+
+def contents_of(examined: Examined, options: Options, stem: str = "model") -> Contents:
+    ties = [[cast(tensor, options.dtype) for tensor in tie] for tie in examined.ties]
+    if examined.architecture:
+        arranged = examined.architecture.layout.arrange(ties, options, Team().lead)
+    else:
+        # With no class to ask, a stock loader may not restore an alias, so every name is written.
+        arranged = Arranged([keep_once(ties, replace(options, ties="copy"))])
+    (tensor_set,) = arranged.sets
+    tensors = (*tensor_set.tensors, *(cast(tensor, options.dtype) for tensor in examined.others))
+    tensor_set = replace(tensor_set, stem=stem, tensors=tensors, splittable=stem != _ADAPTER)
+    return Contents([tensor_set], after=[lambda folder, sums: arranged.amend_files(folder, sums[stem])])
+
+
+def _is_native(path: Path) -> bool:
+    manifest = open_folder(path).manifest
+    return bool(manifest and manifest.state and manifest.state.get("native"))
+
+
+def _read(source: Source, wide: bool) -> tuple[Checkpoint, list[Finding], dict[str, Tensor]]:
+    if source.kind != "safetensors":
+        return read_source(source, masters=wide), [], {}
+    shards = survey(source)
+    folder, listing = shards.folder, shards.require()
+    if folder.manifest and source.stem in folder.manifest.sets:
+        # The output gets checksums of its own, which must not vouch for damaged bytes.
+        with progress_bar("Checksums", sum(t.nbytes for t in listing.tensors.values()), None) as progress:
+            wrong = wrong_checksums(folder, [source.stem, *(master_stems(folder) if wide else ())], [], progress)
+        if wrong := [finding for finding in wrong if finding.subjects[0].endswith(".safetensors")]:
+            raise DamagedError(f"{folder.path}: {wrong[0].problem} {wrong[0].remedy}")
+    return read_safetensors(folder, listing), shards.findings, our_masters(folder) if wide else {}
+
+
+def _with_masters(examined: Examined, masters: dict[str, Tensor]) -> Examined:
+    """Masters have the names in memory, so they also stand in for the parts that a fused tensor was split into."""
+    ties, others = [], examined.others
+    for tie in examined.ties:
+        master = next((masters[tensor.name] for tensor in tie if tensor.name in masters), None)
+        ties.append([replace(tensor, pieces=master.pieces) for tensor in tie] if master else tie)
+    if examined.architecture:
+        sources, _ = examined.architecture.sources({tensor.name: tensor for tensor in others})
+        fused = {name: source for name, source in sources.items() if name in masters and hasattr(source, "conversion")}
+        ties += [[replace(masters[name], name=name)] for name in fused]
+        parts = {part for source in fused.values() for part in source.conversion.inputs}
+        others = [tensor for tensor in others if tensor.name not in parts]
+    return replace(examined, ties=ties, others=others)
+
+
+def _adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
+    """An engine's tensors under the names of the adapter file beside them, which may hold only placeholders."""
+    by_name = {re.sub(r"(\.modules_to_save)?\.default\b", "", name): t for name, t in checkpoint.tensors.items()}
+    if absent := [name for name in names if name not in by_name]:
+        raise DamagedError(f"The engine's files lack {some(absent)}. Give the path of the adapter's own file.")
+    return replace(checkpoint, tensors={name: replace(by_name[name], name=name) for name in names})
+
+
+def _copy_side_files(
+    folders: Sequence[Path], out: Path, config: dict[str, Any] | None, examined: Examined, weights: TensorSet
+) -> None:
+    for folder in reversed(folders):
+        opened = open_folder(folder)
+        for name in {entry.name for entry in folder.iterdir()} | set(opened.manifest.files if opened.manifest else ()):
+            path = opened.locate(name)
+            if (
+                "/" not in name
+                and _COMES_ALONG.fullmatch(name)
+                and not _STAYS_BEHIND.fullmatch(name)
+                and path.is_file()
+            ):
+                shutil.copyfile(path, out / name)
+                if name.endswith(".json") and path.read_bytes().startswith(b"\xef\xbb\xbf"):
+                    (out / name).write_bytes(path.read_bytes()[3:])  # transformers cannot read a byte-order mark
+    if config is None:
+        return
+    config = read_json(out / "config.json")
+    if examined.architecture:
+        config["architectures"] = [examined.architecture.name]
+    floats = [
+        t for t in weights.tensors if t.kind == "parameter" and t.dtype.is_floating_point and t.dtype.itemsize > 1
+    ]
+    if floats and not config.get("quantization_config"):
+        _set_dtype(config, dtype_name(max(floats, key=lambda tensor: tensor.numel).dtype), top=True)
+    (out / "config.json").write_bytes(json_bytes(config))
+
+
+def _set_dtype(config: dict[str, Any], dtype: str, *, top: bool = False) -> None:
+    for key in ("dtype", "torch_dtype"):
+        if config.get(key) or (top and key == "dtype"):
+            config[key] = dtype
+    for value in config.values():
+        if isinstance(value, dict) and "model_type" in value:
+            _set_dtype(value, dtype)

@@ -1,0 +1,97 @@
+"""Tells what is at a path, from file names alone. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError
+from dist_tiedsave.core.names import belongs_to
+from dist_tiedsave.storage.disk import checked_name, require_file
+from dist_tiedsave.storage.folder import STAGING, open_folder
+
+Kind = Literal["safetensors", "deepspeed", "dcp", "pickle"]
+TITLES = {
+    "safetensors": "safetensors",
+    "deepspeed": "DeepSpeed checkpoint",
+    "dcp": "torch.distributed.checkpoint",
+    "pickle": "PyTorch pickle",
+}
+_PICKLES = ("pytorch_model_fsdp.bin", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+_SHARD_SUFFIX = re.compile(r"(-\d+-of-\d+)?\.safetensors$")
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Kind
+    # The folder or file that holds the weights.
+    path: Path
+    # The folder in which to look for a config and a tokenizer.
+    root: Path
+    # For safetensors: the set's stem, or else the one file that was asked for.
+    stem: str = ""
+    file: str = ""
+
+    @property
+    def is_engines(self) -> bool:
+        return self.kind in ("deepspeed", "dcp") or self.path.name == "pytorch_model_fsdp.bin"
+
+
+def find_sources(path: Path) -> list[Source]:
+    """Every copy of the weights at `path`. The one that from_pretrained would read comes first."""
+    if os.path.lexists(path) and not path.is_dir():
+        require_file(path)
+        if path.name.endswith(".safetensors"):
+            return [Source("safetensors", path.parent, path.parent, file=path.name)]
+        if path.suffix in (".bin", ".pt", ".pth", ".ckpt") and not path.name.endswith("_states.pt"):
+            return [Source("pickle", path, path.parent)]
+        raise UnsupportedError(f"{path} is not a whole checkpoint. Give its folder.")
+    folder = open_folder(path)
+    names = sorted({*os.listdir(path), *(folder.manifest.files if folder.manifest else ())})
+    sources = [Source("safetensors", path, path, stem) for stem in _stems(names, path)]
+    sources += [Source("pickle", path / name, path) for name in _PICKLES if name in names][:1]
+    if tag := _deepspeed_tag(path, names):
+        sources.append(Source("deepspeed", tag, path.parent if tag == path else path))
+    for inner in (path, path / "pytorch_model_fsdp_0"):
+        if os.path.lexists(inner / ".metadata") or any(inner.glob("*.distcp")):
+            is_tag = inner == path and path.name.startswith("pytorch_model_fsdp")
+            sources.append(Source("dcp", inner, path.parent if is_tag else path))
+    if not sources:
+        raise DamagedError(f"{path} {_why_none(names)}")
+    return sources
+
+
+def _stems(names: list[str], path: Path) -> list[str]:
+    for stem in ("model", "adapter_model"):
+        if any(belongs_to(stem, name) for name in names):
+            return [stem]
+    stems = sorted({_SHARD_SUFFIX.sub("", n) for n in names if n.endswith(".safetensors") and "/" not in n})
+    if len(stems) > 1:
+        raise UnsupportedError(f"{path} holds several sets of weights: {', '.join(stems)}. Give one file.")
+    return stems
+
+
+def _deepspeed_tag(path: Path, names: list[str]) -> Path | None:
+    tags = ["", "pytorch_model"]
+    if (path / "latest").is_file() and (
+        latest := (path / "latest").read_bytes()[:255].decode("utf-8-sig", "replace").strip()
+    ):
+        tags.append(checked_name(latest, path / "latest"))
+    steps = [name for name in names if re.fullmatch(r"global_step\d+", name)]
+    tags += sorted(steps, key=lambda name: -int(name.removeprefix("global_step")))
+    return next((path / tag for tag in tags if any((path / tag).glob("*_states.pt"))), None)
+
+
+def _why_none(names: list[str]) -> str:
+    if not names:
+        return "is an empty folder. Check the path, and whether the save ran on another node."
+    if STAGING in names:
+        return "holds only a save that was never finished. Use the checkpoint before it."
+    if any(re.fullmatch(r"pytorch_model_fsdp(_\d+)?_rank\d+\.bin", name) for name in names):
+        return "holds FSDP's per-rank files, which do not record where their pieces belong. Load it in the same job."
+    if inner := [name for name in names if re.fullmatch(r"checkpoints|checkpoint[-_]\d+", name)]:
+        return f"holds no weights itself. Give one checkpoint inside it, such as {inner[-1]}."
+    return "holds no safetensors, DeepSpeed, torch.distributed.checkpoint or pytorch_model.bin weights."

@@ -1,0 +1,96 @@
+"""`dist-tiedsave diff`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from dist_tiedsave.checkpoint.progress import progress_bar
+from dist_tiedsave.core.names import natural
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.plan import check
+from dist_tiedsave.core.stored import dtype_name
+from dist_tiedsave.core.tensors import Conversion, Tensor, Values, whole
+from dist_tiedsave.core.views import chunks, read
+from dist_tiedsave.offline.convert import contents_of
+from dist_tiedsave.offline.detect import find_sources
+from dist_tiedsave.offline.examine import examine, read_config
+from dist_tiedsave.offline.read import read_source
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    # None where the shapes differ, or where one side is not finite and the other is.
+    largest: float | None
+    elements: int
+    detail: str = ""
+
+
+@dataclass
+class Comparison:
+    compared: int = 0
+    only_in_a: list[str] = field(default_factory=list)
+    only_in_b: list[str] = field(default_factory=list)
+    # The largest first.
+    differences: list[Difference] = field(default_factory=list)
+
+
+def diff(path_a: Path, path_b: Path) -> Comparison:
+    """Both sides are first given the names of stock files, so that any two formats compare."""
+    sources = [find_sources(path)[0] for path in (path_a, path_b)]
+    sides = []
+    for source, other in (sources, sources[::-1]):
+        checkpoint = read_source(source)
+        examined = examine(checkpoint, read_config([source.root, other.root]))
+        tensors = {t.name: t for t in contents_of(examined, Options(ties="copy")).sets[0].tensors}
+        empty = (name for finding in examined.findings if finding.kind == "placeholder" for name in finding.subjects)
+        sides.append(tensors | {name: Tensor(name, torch.float32, (0,)) for name in empty})
+    a, b = sides
+    shared = sorted(a.keys() & b.keys(), key=natural)
+    result = Comparison(len(shared), sorted(a.keys() - b.keys(), key=natural), sorted(b.keys() - a.keys(), key=natural))
+    with progress_bar("Comparing", sum(a[name].nbytes for name in shared), None) as progress:
+        for name in shared:
+            if difference := _compare(_with_values(a[name]), _with_values(b[name])):
+                result.differences.append(difference)
+            progress(a[name].nbytes)
+    _convert.cache_clear()
+    result.differences.sort(key=lambda found: -math.inf if found.largest is None else -found.largest)
+    return result
+
+
+def _with_values(tensor: Tensor) -> Tensor:
+    if tensor.conversion:
+        return replace(whole(tensor.name, _convert(tensor.conversion)[tensor.name]), dtype=tensor.dtype)
+    check(tensor)
+    return tensor
+
+
+@functools.lru_cache(maxsize=4)
+def _convert(conversion: Conversion[Tensor]) -> Values:
+    return conversion.run({name: read(t, 0, t.numel).view(t.shape) for name, t in conversion.inputs.items()})
+
+
+def _compare(a: Tensor, b: Tensor) -> Difference | None:
+    if a.shape != b.shape:
+        return Difference(a.name, None, max(a.numel, b.numel), f"shape {a.shape} against {b.shape}")
+    largest, elements = 0.0, 0
+    wide = torch.complex128 if a.dtype.is_complex or b.dtype.is_complex else torch.float64
+    for low, high in chunks(replace(a, dtype=torch.float64)):
+        x, y = read(a, low, high), read(b, low, high)
+        if a.dtype == b.dtype:
+            unequal = (x.view(torch.uint8) != y.view(torch.uint8)).view(len(x), -1).any(dim=1)
+        else:
+            unequal = ~torch.isclose(x.to(wide), y.to(wide), rtol=0, atol=0, equal_nan=True)
+        if count := int(unequal.sum()):
+            elements += count
+            gaps = (x.to(wide) - y.to(wide))[unequal].abs()
+            largest = max(largest, float(gaps.nan_to_num(math.inf, math.inf).max()))
+    detail = f"{dtype_name(a.dtype)} against {dtype_name(b.dtype)}" if a.dtype != b.dtype else ""
+    if not elements and not detail:
+        return None
+    return Difference(a.name, largest if math.isfinite(largest) else None, elements, detail)

@@ -1,0 +1,166 @@
+"""Holds a checkpoint's tensors against its config: what is there, what is tied, and what is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from dist_tiedsave.core.errors import MismatchError
+from dist_tiedsave.core.names import WRAPPER_ATTRIBUTES
+from dist_tiedsave.core.stored import Stored
+from dist_tiedsave.core.tensors import Source, Tensor
+from dist_tiedsave.core.ties import Tie, confirm_ties, identity
+from dist_tiedsave.offline.architecture import Architecture, NoArchitectureError, find_architecture
+from dist_tiedsave.offline.checkpoint import Checkpoint
+from dist_tiedsave.offline.findings import Finding
+from dist_tiedsave.storage.disk import read_json
+
+_REPAIR = "Run `dist-tiedsave repair`."
+# Findings about values that no repair can bring back.
+LOSSES = ("placeholder", "missing", "misshapen")
+
+
+@dataclass
+class Examined:
+    # By the model's names where there is an architecture, with every alias that can be proved.
+    ties: list[Tie] = field(default_factory=list)
+    # Tensors that keep their names: already fused or split as files hold them, or unknown to the model.
+    others: list[Tensor] = field(default_factory=list)
+    architecture: Architecture | None = None
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Each alias that was checked, with its source and what was found.
+    checked: list[tuple[str, str, str]] = field(default_factory=list)
+
+
+def read_config(folders: Sequence[Path]) -> dict[str, Any] | None:
+    return next((read_json(folder / "config.json") for folder in folders if (folder / "config.json").exists()), None)
+
+
+def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere: str = "") -> Examined:
+    """`elsewhere` names another copy of the weights, from which lost ones could be had."""
+    result = Examined()
+    rescue = (
+        f"Rebuild the model with `dist-tiedsave consolidate`, from {elsewhere}."
+        if elsewhere
+        else ("The values are not in these files. Use the engine's own checkpoint, or an earlier one.")
+    )
+    tensors = _without_prefixes(checkpoint.tensors, result)
+    try:
+        if config is None:
+            raise NoArchitectureError("there is no config.json")
+        result.architecture = find_architecture(config, tensors)
+    except NoArchitectureError as reason:
+        result.notes.append(f"Names and shapes were not checked against a model, because {reason}.")
+
+    expected = result.architecture.tensors if result.architecture else {}
+    empty = [
+        n for n, t in tensors.items() if t.shape == (0,) and not t.problem and (n not in expected or expected[n].numel)
+    ]
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in empty}
+    if result.architecture:
+        try:
+            sources, unexpected = result.architecture.sources(tensors)
+        except MismatchError as error:
+            result.findings.append(Finding("misshapen", (), str(error), "Parts of a fused tensor are lost.", rescue))
+            result.others = list(tensors.values())
+        else:
+            if unexpected:
+                model = result.architecture.name
+                result.notes.append(f"{model} has no use for {len(unexpected)} tensors, such as {unexpected[0]}.")
+            present = _settle_ties(result.architecture, tensors, sources, checkpoint.left_out, result)
+            empty = [name for name in empty if name not in present]
+            result.findings += _misfits(result.architecture, sources, empty, rescue)
+    else:
+        result.ties = confirm_ties(tensors.values(), {})
+        result.checked = [(t.name, tie[0].name, "stored once") for tie in result.ties for t in tie[1:]]
+    if empty:
+        cause = "They are ZeRO-3 placeholders: the model was saved without gathering its parameters."
+        result.findings.insert(
+            0, Finding("placeholder", tuple(empty), f"{len(empty)} tensors are empty.", cause, rescue)
+        )
+    return result
+
+
+def _without_prefixes(tensors: dict[str, Tensor], result: Examined) -> dict[str, Tensor]:
+    """A layer can really be called `module`, so that is removed only from the front of every name."""
+    marks = WRAPPER_ATTRIBUTES - {"module"}
+    names = {name: ".".join(part for part in name.split(".") if part not in marks) for name in tensors}
+    while names and all(name.startswith("module.") for name in names.values()):
+        names = {old: new.removeprefix("module.") for old, new in names.items()}
+    changed = tuple(old for old, new in names.items() if old != new)
+    if not changed or len(set(names.values())) < len(names):
+        return tensors
+    problem = f"{len(changed)} names have a wrapper's prefix, so loaders will not find them."
+    cause = "The state dict was taken from DDP, FSDP, torch.compile or activation checkpointing, not from the model."
+    result.findings.append(Finding("prefix", changed, problem, cause, _REPAIR))
+    return {names[old]: replace(tensor, name=names[old]) for old, tensor in tensors.items()}
+
+
+def _settle_ties(
+    architecture: Architecture,
+    tensors: dict[str, Tensor],
+    sources: dict[str, Source],
+    left_out: set[str],
+    result: Examined,
+) -> set[str]:
+    """Gives tensors the model's names and adds the aliases that the config proves. Returns the names that result."""
+    expected, declared = architecture.tensors, architecture.declared
+    stored = {name: source.name for name, source in sources.items() if isinstance(source, Stored)}
+    given = {name: replace(tensors[old], name=name, kind=expected[name].kind) for name, old in stored.items()}
+    result.others = [tensors[name] for name in tensors.keys() - stored.values()]
+    by_source = {declared.get(name, name): tensor for name, tensor in given.items()}
+    by_source |= {name: tensor for name, tensor in given.items() if name not in declared}
+    live = {
+        name: given.get(name) or replace(by_source[declared.get(name, name)], name=name)
+        for name in expected
+        if declared.get(name, name) in by_source
+    }
+    result.ties = confirm_ties(live.values(), {name: declared.get(name, name) for name in live})
+
+    # In a safetensors folder, only an alias that the config declares may be absent.
+    in_files = {name for name, old in stored.items() if old not in left_out}
+    if dropped := tuple(name for name in live if name not in in_files and declared.get(name) not in in_files):
+        problem = f"{len(dropped)} tensors are stored only under another name, where a loader may not look."
+        cause = "The saver kept one name of a shared tensor, and not the one that the config needs."
+        result.findings.append(Finding("dropped alias", dropped, problem, cause, _REPAIR))
+
+    tie_of = {tensor.name: tie for tie in result.ties for tensor in tie}
+    differing: list[str] = []
+    for alias, source in (pair for pair in declared.items() if pair[0] in live and pair[1] in live):
+        state = "stored once" if identity(live[alias]) == identity(live[source]) else "stored twice, equal"
+        if tie_of[alias] is not tie_of[source]:
+            state = "different"
+            differing += [alias, source]
+        result.checked.append((alias, source, state))
+    if differing and not architecture.can_be_untied():
+        result.notes.append(
+            f"{differing[0]} and {differing[1]} differ, and this model's config cannot say so. "
+            "transformers 5 loads both; other readers may tie them."
+        )
+    elif differing:
+        problem = "The config says tied, but the weights differ. A reader that ties them loses the head."
+        cause = "The head was trained apart from the embedding, or merged from an adapter."
+        result.findings.append(Finding("tie flag", tuple(differing), problem, cause, _REPAIR))
+    return set(live)
+
+
+def _misfits(
+    architecture: Architecture, sources: dict[str, Source], empty: list[str], rescue: str
+) -> Iterator[Finding]:
+    expected = architecture.tensors
+    if missing := tuple(name for name in architecture.missing(sources) if name not in empty):
+        problem = f"{len(missing)} of {architecture.name}'s {len(expected)} tensors are missing."
+        cause = (
+            'The saver took tensors that share memory for one, and said "Removed shared tensor": ZeRO 1 and 2 keep '
+            "all parameters in one buffer. Or the config is of another model."
+        )
+        yield Finding("missing", missing, problem, cause, rescue)
+    if wrong := tuple(name for name, source in sources.items() if source.shape != expected[name].shape):
+        shapes = f"{wrong[0]} is {sources[wrong[0]].shape}, not {expected[wrong[0]].shape}"
+        cause = "The embeddings were resized and the config was not, or these are one rank's shards."
+        yield Finding(
+            "misshapen", wrong, f"{len(wrong)} tensors are misshapen: {shapes}.", cause, "Correct the config."
+        )

@@ -1,0 +1,81 @@
+"""Reads pickles from strangers: with weights_only=True, and inert stand-ins for the classes of known tools."""
+
+from __future__ import annotations
+
+import pickle
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError, some
+from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.engines.model import describe_values
+from dist_tiedsave.offline.checkpoint import Checkpoint
+from dist_tiedsave.storage.disk import require_file
+from dist_tiedsave.storage.header import read_index
+
+_HARMLESS = ("deepspeed.", "argparse.Namespace")
+_NESTING_KEYS = ("state_dict", "model", "module", "model_state_dict")
+
+
+class Inert:
+    """Takes any arguments and any state, and does nothing."""
+
+    def __init__(self, *args: object, **_: object) -> None:
+        self.args = args
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __getattr__(self, name: str) -> Any:
+        state = vars(self).get("state")
+        if isinstance(state, dict) and name in state:
+            return state[name]
+        raise AttributeError(name)
+
+
+def load_pickle(path: Path) -> Any:
+    require_file(path)
+    try:
+        is_zip = zipfile.is_zipfile(path)
+        wanted = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        if unknown := sorted(name for name in wanted if not name.startswith(_HARMLESS)):
+            raise UnsupportedError(
+                f"{path} is a pickle that would run {some(unknown)}, so it is not read. "
+                "If you trust it, load it yourself and save its state_dict() alone."
+            )
+        with torch.serialization.safe_globals([(type("StandIn", (Inert,), {}), name) for name in wanted]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        ValueError,
+        KeyError,
+        IndexError,
+        EOFError,
+        zipfile.BadZipFile,
+    ) as error:
+        raise DamagedError(
+            f"{path} is truncated, or is not a PyTorch file of plain tensors ({type(error).__name__}). Copy it again."
+        ) from error
+
+
+def read_pickles(path: Path) -> Checkpoint:
+    """A state dict in one file, or in the shards that an index lists."""
+    files = (
+        [path.parent / name for name in sorted(set(read_index(path).values()))] if path.suffix == ".json" else [path]
+    )
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        values = load_pickle(file)
+        while isinstance(values, dict) and (
+            key := next((k for k in _NESTING_KEYS if isinstance(values.get(k), dict)), None)
+        ):
+            values = values[key]
+        if not isinstance(values, dict) or not any(isinstance(value, torch.Tensor) for value in values.values()):
+            raise UnsupportedError(f"{file} does not hold a state dict. Give the file that has the model's weights.")
+        tensors |= {tensor.name: replace(tensor, key=object()) for tensor in describe_values(values)}
+    return Checkpoint(tensors, files, "torch.save")

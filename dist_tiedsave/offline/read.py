@@ -1,0 +1,88 @@
+"""Opens any source as a described checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from dist_tiedsave.core.stored import Listing
+from dist_tiedsave.core.tensors import Tensor, torch_dtype, whole
+from dist_tiedsave.offline.checkpoint import Checkpoint, mapped, view
+from dist_tiedsave.offline.dcp import read_dcp
+from dist_tiedsave.offline.detect import Source
+from dist_tiedsave.offline.findings import Finding
+from dist_tiedsave.offline.pickles import read_pickles
+from dist_tiedsave.offline.shards import survey
+from dist_tiedsave.offline.zero import read_deepspeed
+from dist_tiedsave.storage.checksums import sum_share
+from dist_tiedsave.storage.folder import Folder, Reader
+from dist_tiedsave.storage.header import read_header
+
+
+def read_source(source: Source, *, masters: bool = False) -> Checkpoint:
+    """With `masters`, trained parameters have the bytes of their master weights, where the source has those."""
+    if source.kind == "deepspeed":
+        return read_deepspeed(source.path, masters=masters)
+    if source.kind == "dcp":
+        return read_dcp(source.path)
+    if source.kind == "pickle":
+        return read_pickles(source.path)
+    shards = survey(source)
+    return read_safetensors(shards.folder, shards.require())
+
+
+def read_safetensors(folder: Folder, listing: Listing) -> Checkpoint:
+    checkpoint = Checkpoint(_described(folder, listing), [folder.locate(name) for name in listing.files], "safetensors")
+    ties = dict(listing.ties)
+    for name in listing.files:
+        # safetensors' own save_model records each name that it drops, with the name that it kept.
+        ties |= {a: kept for a, kept in read_header(folder.locate(name), name)[1].items() if kept in listing.tensors}
+    for alias, kept in ties.items():
+        if alias not in listing.tensors:
+            checkpoint.tie(alias, kept)
+            checkpoint.left_out.add(alias)
+    return checkpoint
+
+
+def master_stems(folder: Folder) -> list[str]:
+    sets = folder.manifest.sets if folder.manifest else {}
+    return [
+        stem
+        for stem, record in sets.items()
+        if stem.startswith("optimizer") and any(n.startswith("master/") for n in record.crc32)
+    ]
+
+
+def our_masters(folder: Folder) -> dict[str, Tensor]:
+    """The master weights in one of our checkpoints, by the names that the model has in memory."""
+    tensors = {name: t for stem in master_stems(folder) for name, t in _described(folder, folder.listing(stem)).items()}
+    return {name.removeprefix("master/"): tensor for name, tensor in tensors.items() if name.startswith("master/")}
+
+
+def wrong_checksums(
+    folder: Folder, stems: list[str], others: list[str], progress: Callable[[int], object]
+) -> list[Finding]:
+    checks = folder.checks({stem: folder.listing(stem) for stem in stems}, others)
+    findings = []
+    with Reader(folder) as read_into:
+        for check in checks:
+            if sum_share([check.extent], 0, 1, read_into) != [check.crc32]:
+                problem = f"The checksum of {check.what} in {check.extent.file} is wrong."
+                cause = "The file was damaged or rewritten after the save."
+                findings.append(
+                    Finding(
+                        "checksum", (check.extent.file,), problem, cause, "Restore it, or use an earlier checkpoint."
+                    )
+                )
+            progress(check.extent.nbytes)
+    return findings
+
+
+def _described(folder: Folder, listing: Listing) -> dict[str, Tensor]:
+    memory = {name: mapped(folder.locate(name)) for name in {tensor.file for tensor in listing.tensors.values()}}
+    return {
+        name: replace(
+            whole(name, view(memory[t.file], t.offset, t.nbytes // t.itemsize, torch_dtype(t.dtype))), shape=t.shape
+        )
+        for name, t in listing.tensors.items()
+    }
