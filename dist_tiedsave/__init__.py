@@ -17,7 +17,7 @@ from dist_tiedsave.core.errors import (
 if TYPE_CHECKING:
     from dist_tiedsave.checkpoint.contents import Report
     from dist_tiedsave.checkpoint.export import load_file, load_model, save_file, save_model
-    from dist_tiedsave.hooks.bare import load_hook, save_hook
+    from dist_tiedsave.hooks.accelerate.bare import load_hook, save_hook
     from dist_tiedsave.hooks.handle import Handle
     from dist_tiedsave.hooks.register import register
 
@@ -46,11 +46,11 @@ _HOMES = {
     "Handle": "hooks.handle",
     "Report": "checkpoint.contents",
     "load_file": "checkpoint.export",
-    "load_hook": "hooks.bare",
+    "load_hook": "hooks.accelerate.bare",
     "load_model": "checkpoint.export",
     "register": "hooks.register",
     "save_file": "checkpoint.export",
-    "save_hook": "hooks.bare",
+    "save_hook": "hooks.accelerate.bare",
     "save_model": "checkpoint.export",
 }
 

@@ -26,6 +26,9 @@ class Contents:
     replaces: re.Pattern[str] | None = None
     spares: re.Pattern[str] | None = None
 
+    def add_state(self, **facts: Any) -> None:
+        self.state = {**(self.state or {}), **facts}
+
     def add(self, other: Contents) -> None:
         self.sets += other.sets
         self.before += other.before

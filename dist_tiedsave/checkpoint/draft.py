@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -50,6 +50,13 @@ class Draft:
         scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), self.path.name)
         scratch.mkdir()
         return scratch
+
+    @contextmanager
+    def foreign_writes(self) -> Iterator[Path]:
+        """Around code that writes into `folder` and cannot report progress. The folder's growth then counts as that."""
+        folder = self.folder
+        with self.team.ticking_while(lambda: disk.size_under(folder), watch=self.team.rank == 0 or not self.sees):
+            yield folder
 
     def place(self, parts: tuple[int | None, ...]) -> Place:
         return Place(disk.host(), self.sees, disk.local_disk(self.folder) if self.sees else None, parts)

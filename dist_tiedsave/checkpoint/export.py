@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from dist_tiedsave.checkpoint import background
+from dist_tiedsave.checkpoint.afterwards import copy_and_prune
 from dist_tiedsave.checkpoint.contents import Contents, Report
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.load import Filling, loading, match_model, stems_in
-from dist_tiedsave.checkpoint.mirror import mirror
 from dist_tiedsave.checkpoint.opened import open_checkpoint
 from dist_tiedsave.checkpoint.save import save, write_files
 from dist_tiedsave.checkpoint.weights import UNLISTED, arrange, choose_weights, loose_tensors
@@ -113,8 +113,7 @@ def export(
         return contents
 
     def then(team: Team) -> None:
-        if leads_node is not None and not alone:
-            mirror(team, path, options.timeout, leads_node=leads_node)
+        copy_and_prune(team, path, options.timeout, leads_node)
 
     try:
         return save("save_model", path, options, compose, alone=alone, excuse=excuse if rank else None, then=then)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import random
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,31 +94,22 @@ def check_native(found: Found, run: Run, ranks: int) -> None:
 
 
 def restore(
-    team: Team,
-    found: Found,
-    run: Run,
-    files: Path,
-    *,
-    skip: Collection[int] = (),
-    strict: bool = True,
-    weights_only: bool = False,
+    team: Team, found: Found, run: Run, files: Path, *, skip: Collection[int] = (), strict: bool = True
 ) -> None:
     """Checks everything against the run, then fills it. `files` has the small files. Collective."""
     state, opened = found.state, found.opened
     assert state
-    folders = state["models"]
-    live_optimizers = [] if weights_only or state["native"] else run.real_optimizers()
-    schedules = [] if weights_only or state["native"] else run.schedules
+    if state["native"]:
+        run = replace(run, optimizers=None, schedules=None)
+    folders, live_optimizers, schedules = state["models"], run.real_optimizers(), run.schedules or ()
     for what, live, saved in (
         ("models", run.models, len(folders)),
-        ("optimizers", live_optimizers, state["optimizers"]),
-        ("schedulers", schedules, len(state["schedulers"])),
+        ("optimizers", None if run.optimizers is None else live_optimizers, state["optimizers"]),
+        ("schedulers", run.schedules, len(state["schedulers"])),
     ):
-        if len(live) > saved:
-            raise MismatchError(
-                f"{found.path} has {saved} {what}, and this run has {len(live)}. Prepare the same ones."
-            )
-        if len(live) < saved and team.rank == 0 and not (weights_only or state["native"]):
+        if live is not None and len(live) > saved:
+            raise MismatchError(f"{found.path} has {saved} {what}, and this run has {len(live)}. Prepare the same.")
+        if live is not None and len(live) < saved and team.rank == 0:
             logger.warning("%s has %d %s, and only %d are prepared to take them.", found.path, saved, what, len(live))
 
     models = [describe(model, to_fill=True) for model in run.models]
@@ -140,16 +131,8 @@ def restore(
             continue
         if folder is None:
             raise MismatchError(f"{found.path} was saved without model {index}. Register the hook that loads it.")
-        match_model(
-            team,
-            opened,
-            filling,
-            model,
-            layout_for(model.skeleton()),
-            folder=folder,
-            strict=strict,
-            saved_masters=masters,
-        )
+        layout = layout_for(model.skeleton())
+        match_model(team, opened, filling, model, layout, folder=folder, strict=strict, saved_masters=masters)
     for part in parts:
         optimizers.match_optimizer(filling, *part, warn=team.rank == 0)
     schedule_states = [load_weights_only(files / schedule.file, map_location="cpu") for schedule in schedules]

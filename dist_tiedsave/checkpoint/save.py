@@ -115,7 +115,8 @@ def _finish(
 
     def commit() -> tuple[str, ...]:
         manifest = _manifest(draft, plan, sums, others, contents)
-        draft.staging.commit(over_earlier(manifest, contents, draft.path))
+        with team.ticking_while(lambda: disk.size_under(draft.path)):  # where there is no rename, it copies
+            draft.staging.commit(over_earlier(manifest, contents, draft.path))
         return (*manifest.files, MANIFEST)
 
     files = team.lead(commit)

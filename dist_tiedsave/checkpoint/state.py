@@ -37,8 +37,9 @@ class Run:
     """The live objects of a training run."""
 
     models: Sequence[nn.Module]
-    optimizers: Sequence[Any]
-    schedules: Sequence[Schedule]
+    # None where a load is to leave them as they are.
+    optimizers: Sequence[Any] | None
+    schedules: Sequence[Schedule] | None
     # The engine that has files of its own, such as "DeepSpeed ZeRO-2" or "FSDP2"; otherwise "plain".
     engine: str
     # Samples per optimizer step over all ranks, if the data loaders tell.
@@ -46,7 +47,7 @@ class Run:
     scaler: Any = None
 
     def real_optimizers(self) -> list[Any]:
-        return [optimizer for optimizer in self.optimizers if is_optimizer(optimizer)]
+        return [optimizer for optimizer in self.optimizers or () if is_optimizer(optimizer)]
 
 
 @dataclass
@@ -77,7 +78,7 @@ class State:
 
     def settle(self, team: Team) -> None:
         """Agrees on whether the state is portable. Collective."""
-        counts = len(self.run.models), len(self.run.optimizers), len(self.run.schedules)
+        counts = len(self.run.models), len(self.run.real_optimizers()), len(self.run.schedules or ())
         team.agree({"the number of models, optimizers and schedulers": str(counts)})
         asked = self.native == ASKED
         self.native = team.decide(self.native, lambda reasons: next(filter(None, reasons), None))
@@ -96,7 +97,7 @@ class State:
 
     def contents(self, team: Team, state_dicts: Mapping[int, Any], folders: Sequence[str | None]) -> Contents:
         """`folders` has the place of each model, or None to leave it out. Collective."""
-        contents = Contents()
+        contents, schedules = Contents(), self.run.schedules or ()
         # A parameter that has state was trained, even if it is frozen at this moment.
         stepped = {key for part in self.portable for key in part.names.stepped if part.names[key] in part.states}
         for index, (model, folder) in enumerate(zip(self.models, folders, strict=True)):
@@ -109,14 +110,14 @@ class State:
             contents.sets.append(TensorSet(posixpath.join(folder, STATE), tuple(tensors)))
             contents.before.append(functools.partial(_write_groups, folder, self._record(part)))
         if self.native is None:
-            contents.before += [functools.partial(_write_schedule, schedule) for schedule in self.run.schedules]
+            contents.before += [functools.partial(_write_schedule, schedule) for schedule in schedules]
         contents.state = {
             "engine": self.run.engine,
             "ranks": world()[1],
             "native": self.native,
             "models": [folder if self.exportable else None for folder in folders],
             "optimizers": len(self.portable),
-            "schedulers": [schedule.record(self.run.batch_size) for schedule in self.run.schedules],
+            "schedulers": [schedule.record(self.run.batch_size) for schedule in schedules],
         }
         return contents
 

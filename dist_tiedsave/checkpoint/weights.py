@@ -57,6 +57,10 @@ def choose_weights(
     # An adapter is already without its base, and PEFT has to see all names to choose it.
     if options.trainable_only and layout.stems() == ["model"]:
         kept = [t for t in tensors if t.trainable or not t.is_parameter or t.key in optimized]
+    if len(kept) == len(tensors) and (reason := layout.refusal()):
+        raise UnsupportedError(
+            f"This model cannot be saved whole: {reason}. Use save_pretrained, or trainable_only=True."
+        )
     kept = [cast(tensor, options.dtype) for tensor in kept]
     return Weights(model, layout, kept, state_dict is not None, len(kept) < len(tensors))
 

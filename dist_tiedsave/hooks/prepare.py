@@ -48,5 +48,8 @@ class _Prepare:
 
 
 def _tied_names(model: nn.Module) -> list[set[str]]:
-    parameters = (tensor for tensor in describe(model).tensors.values() if tensor.is_parameter)
+    try:
+        parameters = [tensor for tensor in describe(model).tensors.values() if tensor.is_parameter]
+    except Exception:  # this only looks for something to warn of, and must not stop prepare()
+        return []
     return [{tensor.name for tensor in tie} for tie in find_ties(parameters) if len(tie) > 1]

@@ -13,9 +13,10 @@ from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import Options
+from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.hooks.handle import Handle
-from dist_tiedsave.layouts import is_peft, is_transformers
+from dist_tiedsave.layouts import is_peft, is_transformers, layout_for
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.transfer.store import world
 
@@ -76,17 +77,18 @@ class SavePretrained:
             return "safe_serialization=False was given"
         if name := next((name for name in _STOCK_ONLY if given.get(name)), None):
             return f"{name} was given"
-        quantizer = vars(self.model).get("hf_quantizer")
-        if quantizer is not None and any(t.problem for t in describe(self.model).tensors.values()):
-            return f"only {type(quantizer).__name__} can write these quantized tensors"
-        return None
+        return (
+            None
+            if vars(self.model).get("hf_quantizer") is None
+            else layout_for(describe(self.model).skeleton()).refusal()
+        )
 
     def _gathered(self) -> dict[str, Any]:
         """The weights, where the caller has gathered them, as in deepspeed.zero.GatheredParameters."""
         model = describe(self.model)
         values = model.bare.state_dict()
-        if any(t.sharding and (values[n].is_meta or values[n].numel() != t.numel or hasattr(values[n], "placements"))
-               for n, t in model.tensors.items()):  # fmt: skip
+        sharded = ((values[name], tensor) for name, tensor in model.tensors.items() if tensor.sharding)
+        if any(value.is_meta or is_dtensor(value) or value.numel() != tensor.numel for value, tensor in sharded):
             raise UsageError(
                 "save_pretrained cannot gather a sharded model, because it cannot know whether the other ranks will "
                 "call it. Call dist_tiedsave.save_model(model, path) on every rank, or pass "

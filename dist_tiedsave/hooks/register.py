@@ -9,7 +9,7 @@ from torch import nn
 
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
-from dist_tiedsave.hooks import accelerate
+from dist_tiedsave.hooks.accelerate import registered
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.layouts import is_peft, is_transformers
@@ -33,7 +33,7 @@ def register(
     """
     options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
     if isinstance(target, Accelerator):
-        return accelerate.take_over(target, options, native=native, in_background=background)
+        return registered.take_over(target, options, native=native, in_background=background)
     if "transformers.trainer" in sys.modules and isinstance(target, sys.modules["transformers.trainer"].Trainer):
         from dist_tiedsave.hooks import trainer
 

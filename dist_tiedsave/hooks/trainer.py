@@ -20,11 +20,11 @@ import torch
 import transformers
 
 from dist_tiedsave.checkpoint import background
+from dist_tiedsave.checkpoint.afterwards import copy_and_prune
 from dist_tiedsave.checkpoint.contents import Contents
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.export import export, load_model
 from dist_tiedsave.checkpoint.load import loading
-from dist_tiedsave.checkpoint.mirror import mirror
 from dist_tiedsave.checkpoint.resume import Found, check_native, find, restore, seed_new_rank
 from dist_tiedsave.checkpoint.save import save
 from dist_tiedsave.checkpoint.schedulers import Schedule
@@ -124,7 +124,7 @@ class _Ours(_Trainer):
     def _tiedsave_run(self, *, weights_only: bool = False) -> Run:
         engine = engine_name(self.accelerator)
         if weights_only:
-            return Run([self.model_wrapped], [], [], engine)
+            return Run([self.model_wrapped], None, None, engine)
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         schedules = [] if scheduler is None else [Schedule("scheduler.pt", scheduler)]
         return Run([self.model_wrapped], [self.optimizer], schedules, engine, None, self.accelerator.scaler)
@@ -140,15 +140,18 @@ class _Ours(_Trainer):
             return contents
 
         def then(team: Team) -> None:
-            if self.args.save_on_each_node and team.size > 1:
-                mirror(team, path, timeout, leads_node=self.args.should_save)
-            for turn in (team.rank == 0, team.rank > 0 and self.args.should_save):
-                if turn:
-                    series.prune(path, max(self.args.save_total_limit or 0, 0), best)
-                team.barrier()
+            leads_node = self.args.should_save if self.args.save_on_each_node else None
+            copy_and_prune(team, path, timeout, leads_node, series, max(self.args.save_total_limit or 0, 0), best)
 
-        save("Trainer's checkpoint", path, settings.options, compose, alone=False,
-             in_background=settings.in_background, then=then)  # fmt: skip
+        save(
+            "Trainer's checkpoint",
+            path,
+            settings.options,
+            compose,
+            alone=False,
+            in_background=settings.in_background,
+            then=then,
+        )
         if self.args.push_to_hub:
             background.wait()
             self._push_from_checkpoint(str(path))
@@ -162,6 +165,7 @@ class _Ours(_Trainer):
         folder, saving = draft.folder, _Saving(draft, state)
         best = self.state.best_model_checkpoint
         with (
+            draft.foreign_writes(),
             patched(settings, saving=saving),
             patched(self, _get_output_dir=lambda trial: str(folder.parent), _push_from_checkpoint=lambda folder: None),
             write_errors_deferred(run.models),
@@ -178,8 +182,7 @@ class _Ours(_Trainer):
         if team.rank == 0:
             self.state.save_to_json(str(folder / _TRAINER_STATE))
         contents = state.contents(team, {}, [saving.folder])
-        assert contents.state is not None
-        contents.state["only_model"] = only_model
+        contents.add_state(only_model=only_model)
         contents.replaces = _STOCK_FILES
         return contents
 
@@ -305,7 +308,7 @@ class _Ours(_Trainer):
             if manifest is None or manifest.state is None or manifest.state.get("models") == [None]:
                 return False
             found = find(team, path, self._tiedsave_series())
-            restore(team, found, self._tiedsave_run(weights_only=True), path, weights_only=True)
+            restore(team, found, self._tiedsave_run(weights_only=True), path)
         return True
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -58,6 +58,10 @@ class Layout:
     def __init__(self, skeleton: Any) -> None:
         self.model = skeleton
 
+    def refusal(self) -> str | None:
+        """Why the state dict is not all that the files need, if it is not."""
+        return None
+
     def declared_ties(self) -> dict[str, str]:
         """The aliases that the stock loader restores by itself, each with its source."""
         return {}

@@ -31,6 +31,13 @@ class TransformersLayout(Layout):
         super().__init__(skeleton)
         self._never_tied = never_tied
 
+    def refusal(self) -> str | None:
+        quantizer = vars(self.model).get("hf_quantizer")
+        if quantizer is None:
+            return None
+        owners = [cls for cls in type(quantizer).__mro__ if "get_state_dict_and_metadata" in vars(cls)]
+        return f"only {type(quantizer).__name__} can write these quantized weights" if len(owners) > 1 else None
+
     def declared_ties(self) -> dict[str, str]:
         if hasattr(self.model, "get_expanded_tied_weights_keys"):
             declared = dict(self.model.get_expanded_tied_weights_keys(all_submodels=True))

@@ -75,6 +75,15 @@ def files_under(folder: Path) -> list[str]:
     )
 
 
+def size_under(folder: Path) -> int:
+    """The bytes in a folder that is being written to."""
+    total = 0
+    for name in files_under(folder):
+        with suppress(OSError):
+            total += (folder / name).stat().st_size
+    return total
+
+
 def host() -> str:
     with suppress(OSError):
         return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"

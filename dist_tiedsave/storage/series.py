@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.storage.disk import files_under
 from dist_tiedsave.storage.folder import STAGING, open_folder
 from dist_tiedsave.storage.manifest import MANIFEST
 
@@ -52,7 +53,7 @@ class Series:
         complete = (path for path in self.newest_first() if path not in skipped and self.fault(path) is None)
         return next((int(self.number(path) or 0) + 1 for path in complete), 0)
 
-    def prune(self, current: Path, limit: int | None, spare: Collection[Path] = ()) -> None:
+    def prune(self, current: Path, limit: int | None, spare: Collection[Path], tick: Callable[[], None]) -> None:
         """After `current` is committed: clears dead saves, and keeps `limit` checkpoints, `spare` among them."""
         now = self.number(current) or 0
         others = [path for path in self.newest_first() if path != current and path not in spare]
@@ -64,12 +65,12 @@ class Series:
             if _is_debris(path):
                 # A higher number may be a save that another rank has already begun.
                 if older:
-                    _delete(path)
+                    _delete(path, tick)
             elif limit and room > 0 and self.fault(path) is None:
                 room -= 1
             elif limit:
                 logger.info("Deleting %s to keep %d checkpoints.", path, limit)
-                _delete(path)
+                _delete(path, tick)
 
 
 def _is_debris(path: Path) -> bool:
@@ -80,14 +81,13 @@ def _is_debris(path: Path) -> bool:
         return False
 
 
-def _delete(path: Path) -> None:
-    """The manifest goes last, so that a half-deleted folder is seen to be damaged and not taken for stock."""
+def _delete(path: Path, tick: Callable[[], None]) -> None:
+    """Our manifest goes last, so that a half-deleted folder is seen to be damaged and not taken for stock."""
     if path.is_symlink():
         path.unlink()
         return
-    for entry in sorted(path.iterdir(), key=lambda entry: entry.name in (MANIFEST, STAGING)):
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
-    path.rmdir()
+    for name in sorted(files_under(path), key=lambda name: name.endswith(MANIFEST)):
+        (path / name).unlink(missing_ok=True)
+        tick()
+    # Under DDP a slower rank may still be adding its RNG file. The next save clears that.
+    shutil.rmtree(path, ignore_errors=True)

@@ -60,6 +60,24 @@ class Team:
         if self._pulse:
             self._pulse.beat()
 
+    @contextmanager
+    def ticking_while(self, measure: Callable[[], int], *, watch: bool = True) -> Iterator[None]:
+        """For work that cannot call `tick`: a thread reports progress whenever `measure()` has changed."""
+        pulse, done = self._pulse, threading.Event()
+
+        def report(pulse: Pulse) -> None:
+            last = None
+            while not done.wait(pulse.interval):
+                if last != (last := measure()):
+                    pulse.beat()
+
+        if pulse and watch:
+            threading.Thread(target=report, args=(pulse,), name="dist_tiedsave progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
     def fail(self, error: BaseException) -> None:
         self._failed = True
 

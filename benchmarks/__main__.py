@@ -1,0 +1,68 @@
+"""Runs the benchmarks, prints their tables, and writes results.json and chart.png."""
+
+import argparse
+import json
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from tests.support.environment import ON_GPU
+
+# isort: split
+from benchmarks import consolidate, contenders, planner, report
+from benchmarks.measure import compare
+from tests.support import ranks
+
+PARTS = ["export", "state", "large", "consolidate", "planner"]
+
+
+def on_ranks(engine: str, parts: list[str], scratch: Path, rounds: int) -> tuple[dict, int]:
+    def work(rank: int) -> tuple[dict, int]:
+        live = contenders.Training(engine)
+        found = {"export": compare(contenders.export(live), scratch, rounds)} if "export" in parts else {}
+        found |= contenders.measure_state(live, scratch, rounds) if "state" in parts else {}
+        return found, live.parameters
+
+    return ranks.run(work, 2, limit=3600)[0]
+
+
+def ten_times(engine: str, scratch: Path, rounds: int) -> dict:
+    def work(rank: int) -> dict:
+        live = contenders.Training(engine, 10, train=False, optimize=False)
+        return compare(contenders.export(live, peers=False), scratch, rounds)
+
+    return ranks.run(work, 2, limit=3600)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--engines", nargs="+", choices=report.ENGINES, default=list(report.ENGINES))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="a folder on the disk to measure")
+    args = parser.parse_args()
+    args.output.mkdir(parents=True, exist_ok=True)
+    results: dict = {"device": "GPU" if ON_GPU else "CPU", "cores": os.cpu_count(), "machine": platform.machine()}
+    timings = results["timings"] = {}
+    with tempfile.TemporaryDirectory(dir=args.output.absolute()) as folder:
+        scratch = Path(folder)
+        for engine in args.engines:
+            if {"export", "state"} & set(args.parts):
+                found, results["parameters"] = on_ranks(engine, args.parts, scratch, args.rounds)
+                timings |= {f"{engine} {task}": rows for task, rows in found.items()}
+            if "large" in args.parts:
+                timings[f"{engine} export, 10 times the size"] = ten_times(engine, scratch, args.rounds)
+        if "consolidate" in args.parts:
+            timings["consolidate"] = consolidate.measure(scratch, 1, 3)
+            timings["consolidate, 4 times the size"] = consolidate.measure(scratch, 4, 3)
+    if "planner" in args.parts:
+        results["planner"] = planner.measure()
+    print(*report.tables(results), sep="\n")
+    (args.output / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+    if {"export", "state"} <= set(args.parts) and len(args.engines) == 2:
+        report.chart(results, args.output / "chart.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""The model, and every way of saving and loading it."""
+
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
+from torch.distributed.checkpoint import state_dict as dcp_state
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import dist_tiedsave as dts
+from benchmarks.measure import Contender, compare
+from tests.support import engines
+
+OURS, FLOOR = "dist_tiedsave", "floor: own bytes"
+CHUNK = 8 << 20
+# Width and depth for about 230M parameters, and for multiples of that.
+SIZES = {1: (1024, 12), 4: (2048, 13), 10: (2560, 22)}
+
+
+def build(scale: int, dtype: torch.dtype) -> LlamaForCausalLM:
+    width, depth = SIZES[scale]
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width - 64, "num_attention_heads": width // 64}
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=depth, tie_word_embeddings=True)).to(dtype)
+    model.to_empty(device="cpu").tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    return model
+
+
+def randomize(tensors: list[torch.Tensor]) -> None:
+    noise = torch.randn(1 << 20) / 50
+    for tensor in tensors:
+        for part in tensor.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)])
+
+
+class Training:
+    """ZeRO-3 in bf16 or FSDP2 in fp32, after one step of AdamW if it is to `train`."""
+
+    def __init__(self, engine: str, scale: int = 1, *, train: bool = True, optimize: bool = True) -> None:
+        self.is_zero = engine == "zero3"
+        zero = {"stage3_gather_16bit_weights_on_model_save": True, "sub_group_size": 10**9}
+        zero |= {"reduce_bucket_size": 5_000_000, "stage3_param_persistence_threshold": 100_000}
+        self.accelerator = engines.start(engine, "bf16" if self.is_zero else "no", zero=zero)
+        model = build(scale, torch.bfloat16 if self.is_zero else torch.float32)
+        self.parameters = model.num_parameters()
+        self.optimizer = None
+        if optimize:
+            randomize([param.data for param in model.parameters()])
+            self.model, self.optimizer = engines.prepare(self.accelerator, engine, model)
+        else:
+            self.model = self.accelerator.prepare(model)
+            randomize(self.own_weights())
+        if train:
+            tokens = torch.randint(32_000, (1, 8), device=self.accelerator.device)
+            self.accelerator.backward(self.model(input_ids=tokens, labels=tokens).loss)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def own_weights(self) -> list[torch.Tensor]:
+        return [(p.ds_tensor if self.is_zero else p.to_local()).detach() for p in self.model.parameters()]
+
+    def own_state(self) -> list[torch.Tensor]:
+        """The least that resuming needs. ZeRO's bf16 weights follow from its masters."""
+        moments = [value for state in self.optimizer.state.values() for value in state.values() if value.ndim]
+        if self.is_zero:
+            return [tensor.detach() for tensor in (*self.model.optimizer.fp32_partitioned_groups_flat, *moments)]
+        return self.own_weights() + [moment.to_local() for moment in moments]
+
+    def for_dcp(self, *, state: bool) -> dict:
+        """It knows nothing of ZeRO, so there it is given each rank's flat tensors, which only this job could read."""
+        if self.is_zero:
+            return {
+                f"{dist.get_rank()}.{i}": t for i, t in enumerate(self.own_state() if state else self.own_weights())
+            }
+        if not state:
+            return {"model": dcp_state.get_model_state_dict(self.model)}
+        return dict(zip(("model", "optimizer"), dcp_state.get_state_dict(self.model, self.optimizer), strict=True))
+
+
+def _chunks(tensors: list[torch.Tensor]):
+    return (part for tensor in tensors for part in tensor.view(-1).view(torch.uint8).split(CHUNK))
+
+
+def write_own(tensors: list[torch.Tensor], folder: Path) -> None:
+    """No format and no checksum, with the same preallocation and early write-back as ours."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / str(dist.get_rank()), "wb", buffering=0) as file:
+        os.posix_fallocate(file.fileno(), 0, sum(tensor.nbytes for tensor in tensors))
+        for part in _chunks(tensors):
+            file.write(part.cpu().numpy())
+            os.posix_fadvise(file.fileno(), max(0, file.tell() - 4 * CHUNK), 4 * CHUNK, os.POSIX_FADV_DONTNEED)
+        os.fsync(file.fileno())
+
+
+def read_own(tensors: list[torch.Tensor], folder: Path) -> None:
+    with open(folder / str(dist.get_rank()), "rb", buffering=0) as file:
+        for part in _chunks(tensors):
+            host = part.cpu()
+            file.readinto(host.numpy())
+            part.copy_(host)
+
+
+def export(live: Training, *, peers: bool = True) -> list[Contender]:
+    accelerator, model = live.accelerator, live.model
+
+    def save_pretrained(folder: Path) -> None:
+        state_dict = accelerator.get_state_dict(model)
+        if accelerator.is_main_process:
+            accelerator.unwrap_model(model).save_pretrained(folder, state_dict=state_dict)
+
+    ours_and_floor = [
+        Contender(OURS, lambda folder: dts.save_model(model, folder)),
+        Contender(FLOOR, lambda folder: write_own(live.own_weights(), folder)),
+    ]
+    others = [
+        Contender(f"{OURS}, writers=1", lambda folder: dts.save_model(model, folder, writers=1)),
+        Contender("accelerator.save_model", lambda folder: accelerator.save_model(model, folder)),
+        Contender("get_state_dict + save_pretrained", save_pretrained),
+        Contender("torch DCP", lambda folder: dcp.save(live.for_dcp(state=False), checkpoint_id=folder)),
+    ]
+    return ours_and_floor + others * peers
+
+
+def measure_state(live: Training, scratch: Path, rounds: int) -> dict[str, dict]:
+    accelerator, group = live.accelerator, dist.new_group(backend="gloo")
+
+    def stock_save(folder: Path) -> None:
+        Accelerator.save_state(accelerator, str(folder))
+
+    def dcp_save(folder: Path) -> None:
+        dcp.save(live.for_dcp(state=True), checkpoint_id=folder)
+
+    def dcp_load(folder: Path) -> None:
+        state = live.for_dcp(state=True)
+        dcp.load(state, checkpoint_id=folder)
+        if not live.is_zero:
+            dcp_state.set_state_dict(
+                live.model, live.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+            )
+
+    def floor_save(folder: Path) -> None:
+        write_own(live.own_state(), folder)
+
+    results = {}
+    with dts.register(accelerator):
+        saves = {OURS: accelerator.save_state, "stock": stock_save, "torch DCP": dcp_save, FLOOR: floor_save}
+        results["save_state"] = compare([Contender(*item) for item in saves.items()], scratch, rounds)
+        loads = [
+            Contender(OURS, accelerator.load_state, accelerator.save_state),
+            Contender("stock", lambda folder: Accelerator.load_state(accelerator, str(folder)), stock_save),
+            Contender("torch DCP", dcp_load, dcp_save),
+            Contender(FLOOR, lambda folder: read_own(live.own_state(), folder), floor_save),
+        ]
+        results["load_state"] = compare(loads, scratch, rounds)
+    with dts.register(accelerator, background=True) as handle:
+        stalls = [
+            Contender(OURS, accelerator.save_state, finish=lambda _: handle.wait()),
+            Contender("stock", stock_save),
+            Contender(
+                "torch DCP, async",
+                lambda folder: dcp.async_save(live.for_dcp(state=True), checkpoint_id=folder, process_group=group),
+                finish=lambda future: future.result(),
+            ),
+        ]
+        results["stall"] = compare(stalls, scratch, rounds)
+    return results

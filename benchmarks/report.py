@@ -1,0 +1,54 @@
+"""The tables and the chart."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.contenders import FLOOR, OURS
+
+ENGINES = {"zero3": "ZeRO-3 bf16", "fsdp2": "FSDP2 fp32"}
+_CHARTED = {"export": "Export", "save_state": "save_state", "load_state": "load_state", "stall": "Stall, background"}
+
+
+def tables(results: dict) -> Iterator[str]:
+    for title, rows in results["timings"].items():
+        yield f"\n{title}\n"
+        yield "| | median s | range s | time / ours | MB | extra MiB by rank |\n|---|--:|--:|--:|--:|--:|"
+        for name, row in rows.items():
+            memory = ", ".join(f"{nbytes / 2**20:.0f}" for nbytes in row["extra_memory"])
+            yield (
+                f"| {name} | {row['median']:.2f} | {row['fastest']:.2f}-{row['slowest']:.2f} "
+                f"| {row['median'] / rows[OURS]['median']:.2f} | {row['bytes'] / 1e6:,.0f} | {memory} |"
+            )
+    if "planner" in results:
+        yield "\n| | tensors | files | GB | plan s | plan MiB | modelled save s |\n|---|--:|--:|--:|--:|--:|--:|"
+        for name, row in results["planner"].items():
+            yield (
+                f"| {name} | {row['tensors']:,} | {row['files']:,} | {row['bytes'] / 1e9:,.0f} "
+                f"| {row['plan_seconds']:.2f} | {row['plan_memory'] / 2**20:.1f} | {row['modelled_seconds']:,.0f} |"
+            )
+
+
+def chart(results: dict, path: Path) -> None:
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    figure, grid = pyplot.subplots(len(_CHARTED), 2, figsize=(9, 6), sharey="row", height_ratios=[5, 4, 4, 3])
+    for column, (engine, engine_title) in enumerate(ENGINES.items()):
+        for axes, (task, title) in zip(grid[:, column], _CHARTED.items(), strict=True):
+            rows = {name: row for name, row in results["timings"][f"{engine} {task}"].items() if "writers" not in name}
+            names = sorted(rows, key=lambda name: (name != OURS, name == FLOOR))[::-1]
+            colors = ["#1f6feb" if name == OURS else "#d0d7de" if name == FLOOR else "#8c959f" for name in names]
+            bars = axes.barh(names, [rows[name]["median"] for name in names], color=colors)
+            axes.bar_label(bars, fmt="%.2f s", padding=3, fontsize=8)
+            axes.set_title(f"{title}, {engine_title}", loc="left", fontsize=10)
+            axes.set_xticks([])
+            axes.margins(x=0.15)
+            axes.tick_params(left=False, labelsize=9)
+            axes.spines[:].set_visible(False)
+    figure.suptitle(
+        f"{results['parameters'] / 1e6:.0f}M parameters, 2 {results['device']} ranks; shorter is better", fontsize=10
+    )
+    figure.tight_layout()
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,24 @@
+"""The same with Trainer. Run it with python, or under any file in launch_configs/."""
+
+import argparse
+
+from common import build_model, counting_rows, use_cpu_if_no_gpu
+from transformers import Trainer, TrainingArguments, set_seed
+
+import dist_tiedsave as dts
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", help="a hub name; by default, a small built-in Llama")
+parser.add_argument("--output", default="runs/trainer")
+parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--resume", action="store_true", help="go on from the newest complete checkpoint")
+args = parser.parse_args()
+
+use_cpu_if_no_gpu()
+training = TrainingArguments(args.output, max_steps=args.steps, save_steps=5, save_total_limit=2, report_to=[])
+set_seed(0)
+trainer = Trainer(build_model(args.model), training, train_dataset=counting_rows(512))
+dts.register(trainer)  # the one added line
+
+trainer.train(resume_from_checkpoint=args.resume)
+trainer.save_model(f"{args.output}/final")

@@ -1,0 +1,105 @@
+"""Two nodes of two ranks. A node-local disk is a folder that only one node's ranks are given."""
+
+import os
+import shutil
+
+import pytest
+from accelerate.utils import ProjectConfiguration
+
+import dist_tiedsave as dts
+from dist_tiedsave.storage import commit, disk
+from tests.support import models
+from tests.support.models import assert_same, digests, weights
+from tests.support.ranks import run, warnings
+from tests.support.training import job
+
+
+def on_node(rank, tmp_path, *, shared=False):
+    """Moves into the node's folder, and hides the other node's as another machine would."""
+    node = tmp_path / ("node0" if shared else f"node{rank // 2}")
+    node.mkdir(exist_ok=True)
+    os.chdir(node)
+    disk.host = lambda: f"host{rank // 2}"
+    if shared:
+        disk.local_disk = lambda path: None
+    else:
+        probe = commit.Staging.probe.fget
+        commit.Staging.probe = property(lambda self: probe(self) if node in self.target.parents else node / "nothing")
+
+
+def noisy(seed):
+    return models.llama(seed, attention_dropout=0.3)
+
+
+def nodes(tmp_path, engine, resume, *, shared=False, register=(), each_node=False):
+    def work(rank):
+        on_node(rank, tmp_path, shared=shared)
+        project = ProjectConfiguration(
+            ".", automatic_checkpoint_naming=True, total_limit=1, save_on_each_node=each_node
+        )
+        live = job(
+            engine,
+            model=noisy,
+            seed=resume,
+            register={"max_shard_size": "9KB", **dict(register)},
+            project_config=project,
+        )
+        if resume:
+            live.accelerator.load_state()
+        for step in () if resume else range(2):
+            live.train([step])
+            live.accelerator.save_state()
+        return live.train([2, 3]), warnings
+
+    results = run(work, 4, per_node=2)
+    return results[0][0], [line for _, said in results for line in said]
+
+
+def test_a_shared_folder(tmp_path):
+    assert nodes(tmp_path, "fsdp2", 0, shared=True) == nodes(tmp_path, "fsdp2", 1, shared=True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "register"), [("zero3", {}), ("fsdp1", {"writers": 1}), ("zero2", {"native": True})]
+)
+def test_node_local_disks(tmp_path, engine, register):
+    unbroken = nodes(tmp_path, engine, 0, register=register)
+    assert not list((tmp_path / "node1").iterdir())
+    assert nodes(tmp_path, engine, 1, register=register) == unbroken
+
+
+def test_ddp_on_node_local_disks_keeps_each_ranks_rng_on_its_node(tmp_path):
+    unbroken = nodes(tmp_path, "ddp", 0)
+    assert nodes(tmp_path, "ddp", 1) == unbroken
+    shutil.rmtree(tmp_path / "node1")
+    assert len([line for line in nodes(tmp_path, "ddp", 1)[1] if "gets a new RNG state" in line]) == 2
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_save_on_each_node_and_a_copy_that_is_damaged_or_stale(tmp_path, engine):
+    unbroken, _ = nodes(tmp_path, engine, 0, each_node=True)
+    first, second = (tmp_path / f"node{node}/checkpoints" for node in range(2))
+    assert [path.name for path in second.iterdir()] == ["checkpoint_1"]
+    assert digests(first) == digests(second)
+    assert nodes(tmp_path, engine, 1, each_node=True) == (unbroken, [])
+
+    victim = next(second.rglob("model-00001*"))
+    victim.write_bytes(victim.read_bytes()[:-4] + b"\x7f" * 4)
+    losses, said = nodes(tmp_path, engine, 1, each_node=True)
+    assert losses == unbroken and len(said) == 1 and "This node's copy" in said[0]
+
+    dts.save_model(models.llama(5), second / "checkpoint_1")
+    assert nodes(tmp_path, engine, 1, each_node=True) == (unbroken, [])
+
+
+def test_a_stock_folder_that_differs_between_nodes_is_read_from_rank_0(tmp_path):
+    for node in range(2):
+        models.mixtral(node + 1).save_pretrained(tmp_path / f"node{node}/model")
+
+    def work(rank):
+        on_node(rank, tmp_path)
+        live = job("fsdp2", model=models.mixtral)
+        dts.load_model(live.model, "model")
+        return live.weights()
+
+    assert_same(run(work, 4, per_node=2)[3], weights(models.mixtral(1)))

@@ -1,0 +1,250 @@
+"""A tied model leaves every engine as the same bytes, and goes back into every engine."""
+
+import deepspeed
+import pytest
+import torch
+from torch import nn
+from transformers import LlamaForCausalLM
+
+import dist_tiedsave as dts
+from tests.support import engines, models
+from tests.support.engines import ENGINES, FSDP, ZERO, gathered
+from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
+from tests.support.ranks import run, warnings
+from tests.support.training import batch, job
+
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+
+
+def frozen_step(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.0)
+
+
+def export_and_fill(tmp_path, engine, ranks, precision="no", **start):
+    dtype = DTYPES[precision] if engine in ZERO else torch.float32
+    dts.save_model(llama().to(dtype), tmp_path / "unwrapped", max_shard_size=5000)
+    llama(1).save_pretrained(tmp_path / "other")
+
+    def work(rank):
+        live = job(engine, precision, optimizer=frozen_step, register=None, **start)
+        live.train([0])
+        dts.save_model(live.model, tmp_path / "out", max_shard_size=5000)
+        with torch.no_grad():
+            live.model(**batch(0))  # leaves some engines with gathered copies
+        dts.load_model(live.model, tmp_path / "other")
+        loss = live.train([1])[0]
+        return live.weights(), loss
+
+    for filled, loss in run(work, ranks):
+        assert_same(filled, weights(llama(1)), dtype)
+        assert loss == pytest.approx(llama(1)(**batch(1)).loss.item(), abs=1e-5 if precision == "no" else 2e-3)
+    assert digests(tmp_path / "out") == digests(tmp_path / "unwrapped")
+    assert "lm_head.weight" not in stock_read(tmp_path / "out")
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()), dtype)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_same_bytes_on_every_engine_and_loads_survive_a_step(tmp_path, engine, ranks):
+    export_and_fill(tmp_path, engine, ranks, "bf16" if engine in ZERO and ranks != 2 else "no")
+
+
+@pytest.mark.parametrize(
+    ("engine", "precision", "start"),
+    [
+        *((engine, "fp16", {}) for engine in ZERO),
+        *((engine, "bf16", {}) for engine in FSDP),
+        ("zero2", "bf16", {"zero": OFFLOAD}),
+        ("zero3", "bf16", {"zero": {**OFFLOAD, "offload_param": {"device": "cpu"}}}),
+        ("zero2", "bf16", {"zero": {"round_robin_gradients": True}}),
+        ("zero1", "bf16", {"deepspeed_config": {"data_types": {"grad_accum_dtype": "fp32"}}}),
+        ("fsdp1", "no", {"fsdp": {"reshard_after_forward": "NO_SHARD"}}),
+        ("fsdp1-flat", "no", {"fsdp": {"reshard_after_forward": "SHARD_GRAD_OP"}}),
+    ],
+)
+def test_precisions_and_offload(tmp_path, engine, precision, start):
+    export_and_fill(tmp_path, engine, 3, precision, **start)
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_engine_with_no_optimizer(tmp_path, engine):
+    llama(1).save_pretrained(tmp_path / "other")
+
+    def work(rank):
+        accelerator = engines.start("zero0" if engine == "zero2" else engine, "bf16")
+        dts.register(accelerator)
+        model = accelerator.prepare(llama())
+        model(**batch(0))
+        accelerator.save_state(tmp_path / "out")
+        dts.load_model(model, tmp_path / "other")
+        other = gathered(model)
+        accelerator.load_state(tmp_path / "out")
+        return other, gathered(model)
+
+    for other, back in run(work):
+        assert_same(other, weights(llama(1)), torch.bfloat16)
+        assert_same(back, weights(llama()), torch.bfloat16)
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()), torch.bfloat16)
+
+
+def test_model_built_under_zero_init(tmp_path):
+    llama().save_pretrained(tmp_path / "in")
+
+    def work(rank):
+        engines.start("zero3", zero_init=True)
+        model = LlamaForCausalLM.from_pretrained(tmp_path / "in")
+        assert model.model.norm.weight.numel() == 0
+        dts.save_model(model, tmp_path / "out")
+
+    run(work, 3)
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()))
+
+
+@pytest.mark.parametrize("engine", ZERO)
+def test_float32_takes_the_master_weights_even_from_the_bare_model(tmp_path, engine):
+    def work(rank):
+        live = job(engine, "bf16", register=None)
+        live.train(range(2))
+        dts.save_model(live.model.module, tmp_path, dtype=torch.float32)
+        params = dict(live.model.module.named_parameters())
+        if engine == "zero0":
+            masters = live.model.optimizer.fp32_groups
+            return dict(zip(params, (master.detach() for master in masters[0]), strict=True))
+        return {name: deepspeed.utils.safe_get_full_fp32_param(param) for name, param in params.items()}
+
+    masters = run(work, 3)[0]
+    assert_same(stock_read(tmp_path), masters)
+    assert not any(torch.equal(value, value.bfloat16().float()) for value in masters.values())
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3", *FSDP])
+def test_one_submodule_under_its_own_names(tmp_path, engine):
+    def work(rank):
+        live = job(engine, optimizer=frozen_step, register=None)
+        live.train([0])
+        bare = live.accelerator.unwrap_model(live.model)
+        dts.save_model(bare.model, tmp_path / "base")
+        dts.save_model(bare.model.layers[1].mlp, tmp_path / "mlp")
+
+    run(work, 3)
+    assert_same(stock_read(tmp_path / "base"), weights(llama().model))
+    assert_same(stock_read(tmp_path / "mlp"), weights(llama().model.layers[1].mlp))
+
+
+class ActorCritic(nn.Module):
+    _no_split_modules = ("LlamaDecoderLayer",)
+
+    def __init__(self, seed):
+        super().__init__()
+        self.policy = llama()
+        self.critic = nn.ModuleDict({"backbone": self.policy.model, "value": nn.Linear(20, 1)})
+        self.policy.model.norm.weight.requires_grad_(False)
+        self.register_buffer("seen", torch.tensor(seed))
+        self.register_buffer("cache", torch.ones(3), persistent=False)
+        models.randomized(self, seed)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp1", "fsdp2"])
+def test_tied_model_inside_the_users_module(tmp_path, engine):
+    dts.save_model(ActorCritic(1), tmp_path / "other")
+
+    def work(rank):
+        live = job(engine, model=ActorCritic, register=None, fsdp={"auto_wrap_policy": "no_wrap"})
+        dts.save_model(live.model, tmp_path / "out")
+        dts.load_model(live.model, tmp_path / "other")
+        dts.save_model(live.model, tmp_path / "again")
+
+    run(work)
+    assert digests(tmp_path / "again") == digests(tmp_path / "other")
+    assert len(stock_read(tmp_path / "out")) == len(list(ActorCritic(0).parameters())) + 1
+    fresh = ActorCritic(2)
+    dts.load_model(fresh, tmp_path / "out")
+    assert_same(weights(fresh), weights(ActorCritic(0)))
+    assert fresh.policy.lm_head.weight is fresh.critic["backbone"].embed_tokens.weight
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp1", "fsdp2"])
+def test_gathered_state_dict_on_all_ranks_or_the_main_one(tmp_path, engine):
+    dts.save_model(llama(), tmp_path / "unwrapped")
+
+    def work(rank):
+        live = job(engine, register=None, zero={"stage3_gather_16bit_weights_on_model_save": True})
+        state_dict = live.accelerator.get_state_dict(live.model)
+        dts.save_model(live.model, tmp_path / "all", state_dict=state_dict, timeout=20)
+        if rank == 0:
+            dts.save_model(live.model, tmp_path / "main", state_dict=state_dict)
+        live.accelerator.wait_for_everyone()
+        dts.save_model(live.model, tmp_path / "main")
+        if engine == "fsdp2":
+            copies = {name: value.clone() for name, value in live.model.state_dict().items()}
+            dts.save_model(live.model, tmp_path / "all", state_dict=copies)
+
+    run(work)
+    assert digests(tmp_path / "all") == digests(tmp_path / "main") == digests(tmp_path / "unwrapped")
+
+
+def test_zero3_placeholders_are_refused_by_name(tmp_path):
+    def work(rank):
+        live = job("zero3", register=None)
+        if rank == 0:
+            with pytest.raises(dts.UnsupportedError, match=r"model.embed_tokens.weight has shape \(0,\).*placeholder"):
+                dts.save_model(live.model, tmp_path / "out", state_dict=live.model.module.state_dict())
+            with pytest.raises(dts.UnsupportedError, match="is sharded"):
+                dts.save_file(dict(live.model.named_parameters()), tmp_path / "x.safetensors")
+
+    run(work)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+def test_main_process_saves_alone_where_it_holds_everything(tmp_path, engine):
+    def work(rank):
+        live = job(engine, register=None)
+        if rank == 0:
+            dts.save_model(live.model, tmp_path / "main", timeout=5)
+        return dts.save_model(live.model, tmp_path / f"rank{rank}").files
+
+    files = run(work)
+    assert "model.safetensors" in files[0] and files[1] == ()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["main", "rank0"]
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "main")), weights(llama()))
+
+
+def test_a_tie_that_prepare_broke_is_reported(tmp_path):
+    def work(rank):
+        accelerator = engines.start("fsdp1-flat", fsdp={"transformer_cls_names_to_wrap": ["LlamaModel"]})
+        dts.register(accelerator)
+        model = accelerator.prepare(llama())
+        dts.save_model(model, tmp_path)
+        return warnings
+
+    said = run(work)[0]
+    assert any("prepare() untied lm_head.weight, model.embed_tokens.weight" in line for line in said)
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), weights(llama()))
+
+
+def moe_model():
+    from deepspeed.moe.layer import MoE
+
+    return nn.Sequential(nn.Linear(4, 4), MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2))
+
+
+@pytest.mark.parametrize("kind", ["expert", "tensor", "pipeline"])
+def test_deepspeed_model_parallelism_is_refused_by_name(tmp_path, kind):
+    def work(rank):
+        deepspeed.init_distributed("gloo")
+        config = engines.zero_config(0)
+        if kind == "expert":
+            model = moe_model()
+        elif kind == "tensor":
+            model, config["tensor_parallel"] = llama(intermediate_size=24), {"autotp_size": 2}
+        else:
+            model = deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2, loss_fn=torch.dist)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+        for target in (engine, model):
+            with pytest.raises(dts.UnsupportedError, match=f"{kind} parallelism"):
+                dts.save_model(target, tmp_path / "out")
+
+    run(work)
+    assert not list(tmp_path.iterdir())

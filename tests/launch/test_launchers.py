@@ -1,0 +1,98 @@
+"""The examples, through the launchers that users run."""
+
+import json
+import re
+import shutil
+
+import pytest
+from accelerate.commands.config.config_args import load_config_from_file
+from transformers import LlamaForCausalLM
+
+from tests.support.launchers import ROOT, finished, launch, started
+from tests.support.models import assert_same, stock_model, stock_read
+from tests.support.ranks import free_port
+
+CONFIGS = ROOT / "launch_configs"
+TRAIN = [ROOT / "examples/train.py", "--save-every", 2]
+
+
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) on \w+: loss (\S+)", output)}
+
+
+def saved_by(folder):
+    state = json.loads((folder / "tiedsave.json").read_text())["state"]
+    return state["engine"], state["ranks"]
+
+
+def test_accelerate_parses_every_config():
+    loaded = {path.stem: load_config_from_file(str(path)) for path in CONFIGS.glob("*.yaml")}
+    kinds = {name: config.distributed_type.value for name, config in loaded.items()}
+    zero = {"deepspeed_single_gpu": 2, **{f"zero{stage}": stage for stage in range(4)}}
+    assert kinds == {"ddp": "MULTI_GPU", "fsdp1": "FSDP", "fsdp2": "FSDP", **dict.fromkeys(zero, "DEEPSPEED")}
+    assert {name: loaded[name].deepspeed_config["zero_stage"] for name in zero} == zero
+    assert [loaded[f"fsdp{version}"].fsdp_config["fsdp_version"] for version in (1, 2)] == [1, 2]
+
+
+@pytest.mark.launch
+def test_one_run_goes_through_ddp_then_one_deepspeed_process_then_zero3(tmp_path):
+    stages = [("ddp", "plain", 2), ("deepspeed_single_gpu", "DeepSpeed ZeRO-2", 1), ("zero3", "DeepSpeed ZeRO-3", 2)]
+    seen = {}
+    for index, (config, engine, ranks) in enumerate(stages):
+        options = [
+            "--config_file",
+            CONFIGS / f"{config}.yaml",
+            "--num_processes",
+            ranks,
+            "--main_process_port",
+            free_port(),
+        ]
+        found = losses(launch("accelerate", "launch", *options, *TRAIN, "--output", tmp_path, "--steps", 2 * index + 2))
+        assert list(found) == [2 * index + 1, 2 * index + 2]
+        assert saved_by(tmp_path / f"checkpoints/checkpoint_{index}") == (engine, ranks)
+        assert_same(stock_read(tmp_path / "final"), stock_read(tmp_path / f"checkpoints/checkpoint_{index}"))
+        assert stock_model(LlamaForCausalLM, tmp_path / "final")
+        seen |= found
+    assert seen[5] < seen[1] - 0.5
+
+
+@pytest.mark.launch
+def test_two_torchrun_nodes_with_separate_folders_lose_one_and_resume(tmp_path):
+    def both_nodes():
+        shared = {
+            "NODES": 2,
+            "GPUS_PER_NODE": 1,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free_port(),
+            "ENGINE": "zero3",
+        }
+        commands = [
+            [CONFIGS / "multinode.sh", *TRAIN, "--steps", 4, "--output", tmp_path / f"node{n}"] for n in range(2)
+        ]
+        with (
+            started(*commands[0], NODE_RANK=0, **shared) as first,
+            started(*commands[1], NODE_RANK=1, **shared) as second,
+        ):
+            output = finished(first)
+            finished(second)
+        return losses(output)
+
+    (tmp_path / "node1").mkdir()
+    unbroken, final = both_nodes(), stock_read(tmp_path / "node0/final")
+    assert saved_by(tmp_path / "node0/checkpoints/checkpoint_0") == ("DeepSpeed ZeRO-3", 2)
+    for lost in ("node1", "node0/checkpoints/checkpoint_1", "node0/final"):
+        shutil.rmtree(tmp_path / lost)
+    assert both_nodes() == {step: unbroken[step] for step in (3, 4)}
+    assert_same(stock_read(tmp_path / "node0/final"), final)
+
+
+@pytest.mark.launch
+def test_the_trainer_example(tmp_path):
+    script = ["python", ROOT / "examples/train_with_trainer.py", "--output", tmp_path, "--steps", 10]
+    launch(*script)
+    final = stock_read(tmp_path / "final")
+    shutil.rmtree(tmp_path / "checkpoint-10")
+    shutil.rmtree(tmp_path / "final")
+    (tmp_path / "checkpoint-10/.tiedsave").mkdir(parents=True)  # stock would pick this, and fail
+    launch(*script, "--resume")
+    assert_same(stock_read(tmp_path / "final"), final)

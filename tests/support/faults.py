@@ -1,0 +1,39 @@
+"""Makes a save fail at a chosen point, in a rank's own process."""
+
+import errno
+import os
+import signal
+
+from dist_tiedsave.checkpoint import save
+from dist_tiedsave.storage import commit, disk, series
+from dist_tiedsave.transfer import gather, team
+
+# Where each phase is struck: on rank 0, and on another rank, which has no part in some of them but waits.
+PHASES = {
+    "plan": [(save, "make_plan")] * 2,
+    "transfer": [(gather.Gather, "_post"), (gather.Gather, "_own_cuts")],
+    "write": [(os, "pwritev"), (disk, "sync")],
+    "commit": [(commit.Staging, "commit"), (save, "_flush_others")],
+    "move": [(disk, "move"), (team.Team, "barrier")],
+    "prune": [(series, "_delete"), (team.Team, "barrier")],
+}
+
+
+def strike(kind):
+    if kind == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) if kind == "full disk" else RuntimeError("injected")
+
+
+def inject(owner, name, kind, when=lambda: True):
+    """The first call of `owner.name` for which `when()` holds is struck. Returns a list that then has an item."""
+    stock, struck = getattr(owner, name), []
+
+    def faulty(*args, **kwargs):
+        if not struck and when():
+            struck.append(True)
+            strike(kind)
+        return stock(*args, **kwargs)
+
+    setattr(owner, name, faulty)
+    return struck

@@ -1,0 +1,148 @@
+"""Tiny models whose sizes divide by neither 2 nor 3, and the stock readers that judge our files."""
+
+import hashlib
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    GPTNeoXConfig,
+    GPTNeoXForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
+)
+
+VOCAB = 37
+TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
+SMALL = {
+    "vocab_size": VOCAB,
+    "hidden_size": 20,
+    "intermediate_size": 23,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "use_cache": False,
+}
+
+
+def randomized(model, seed):
+    """Distinct values everywhere, exact in bf16 and fp16, so that a misplaced element shows."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for param in model.parameters():
+            param.copy_(torch.randint(-127, 128, param.shape, generator=generator) / 512)
+    return model
+
+
+def llama(seed=0, *, tied=True, **config):
+    return randomized(LlamaForCausalLM(LlamaConfig(**SMALL | config, tie_word_embeddings=tied)), seed)
+
+
+def bert(seed=0):
+    return randomized(BertForMaskedLM(BertConfig(**SMALL, max_position_embeddings=11)), seed)
+
+
+def t5(seed=0, *, flan=False):
+    sizes = {"vocab_size": VOCAB, "d_model": 20, "d_kv": 5, "d_ff": 23, "num_layers": 1, "num_heads": 2}
+    model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0, tie_word_embeddings=not flan))
+    if flan:
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+    return randomized(model, seed)
+
+
+def mixtral(seed=0, **config):
+    sizes = SMALL | {"intermediate_size": 28} | config  # the grouped kernel needs rows of 16 bytes
+    config = MixtralConfig(**sizes, num_key_value_heads=2, num_local_experts=3, tie_word_embeddings=True)
+    return randomized(MixtralForCausalLM(config), seed)
+
+
+def neox(seed=0):
+    return randomized(GPTNeoXForCausalLM(GPTNeoXConfig(**SMALL)), seed)
+
+
+_VISION = {**SMALL, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+
+
+def llava(seed=0):
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**_VISION),
+        text_config=LlamaConfig(**SMALL, tie_word_embeddings=True),
+        image_token_index=VOCAB + 1,
+        tie_word_embeddings=True,
+    )
+    return randomized(transformers.LlavaForConditionalGeneration(config), seed)
+
+
+def gemma3(seed=0):
+    text = {**SMALL, "num_key_value_heads": 1, "head_dim": 8}
+    config = transformers.Gemma3Config(text_config=text, vision_config=_VISION, mm_tokens_per_image=4)
+    return randomized(transformers.Gemma3ForConditionalGeneration(config), seed)
+
+
+class TiedNet(nn.Module):
+    """A plain module, whose head comes before its embedding in both the alphabet and the definition."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.decoder = nn.Linear(7, VOCAB, bias=False)
+        self.embed = nn.Embedding(VOCAB, 7)
+        self.mix = nn.Linear(7, 7)
+        self.decoder.weight = self.embed.weight
+        randomized(self, seed)
+
+    def forward(self, input_ids, labels=None, attention_mask=None):
+        logits = self.decoder(self.mix(self.embed(input_ids)).tanh())
+        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())}
+
+
+def weights(model):
+    return {name: value.detach().clone() for name, value in model.state_dict().items()}
+
+
+def as_bytes(tensor):
+    packed = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    return packed.view(-1).view(torch.uint8)
+
+
+def assert_same(actual, expected, dtype=None):
+    """Bit for bit, after casting the expected floats to `dtype`."""
+    assert sorted(actual) == sorted(expected)
+    for name, value in expected.items():
+        value = value.to(dtype) if dtype and value.is_floating_point() else value
+        assert (actual[name].dtype, actual[name].shape) == (value.dtype, value.shape), name
+        assert torch.equal(as_bytes(actual[name]), as_bytes(value)), name
+
+
+def stock_read(folder):
+    """Every tensor in a folder's files, through the reference reader."""
+    found = {}
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        found |= safetensors.torch.load_file(path)
+    return found
+
+
+def stock_model(cls, folder, **kwargs):
+    model, info = cls.from_pretrained(folder, output_loading_info=True, dtype="auto", **kwargs)
+    assert not any(info.values()), info
+    for param in model.parameters():
+        param.data = param.data.clone()  # a mapped file's alignment can change a matrix product's last bit
+    return model
+
+
+def digests(folder, pattern="*.safetensors*"):
+    paths = sorted(Path(folder).rglob(pattern))
+    return {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()}
+
+
+@torch.no_grad()
+def logits(model):
+    ids = torch.arange(3, 11)[None]
+    extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model.eval()(input_ids=ids, **extra).logits
