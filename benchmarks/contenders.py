@@ -85,14 +85,16 @@ def _chunks(tensors: list[torch.Tensor]):
     return (part for tensor in tensors for part in tensor.view(-1).view(torch.uint8).split(CHUNK))
 
 
-def write_own(tensors: list[torch.Tensor], folder: Path) -> None:
-    """No format and no checksum, with the same preallocation and early write-back as ours."""
+def write_own(tensors: list[torch.Tensor], folder: Path, *, tuned: bool = True) -> None:
+    """No format and no checksum. If `tuned`, with the same preallocation and early write-back as ours."""
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / str(dist.get_rank()), "wb", buffering=0) as file:
-        os.posix_fallocate(file.fileno(), 0, sum(tensor.nbytes for tensor in tensors))
+        if tuned:
+            os.posix_fallocate(file.fileno(), 0, sum(tensor.nbytes for tensor in tensors))
         for part in _chunks(tensors):
             file.write(part.cpu().numpy())
-            os.posix_fadvise(file.fileno(), max(0, file.tell() - 4 * CHUNK), 4 * CHUNK, os.POSIX_FADV_DONTNEED)
+            if tuned:
+                os.posix_fadvise(file.fileno(), max(0, file.tell() - 4 * CHUNK), 4 * CHUNK, os.POSIX_FADV_DONTNEED)
         os.fsync(file.fileno())
 
 
@@ -117,6 +119,7 @@ def export(live: Training, *, peers: bool = True) -> list[Contender]:
         Contender(FLOOR, lambda folder: write_own(live.own_weights(), folder)),
     ]
     others = [
+        Contender(f"{FLOOR}, untuned", lambda folder: write_own(live.own_weights(), folder, tuned=False)),
         Contender(f"{OURS}, writers=1", lambda folder: dts.save_model(model, folder, writers=1)),
         Contender("accelerator.save_model", lambda folder: accelerator.save_model(model, folder)),
         Contender("get_state_dict + save_pretrained", save_pretrained),

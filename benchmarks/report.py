@@ -37,7 +37,11 @@ def chart(results: dict, path: Path) -> None:
     figure, grid = pyplot.subplots(len(_CHARTED), 2, figsize=(9, 6), sharey="row", height_ratios=[5, 4, 4, 3])
     for column, (engine, engine_title) in enumerate(ENGINES.items()):
         for axes, (task, title) in zip(grid[:, column], _CHARTED.items(), strict=True):
-            rows = {name: row for name, row in results["timings"][f"{engine} {task}"].items() if "writers" not in name}
+            rows = {
+                name: row
+                for name, row in results["timings"][f"{engine} {task}"].items()
+                if not name.endswith(("=1", "untuned"))
+            }
             names = sorted(rows, key=lambda name: (name != OURS, name == FLOOR))[::-1]
             colors = ["#1f6feb" if name == OURS else "#d0d7de" if name == FLOOR else "#8c959f" for name in names]
             bars = axes.barh(names, [rows[name]["median"] for name in names], color=colors)

@@ -48,8 +48,9 @@ def save(
         # The team ends first: if the staging folder went first, peers would report its loss and not the cause.
         stack.enter_context(our_errors())
         cleanup = stack.enter_context(ExitStack())
-        team = stack.enter_context(meet(call, path.name, options.timeout, alone=alone, excuse=excuse))
-        team.agree(options.shared())
+        team = stack.enter_context(
+            meet(call, path.name, options.timeout, alone=alone, excuse=excuse, facts=options.shared())
+        )
         draft = Draft(team, path, options.timeout, cleanup)
         contents = compose(draft)
         plan = make_plan(contents.sets, parse_size(options.max_shard_size))

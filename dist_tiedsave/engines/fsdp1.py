@@ -28,9 +28,9 @@ def is_flat(value: object) -> bool:
 def find_wrappers(model: nn.Module) -> list[Any]:
     """The FSDP1 units that own any of the model's parameters, inside it or above it."""
     classes = wrapper_classes()
-    modules = list(model.modules())
+    modules = list(model.modules()) if classes else []
     found = [module for module in modules if isinstance(module, classes)]
-    if classes and not isinstance(model, classes) and any(map(_looks_flattened, modules)):
+    if not isinstance(model, classes) and any(map(_looks_flattened, modules)):
         ids = {id(module) for module in modules}
         found = [w for w in instances(classes) if any(id(module) in ids for module in w.modules())]
     return [wrapper for wrapper in found if wrapper._handle]
@@ -39,7 +39,7 @@ def find_wrappers(model: nn.Module) -> list[Any]:
 def _looks_flattened(module: nn.Module) -> bool:
     if any(getattr(param, "_fsdp_flattened", False) for param in module._parameters.values()):
         return True
-    return any(isinstance(value, torch.Tensor) for value in vars(module).values())
+    return torch.Tensor in map(type, vars(module).values())  # a view that stands where a parameter stood
 
 
 def parameters(wrappers: Iterable[Any]) -> dict[int, dict[str, Tensor]]:

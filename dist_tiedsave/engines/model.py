@@ -90,9 +90,9 @@ def is_sharded(model: object) -> bool:
     """Whether rank 0 lacks some of the weights, told without describing them."""
     if not isinstance(model, nn.Module):
         return False
-    if any(wrapper._handle.uses_sharded_strategy for wrapper in fsdp1.find_wrappers(model)):
+    if any(dtensor.is_dtensor(param) or zero.is_partitioned(param) for param in model.parameters()):
         return True
-    return any(dtensor.is_dtensor(param) or zero.is_partitioned(param) for param in model.parameters())
+    return any(wrapper._handle.uses_sharded_strategy for wrapper in fsdp1.find_wrappers(model))
 
 
 def describe(model: nn.Module, *, to_fill: bool = False) -> Model:

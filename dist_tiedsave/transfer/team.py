@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _FOREVER = timedelta(days=30)  # the watchdog ends a wait, not gloo
 _GRACE_SECONDS = 3.0
+_FIRST_BYTES = 4096
 _CONTROL_TAG, _HANG_UP_TAG, _FIRST_DATA_TAG = 0, 16, 64
 
 # The main thread's group, kept between saves, with the job's own group that it was made under.
@@ -246,12 +247,15 @@ class _Ranks(Team):
         return error
 
     def _pass(self, value: Any, sending: bool, move: Callable[[torch.Tensor], None]) -> Any:
-        payload = bytearray(pickle.dumps(value) if sending else b"")
-        length = torch.tensor([len(payload)], device="cpu")
-        move(length)
-        payload = payload or bytearray(int(length))
-        move(torch.frombuffer(payload, dtype=torch.uint8))
-        return value if sending else pickle.loads(payload)
+        """A receiver has to know a message's size. Most objects fit in the first, beside their length."""
+        payload = pickle.dumps(value) if sending else b""
+        first = bytearray((len(payload).to_bytes(8, "little") + payload[: _FIRST_BYTES - 8]).ljust(_FIRST_BYTES))
+        move(torch.frombuffer(first, dtype=torch.uint8))
+        remaining = max(0, int.from_bytes(first[:8], "little") - (_FIRST_BYTES - 8))
+        rest = bytearray(payload[_FIRST_BYTES - 8 :] if sending else remaining)
+        if remaining:
+            move(torch.frombuffer(rest, dtype=torch.uint8))
+        return value if sending else pickle.loads(first[8:] + rest)
 
     def _start(self, operation: Callable[..., Any], *args: Any) -> Callable[[], None]:
         self.tick()
@@ -281,7 +285,15 @@ class _Ranks(Team):
 
 
 @contextmanager
-def meet(call: str, folder_name: str, timeout: float, *, alone: bool, excuse: Excuse | None = None) -> Iterator[Team]:
+def meet(
+    call: str,
+    folder_name: str,
+    timeout: float,
+    *,
+    alone: bool,
+    excuse: Excuse | None = None,
+    facts: Mapping[str, str] | None = None,
+) -> Iterator[Team]:
     """All ranks, or this one `alone`. Whatever is raised inside comes out as a TiedSaveError on every member."""
     size = world()[1]
     if alone or size == 1:
@@ -293,7 +305,7 @@ def meet(call: str, folder_name: str, timeout: float, *, alone: bool, excuse: Ex
     try:
         with our_errors():
             try:
-                team.agree({"the call": call})
+                team.agree({"the call": call, **(facts or {})})
                 yield team
                 team.barrier()
             except _CutOffError as error:
