@@ -177,6 +177,8 @@ class _Ranks(Team):
         self.rank, self.size = world()
         self._store, self._key, self._group, self._timeout = store, key, group, timeout
         self._waiting: dict[int, float] = {}
+        # Another rank's failure, where that came before this rank's own and is not the same.
+        self.earlier: TiedSaveError | None = None
         self.ended = threading.Event()
         self.watchdog = threading.Thread(target=self._watch, name="dist_tiedsave watchdog", daemon=True)
 
@@ -213,7 +215,8 @@ class _Ranks(Team):
             ours = as_ours(error)
             message = str(ours) if isinstance(ours, RankError) else f"On rank {self.rank}: {ours}"
             with suppress(RuntimeError):
-                self._store.compare_set(f"{self._key}/failure", "", json.dumps([type(ours).__name__, message]))
+                first = self._report(type(ours), message)
+                self.earlier = None if str(first).endswith(str(ours)) else first
         self._failed = True
         if _kept and _kept[1] is self._group:
             _kept = None
@@ -235,15 +238,20 @@ class _Ranks(Team):
             self._store.set(f"{self._key}/alive/{self.rank}", "")
             self._store.add(answers, 1)
             poll(lambda: self._store.check([failure]) or time.monotonic() - began > grace())
-            if not self._store.check([failure]):
-                silent = [rank for rank in range(self.size) if not self._store.check([f"{self._key}/alive/{rank}"])]
-                who = name_ranks(silent).capitalize() if silent else "A rank"
-                message = f"{who} died, or made no progress for {self._timeout:g} s. See its log, or raise timeout=."
-                self._store.compare_set(failure, "", json.dumps([RankError.__name__, message]))
-            kind, message = json.loads(self._store.get(failure))
+            suspects = () if self._store.check([failure]) else range(self.size)
+            silent = [rank for rank in suspects if not self._store.check([f"{self._key}/alive/{rank}"])]
+            who = name_ranks(silent).capitalize() if silent else "A rank"
+            return self._report(
+                RankError, f"{who} died, or made no progress for {self._timeout:g} s. See its log, or raise timeout=."
+            )
         except RuntimeError:
             return RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.")
-        error: TiedSaveError = getattr(errors, kind, TiedSaveError)(message)
+
+    def _report(self, kind: type[TiedSaveError], message: str) -> TiedSaveError:
+        """Records a failure unless one is recorded already. Returns the one that stands."""
+        record = self._store.compare_set(f"{self._key}/failure", "", json.dumps([kind.__name__, message]))
+        name, message = json.loads(record)
+        error: TiedSaveError = getattr(errors, name, TiedSaveError)(message)
         return error
 
     def _pass(self, value: Any, sending: bool, move: Callable[[torch.Tensor], None]) -> Any:
@@ -313,6 +321,9 @@ def meet(
                 raise team.cause() from None
             except BaseException as error:
                 team.fail(error)
+                # A rank that fails clears its files, which makes others fail in turn. The first cause is the true one.
+                if team.earlier and isinstance(error, Exception):
+                    raise team.earlier from error
                 raise
     finally:
         team.ended.set()
