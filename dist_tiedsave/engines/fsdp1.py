@@ -32,7 +32,7 @@ def find_wrappers(model: nn.Module) -> list[Any]:
     found = [module for module in modules if isinstance(module, classes)]
     if not isinstance(model, classes) and any(map(_looks_flattened, modules)):
         ids = {id(module) for module in modules}
-        found = [w for w in instances(classes) if any(id(module) in ids for module in w.modules())]
+        found = instances(classes, lambda wrapper: any(id(module) in ids for module in wrapper.modules()))
     return [wrapper for wrapper in found if wrapper._handle]
 
 

@@ -34,8 +34,7 @@ def find_engines(model: nn.Module) -> list[Any]:
     if not engine_classes() or not sys.modules["deepspeed"].comm.is_initialized():
         return []
     ids = {id(param) for param in model.parameters()}
-    found = (engine for engine in instances(engine_classes()) if "optimizer" in vars(engine))
-    return [engine for engine in found if any(id(param) in ids for param in engine.parameters())]
+    return instances(engine_classes(), lambda e: "optimizer" in vars(e) and any(id(p) in ids for p in e.parameters()))
 
 
 def parallelism(engine: Any) -> str | None:

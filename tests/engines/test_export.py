@@ -1,5 +1,7 @@
 """A tied model leaves every engine as the same bytes, and goes back into every engine."""
 
+import gc
+
 import deepspeed
 import pytest
 import torch
@@ -116,6 +118,20 @@ def test_float32_takes_the_master_weights_even_from_the_bare_model(tmp_path, eng
     masters = run(work, 3)[0]
     assert_same(stock_read(tmp_path), masters)
     assert not any(torch.equal(value, value.bfloat16().float()) for value in masters.values())
+
+
+@pytest.mark.parametrize("engine", ["zero2", "fsdp1"])
+def test_the_engine_of_a_bare_model_is_found_after_gc_freeze(tmp_path, engine):
+    llama(1).save_pretrained(tmp_path)
+
+    def work(rank):
+        live = job(engine, optimizer=frozen_step, register=None)
+        gc.freeze()
+        dts.load_model(live.model.module, tmp_path)
+        live.train([0])
+        return live.weights()
+
+    assert_same(run(work)[0], weights(llama(1)))
 
 
 @pytest.mark.parametrize("engine", ["zero2", "zero3", *FSDP])
