@@ -1,7 +1,9 @@
 """The same with Trainer. Run it with python, or under any file in launch_configs/."""
 
 import argparse
+import os
 
+import torch
 from common import build_model, counting_rows, use_cpu_if_no_gpu
 from transformers import Trainer, TrainingArguments, set_seed
 
@@ -15,7 +17,15 @@ parser.add_argument("--resume", action="store_true", help="go on from the newest
 args = parser.parse_args()
 
 use_cpu_if_no_gpu()
-training = TrainingArguments(args.output, max_steps=args.steps, save_steps=5, save_total_limit=2, report_to=[])
+training = TrainingArguments(
+    args.output,
+    max_steps=args.steps,
+    save_steps=5,
+    save_total_limit=2,
+    bf16=os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16",  # DeepSpeed needs it to match the launch config
+    use_cpu=not torch.cuda.is_available(),
+    report_to=[],
+)
 set_seed(0)
 trainer = Trainer(build_model(args.model), training, train_dataset=counting_rows(512))
 dts.register(trainer)  # the one added line

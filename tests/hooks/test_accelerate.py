@@ -26,7 +26,11 @@ def test_several_models_and_optimizers(tmp_path, source, target, optimizers):
     def work(rank, engine, resume):
         accelerator = engines.start(engine)
         dts.register(accelerator)
-        reference = accelerator.prepare(llama(7 + resume).requires_grad_(False))
+        frozen = llama(7 + resume).requires_grad_(False)
+        # DDP refuses to wrap a frozen model.
+        reference = (
+            accelerator.prepare_model(frozen, evaluation_mode=True) if engine == "ddp" else accelerator.prepare(frozen)
+        )
         if optimizers == 2:
             pairs = [engines.prepare(accelerator, engine, llama(seed + 2 * resume)) for seed in (0, 1)]
             trained, stepped = zip(*pairs, strict=True)

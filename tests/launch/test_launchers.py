@@ -16,6 +16,11 @@ CONFIGS = ROOT / "launch_configs"
 TRAIN = [ROOT / "examples/train.py", "--save-every", 2]
 
 
+def accelerate(config, ranks, *script):
+    options = ["--config_file", CONFIGS / f"{config}.yaml", "--num_processes", ranks]
+    return launch("accelerate", "launch", *options, "--main_process_port", free_port(), *script)
+
+
 def losses(output):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) on \w+: loss (\S+)", output)}
 
@@ -39,21 +44,21 @@ def test_one_run_goes_through_ddp_then_one_deepspeed_process_then_zero3(tmp_path
     stages = [("ddp", "plain", 2), ("deepspeed_single_gpu", "DeepSpeed ZeRO-2", 1), ("zero3", "DeepSpeed ZeRO-3", 2)]
     seen = {}
     for index, (config, engine, ranks) in enumerate(stages):
-        options = [
-            "--config_file",
-            CONFIGS / f"{config}.yaml",
-            "--num_processes",
-            ranks,
-            "--main_process_port",
-            free_port(),
-        ]
-        found = losses(launch("accelerate", "launch", *options, *TRAIN, "--output", tmp_path, "--steps", 2 * index + 2))
+        found = losses(accelerate(config, ranks, *TRAIN, "--output", tmp_path, "--steps", 2 * index + 2))
         assert list(found) == [2 * index + 1, 2 * index + 2]
         assert saved_by(tmp_path / f"checkpoints/checkpoint_{index}") == (engine, ranks)
         assert_same(stock_read(tmp_path / "final"), stock_read(tmp_path / f"checkpoints/checkpoint_{index}"))
         assert stock_model(LlamaForCausalLM, tmp_path / "final")
         seen |= found
     assert seen[5] < seen[1] - 0.5
+
+
+@pytest.mark.launch
+def test_a_run_goes_from_the_fsdp1_config_to_the_fsdp2_one(tmp_path):
+    for index, config in enumerate(["fsdp1", "fsdp2"]):
+        script = ["-m", "tests.support.fsdp_on_cpu", *TRAIN, "--output", tmp_path, "--steps", 2 * index + 2]
+        assert list(losses(accelerate(config, 2, *script))) == [2 * index + 1, 2 * index + 2]
+        assert saved_by(tmp_path / f"checkpoints/checkpoint_{index}") == (config.upper(), 2)
 
 
 @pytest.mark.launch
@@ -88,11 +93,11 @@ def test_two_torchrun_nodes_with_separate_folders_lose_one_and_resume(tmp_path):
 
 @pytest.mark.launch
 def test_the_trainer_example(tmp_path):
-    script = ["python", ROOT / "examples/train_with_trainer.py", "--output", tmp_path, "--steps", 10]
-    launch(*script)
+    script = [ROOT / "examples/train_with_trainer.py", "--output", tmp_path, "--steps", 10]
+    accelerate("deepspeed_single_gpu", 1, *script)
     final = stock_read(tmp_path / "final")
     shutil.rmtree(tmp_path / "checkpoint-10")
     shutil.rmtree(tmp_path / "final")
     (tmp_path / "checkpoint-10/.tiedsave").mkdir(parents=True)  # stock would pick this, and fail
-    launch(*script, "--resume")
+    accelerate("deepspeed_single_gpu", 1, *script, "--resume")
     assert_same(stock_read(tmp_path / "final"), final)

@@ -16,14 +16,14 @@ from tests.support.training import job
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ENDS = ["embed_tokens", "lm_head"]
+ENDS = ("embed_tokens", "lm_head")  # PEFT changes the lists that it is given
 LORA = {"r": 3, "target_modules": ["q_proj", "down_proj"], "task_type": "CAUSAL_LM"}
 PROMPT = {"num_virtual_tokens": 3, "task_type": "CAUSAL_LM"}
 CONFIGS = {
     "lora": lambda: LoraConfig(**LORA),
-    "modules to save": lambda: LoraConfig(**LORA, modules_to_save=ENDS),
-    "tied modules to save": lambda: LoraConfig(**LORA, modules_to_save=ENDS, ensure_weight_tying=True),
-    "tied lora": lambda: LoraConfig(**LORA | {"target_modules": ENDS}, ensure_weight_tying=True),
+    "modules to save": lambda: LoraConfig(**LORA, modules_to_save=[*ENDS]),
+    "tied modules to save": lambda: LoraConfig(**LORA, modules_to_save=[*ENDS], ensure_weight_tying=True),
+    "tied lora": lambda: LoraConfig(**LORA | {"target_modules": [*ENDS]}, ensure_weight_tying=True),
     "trainable tokens": lambda: LoraConfig(**LORA, trainable_token_indices=[3, 5]),
     "dora": lambda: LoraConfig(**LORA, use_dora=True),
     "ia3": lambda: peft.IA3Config(task_type="CAUSAL_LM"),
