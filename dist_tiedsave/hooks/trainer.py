@@ -240,6 +240,13 @@ class _Ours(_Trainer):
         with self._tiedsave_opened(None if resume_from_checkpoint is True else resume_from_checkpoint) as files:
             return super().train(str(files), *args, **kwargs)
 
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        found = self._tiedsave.resuming
+        if found and found.state and not self.args.auto_find_batch_size:
+            # transformers 4 takes the saved size per device, which is another global batch on other ranks.
+            batch_size = self.args.train_batch_size
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
+
     @contextmanager
     def _tiedsave_opened(self, checkpoint: Any) -> Iterator[Path]:
         """Verifies a checkpoint, and gives a folder in which this rank finds its small files."""

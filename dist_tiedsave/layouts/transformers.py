@@ -27,9 +27,12 @@ _CONVERTER_ERRORS = (RuntimeError, ValueError, KeyError, IndexError, AttributeEr
 
 
 class TransformersLayout(Layout):
-    def __init__(self, skeleton: Any, never_tied: Collection[str] = ()) -> None:
+    def __init__(
+        self, skeleton: Any, never_tied: Collection[str] = (), built_tied: Mapping[str, str] | None = None
+    ) -> None:
+        """`built_tied` has the names in modules that the constructor shares, where those are known."""
         super().__init__(skeleton)
-        self._never_tied = never_tied
+        self._never_tied, self._built_tied = never_tied, built_tied or {}
 
     def refusal(self) -> str | None:
         quantizer = vars(self.model).get("hf_quantizer")
@@ -42,7 +45,7 @@ class TransformersLayout(Layout):
         if hasattr(self.model, "get_expanded_tied_weights_keys"):
             declared = dict(self.model.get_expanded_tied_weights_keys(all_submodels=True))
         else:
-            declared = dict(self._ties_made_by_code)
+            declared = {**self._built_tied, **self._ties_made_by_code}
         for alias in declared:
             for _ in declared:  # an alias may be the source of another
                 declared[alias] = declared.get(declared[alias], declared[alias])

@@ -13,7 +13,7 @@ import torch
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.stored import Stored, dtype_name
 from dist_tiedsave.core.tensors import Source, Tensor
-from dist_tiedsave.engines.model import describe
+from dist_tiedsave.engines.model import Model, describe
 
 # Settings that would fetch or run code from elsewhere, and that change no name or shape.
 _UNTRUSTED = ("auto_map", "trust_remote_code", "use_pretrained_backbone", "custom_pipelines")
@@ -105,8 +105,19 @@ def _build(name: str, config: dict[str, Any]) -> Architecture:
     # T5's config class forces the flag on, whatever the file says.
     head = skeleton.get_output_embeddings() if config.get(TIE_FLAG) is False and "text_config" not in config else None
     untied = [f"{owner}.weight" for owner, module in skeleton.named_modules() if module is head]
-    layout = TransformersLayout(skeleton, never_tied=untied)
+    layout = TransformersLayout(skeleton, untied, _in_shared_modules(model))
     return Architecture(name, layout, model.tensors, layout.declared_ties())
+
+
+def _in_shared_modules(model: Model) -> dict[str, str]:
+    """Each name, with the first name of the same attribute of the same module."""
+    first: dict[tuple[int, str], str] = {}
+    places = ((name, *name.rpartition(".")) for name in model.tensors)
+    return {
+        name: first.setdefault((id(model.modules[owner]), attribute), name)
+        for name, owner, _, attribute in places
+        if owner in model.modules
+    }
 
 
 def _trusted(value: Any) -> Any:

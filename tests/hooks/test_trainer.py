@@ -38,6 +38,7 @@ def make(engine, out, model, *, cls=Trainer, register=(), precision="no", callba
         options |= {"deepspeed": config}
     elif engine in engines.FSDP:
         fsdp = {"version": int(engine[4]), "sync_module_states": False, "cpu_ram_efficient_loading": False}
+        os.environ["FSDP_VERSION"] = engine[4]  # transformers 4 does not pass it on
         options |= {"fsdp": True if models.TRANSFORMERS_5 else "full_shard auto_wrap", "fsdp_config": fsdp}
     # Under DeepSpeed and FSDP, Trainer's constructor refuses this beside load_best_model_at_end.
     only_model = options.pop("save_only_model", False)
@@ -113,7 +114,7 @@ def test_a_zero3_checkpoint_resumes_on_other_engines_and_world_sizes(tmp_path):
     unbroken = train("zero3", 2, tmp_path / "a")
     for engine, ranks in (("zero2", 3), ("fsdp2", 2), ("single", 1)):
         resumed = train(engine, ranks, tmp_path / engine, seed=1, resume=str(tmp_path / "a/checkpoint-3"))
-        torch.testing.assert_close(resumed, unbroken, atol=1e-4, rtol=0)
+        torch.testing.assert_close(resumed, unbroken, atol=1e-4, rtol=0, msg=lambda why, e=engine: f"{e}: {why}")
 
 
 @pytest.mark.parametrize("build", [TiedNet, models.mixtral, models.neox, models.llava, models.gemma3])
@@ -124,6 +125,9 @@ def test_every_weight_is_restored(tmp_path, build):
 
 @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
 def test_lora(tmp_path, engine):
+    if engine == "zero3" and not models.TRANSFORMERS_5:
+        pytest.skip("stock Trainer 4 cannot step: DeepSpeed drops its empty group, and torch's scheduler objects")
+
     def build(seed):
         return adapted("lora" if engine == "fsdp2" else "modules to save", seed)
 

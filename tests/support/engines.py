@@ -19,6 +19,8 @@ FSDP = ["fsdp1", "fsdp1-flat", "fsdp2"]
 ENGINES = ["ddp", *ZERO, *FSDP]
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first collective compiles an extension
+# Trainer 4 loads an optimizer onto "cpu:0", which torch does not know.
+torch.serialization.register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
 
 
 def zero_config(stage, precision="no", zero=None, **extra):
