@@ -58,7 +58,7 @@ def read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     states = {}
     for slot in optimizer.slots:
         tensors, scalars = {}, {}
-        for key, value in optimizer.basic.state.get(slot.holder, {}).items():
+        for key, value in optimizer.state_of(slot).items():
             what = f"{type(optimizer.basic).__name__}'s state {key!r}"
             if not isinstance(key, str) or key == _MASTER:
                 raise NotPortableError(f"{what} has a name that cannot be used")
@@ -135,7 +135,8 @@ def match_optimizer(
 ) -> None:
     """Adds an optimizer to `filling`, or refuses it. Nothing live changes here."""
     kind = type(optimizer.basic).__name__
-    if _family(kind) != _family(record["class"]):
+    is_known = type(optimizer.basic).__module__.startswith(("torch.optim.", "deepspeed."))
+    if kind != record["class"] and not (is_known and _family(kind) == _family(record["class"])):
         raise MismatchError(
             f"The checkpoint has the state of {record['class']}, and the optimizer is {kind}. Nothing was loaded. "
             "Use the same optimizer, or take the weights alone with load_model."
@@ -247,5 +248,5 @@ def _restore_options(group: dict[str, Any], saved: dict[str, Any], *, same_class
 
 
 def _family(name: str) -> str:
-    """Adam, AdamW, FusedAdam and DeepSpeedCPUAdam keep the same state."""
+    """torch's Adam and AdamW, and DeepSpeed's FusedAdam and DeepSpeedCPUAdam, keep the same state."""
     return re.sub(r"^(Fused|DeepSpeedCPU)", "", name).replace("AdamW", "Adam")

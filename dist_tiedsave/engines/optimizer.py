@@ -28,6 +28,20 @@ class Optimizer:
     def is_sharded(self) -> bool:
         return any(tensor.sharding for slot in self.slots for tensor in slot.members)
 
+    def state_of(self, slot: Slot) -> dict[Any, Any]:
+        state: dict[Any, Any] = self.basic.state.get(slot.holder, {})
+        if state and isinstance(self.basic, loaded("deepspeed.ops.adam", "FusedAdam")):
+            return {**state, "step": self._highest_steps[slot.group]}
+        return state
+
+    @functools.cached_property
+    def _highest_steps(self) -> dict[int, int]:
+        """DeepSpeed's FusedAdam counts a group's steps on its last parameter alone."""
+        steps: dict[int, int] = {}
+        for slot in self.slots:
+            steps[slot.group] = max(steps.get(slot.group, 0), self.basic.state.get(slot.holder, {}).get("step", 0))
+        return steps
+
     def new_state(self, slot: Slot, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Zeros, since a flat buffer has padding that no parameter fills."""
         if tuple(shape) == tuple(slot.like.shape):
