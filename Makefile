@@ -6,7 +6,7 @@ STAGE ?= 3
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-older test-hub test-gpu sweep bench
+.PHONY: demo test lint test-older test-hub test-compiled test-gpu sweep bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -29,6 +29,10 @@ test-older: .venv-older/ready
 
 test-hub: .venv/ready
 	$(BIN)/python -m pytest -m hub
+
+# DeepSpeed looks for ninja on the path.
+test-compiled: .venv/ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest -m compiled
 
 test-gpu: .venv/ready
 	TIEDSAVE_GPU=1 $(BIN)/python -m pytest -m gpu

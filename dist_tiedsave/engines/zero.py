@@ -95,7 +95,7 @@ def slots(optimizer: Any) -> list[Slot]:
     """The master weights of one of DeepSpeed's optimizer wrappers."""
     kind = type(optimizer).__name__
     if getattr(optimizer, "swap_optimizer", False):
-        raise NotPortableError("DeepSpeed offloads the optimizer to NVMe")
+        raise NotPortableError("DeepSpeed offloads the optimizer to NVMe (its own resume from there is not exact)")
     if kind == "DeepSpeedZeroOptimizer_Stage3":
         return [
             _slot(master, optimizer.sub_group_to_group_id[i], functools.partial(_cut_stage3, optimizer.fp16_groups[i]))

@@ -90,7 +90,10 @@ def settle(target: Path) -> None:
             _remove(target, name)
         for name in manifest.replaces:
             _remove(target, name)
-        parents = {(target / name).parent for name in manifest.files} | {target}
+        # An engine or a hook may need a folder that it left empty.
+        parents = {target / Path(folder).relative_to(staged) for folder, _, _ in os.walk(staged)} | {target}
+        for folder in parents:
+            folder.mkdir(parents=True, exist_ok=True)
         for batch in ([name for name in waiting if name not in doors], [name for name in waiting if name in doors]):
             _sync_all(parents)
             for name in batch:

@@ -26,7 +26,8 @@ def saved_run(path, engine, ranks, precision="no", before=BEFORE, **options):
         live.train(before)
         live.accelerator.save_state(path)
         losses = live.train(AFTER)
-        live.handle.wait()
+        if live.handle:
+            live.handle.wait()
         return losses
 
     return run(work, ranks)[0]

@@ -80,8 +80,10 @@ def test_users_hooks_objects_and_stateful_loaders(tmp_path, engine):
         def save_hook(models, state_dicts, folder):
             seen.append((models is accelerator._models and len(models) == 1, len(state_dicts), Path(folder).name))
             Path(folder, f"note{rank}.bin").write_text("mine")
+            Path(folder, "left/empty").mkdir(parents=True, exist_ok=True)
 
         def load_hook(models, folder):
+            assert Path(folder, "left/empty").is_dir()
             seen.append((len(models), Path(folder, f"note{rank}.bin").read_text()))
 
         accelerator.register_save_state_pre_hook(save_hook)
