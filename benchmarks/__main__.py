@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--engines", nargs="+", choices=report.ENGINES, default=list(report.ENGINES))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="a folder on the disk to measure")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,10 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.1f} TB"
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def _rows(title: str, values: list[str]) -> Iterator[str]:
     more = [f"and {len(values) - _MOST_LINES} more"] if len(values) > _MOST_LINES else []
     for index, value in enumerate(values[:_MOST_LINES] + more):
@@ -49,7 +53,9 @@ def summary(found: Summary) -> Iterator[str]:
     yield from _rows("format", [found.format, *(f"also {other}" for other in found.also_holds)])
     yield from _rows("written by", [found.written_by])
     yield from _rows("model", [found.architecture] if found.architecture else [])
-    yield from _rows("weights", [f"{found.tensors} tensors, {found.parameters:,} elements, {size(found.bytes)}"])
+    yield from _rows(
+        "weights", [f"{_count(found.tensors, 'tensor')}, {found.parameters:,} elements, {size(found.bytes)}"]
+    )
     yield from _rows("dtypes", [f"{dtype}: {count:,}" for dtype, count in found.dtypes.items()])
     yield from _rows("files", [f"{name} ({size(nbytes)})" for name, nbytes in found.files.items()])
     unrecorded = "none recorded" + ("; the config says tied" if found.config_says_tied else "")
@@ -68,7 +74,7 @@ def verdict(found: Verdict) -> Iterator[str]:
     for finding in found.findings:
         yield from _finding(finding)
     yield ""
-    yield f"{len(found.findings)} finding{'s' * (len(found.findings) > 1)}." if found.findings else "Healthy."
+    yield f"{_count(len(found.findings), 'finding')}." if found.findings else "Healthy."
 
 
 def comparison(found: Comparison) -> Iterator[str]:
@@ -94,4 +100,6 @@ def converted(found: Converted) -> Iterator[str]:
     for finding in found.mended:
         yield from _finding(finding, "MENDED")
     for finding in found.lost:
-        yield from _finding(finding, "GONE FOR GOOD" if finding.kind != "misshapen" else "NOT MENDED")
+        yield from _finding(
+            finding, "NOT MENDED" if found.elsewhere or finding.kind == "misshapen" else "GONE FOR GOOD"
+        )

@@ -43,6 +43,8 @@ class Converted:
     mended: list[Finding] = field(default_factory=list)
     lost: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # An engine's own files, which still hold what the source has lost.
+    elsewhere: str = ""
 
 
 def convert(path: Path, out: Path, options: Options, config_folder: Path | None = None, *, mend: bool) -> Converted:
@@ -82,7 +84,7 @@ def convert(path: Path, out: Path, options: Options, config_folder: Path | None 
     notes = examined.notes + [f"{name} is missing. The weights did not need it." for name in checkpoint.absent]
     if config is None and not is_adapter:
         notes.append("from_pretrained needs a config: give one with --config.")
-    return Converted(str(source.path), str(out), report, mended, lost, notes)
+    return Converted(str(source.path), str(out), report, mended, lost, notes, elsewhere)
 
 
 def contents_of(examined: Examined, options: Options, stem: str = "model") -> Contents:
