@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -121,4 +122,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run() -> None:
     """The console script. A stranger's config must not make a library fetch anything."""
     os.environ["HF_HUB_OFFLINE"] = "1"
-    sys.exit(main())
+    # Collecting among the objects that torch's import makes costs a second, on the way in and on the way out.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)

@@ -22,7 +22,7 @@ from dist_tiedsave.core.routes import Routes, Suppliers, Window, windows
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, Tensor, Values, whole
 from dist_tiedsave.core.views import chunks, memory, select
-from dist_tiedsave.transfer.host import Buffer, Copier, as_bytes, cuda_device
+from dist_tiedsave.transfer.host import Buffer, Copier, as_bytes, cuda_device, read_ahead
 from dist_tiedsave.transfer.team import Team
 
 _IN_FLIGHT = 2
@@ -162,6 +162,8 @@ class Gather:
         buffers = itertools.cycle([Buffer(None) for _ in range(_IN_FLIGHT)])
         posted: deque[_Arrival] = deque()
         for _, tag, window in self._windows(self._team.rank):
+            for _, span, piece, before in self._own_cuts(window) if self._team.size == 1 else ():
+                read_ahead(piece, before, span.size)
             posted.append(self._post(window, tag, next(buffers)))
             if len(posted) == _IN_FLIGHT:
                 yield posted.popleft()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,8 @@ from dist_tiedsave.core.tensors import Piece, Tensor
 from dist_tiedsave.core.views import copy_in, copy_out, raw_bytes
 
 _ALIGNMENT = 64
+_ADVICE_BYTES = 1 << 20  # the kernel cuts a longer request short
+_LIBC = ctypes.CDLL(None)
 
 
 def wait_for_devices(tensors: Iterable[Tensor]) -> None:
@@ -100,6 +103,15 @@ def as_bytes(copier: Copier, piece: Piece, low: int, count: int, dtype: torch.dt
         out = spare.take(count * dtype.itemsize)
         copier.to_host(data, low, out.view(dtype))
     return out
+
+
+def read_ahead(piece: Piece, low: int, count: int) -> None:
+    """Starts the disk on elements that may lie in a mapped file. Page faults alone would fetch them in small steps."""
+    data = piece.source
+    if isinstance(data, torch.Tensor) and data.is_cpu and data.is_contiguous():
+        start, stop = (data.data_ptr() + index * data.itemsize for index in (low, low + count))
+        for at in range(start - start % mmap.PAGESIZE, stop, _ADVICE_BYTES):
+            _LIBC.madvise(ctypes.c_void_p(at), ctypes.c_size_t(min(_ADVICE_BYTES, stop - at)), mmap.MADV_WILLNEED)
 
 
 class _Arena:
