@@ -54,9 +54,28 @@ def _shrunk(values, sizes, layers, vocabulary):
     return result
 
 
-def _candidates(model_type):
+def _completed(values):
+    """Some default configs leave sizes unset, and state-space heads must add up to twice the width."""
+    result = {key: _completed(value) if isinstance(value, dict) else value for key, value in values.items()}
+    for key, value in values.items():
+        for pattern, size in ({**SIZES, "vocab_size": 300, "n_shared_experts": 1}).items():
+            if value is None and re.fullmatch(pattern, str(key)):
+                result[key] = size
+    if "mamba_n_heads" in values:
+        result |= {"mamba_n_heads": 8, "mamba_d_head": 16}
+    elif {"expand", "num_heads"} <= values.keys():
+        result |= {"num_heads": 8, "n_groups": 1}
+    if values.get("layer_types", ()) is None:
+        result["layer_types"] = ["full_attention"] * values["num_hidden_layers"]
+    if isinstance(values.get("per_layer_config"), dict):
+        depth = values["num_hidden_layers"]
+        result["per_layer_config"] = {k: v for k, v in values["per_layer_config"].items() if int(k) < depth}
+    return result | ({"is_decoder": True} if "is_decoder" in values else {})
+
+
+def _candidates(name, model_type):
     """Configs from the most shrunken to the least: some models need their widths or their depth."""
-    default = CONFIG_MAPPING[model_type]()
+    listed, own = CONFIG_MAPPING[model_type], getattr(transformers, name).config_class
     narrow = {
         pattern: size
         for pattern, size in SIZES.items()
@@ -69,7 +88,9 @@ def _candidates(model_type):
         (SIZES, 2, None),
         (narrow, 2, 300),
     ):
-        yield lambda s=sizes, n=layers, v=vocabulary: type(default).from_dict(_shrunk(default.to_dict(), s, n, v))
+        yield lambda s=sizes, n=layers, v=vocabulary: listed.from_dict(_shrunk(listed().to_dict(), s, n, v))
+    for layers in (2, 6):
+        yield lambda n=layers: own.from_dict(_completed(_shrunk(own().to_dict(), SIZES, n, 300)))
 
 
 def build(name, config: PretrainedConfig, seed):
@@ -99,7 +120,7 @@ def logits(model):
 def tiny_config(name, model_type):
     """The first small config whose model runs, or failing that the first that builds."""
     fallback, reason = None, "it is too large at any size tried"
-    for make in _candidates(model_type):
+    for make in _candidates(name, model_type):
         try:
             config = make()
             with torch.device("meta"):
