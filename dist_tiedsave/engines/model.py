@@ -95,11 +95,11 @@ def is_sharded(model: object) -> bool:
     return any(wrapper._handle.uses_sharded_strategy for wrapper in fsdp1.find_wrappers(model))
 
 
-def describe(model: nn.Module, *, to_fill: bool = False) -> Model:
-    """Local: it starts no collective and moves no bytes."""
+def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False) -> Model:
+    """Local: it starts no collective and moves no bytes. `only_ties` spares the search for a DeepSpeed engine."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, and got {type(model).__name__}. For a dict, use save_file.")
-    units, engines = fsdp1.find_wrappers(model), zero.find_engines(model)
+    units, engines = fsdp1.find_wrappers(model), [] if only_ties else zero.find_engines(model)
     if to_fill:
         fsdp1.reshard(units)
     flattened = fsdp1.parameters(units)

@@ -49,7 +49,7 @@ class _Prepare:
 
 def _tied_names(model: nn.Module) -> list[set[str]]:
     try:
-        parameters = [tensor for tensor in describe(model).tensors.values() if tensor.is_parameter]
+        parameters = [tensor for tensor in describe(model, only_ties=True).tensors.values() if tensor.is_parameter]
     except Exception:  # this only looks for something to warn of, and must not stop prepare()
         return []
     return [{tensor.name for tensor in tie} for tie in find_ties(parameters) if len(tie) > 1]
