@@ -39,7 +39,8 @@ def find_wrappers(model: nn.Module) -> list[Any]:
 def _looks_flattened(module: nn.Module) -> bool:
     if any(getattr(param, "_fsdp_flattened", False) for param in module._parameters.values()):
         return True
-    return torch.Tensor in map(type, vars(module).values())  # a view that stands where a parameter stood
+    # A view stands where a parameter stood. Other modules keep plain tensors too, and the search walks the whole heap.
+    return "_is_fsdp_managed_module" in vars(module) and torch.Tensor in map(type, vars(module).values())
 
 
 def parameters(wrappers: Iterable[Any]) -> dict[int, dict[str, Tensor]]:

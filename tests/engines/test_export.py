@@ -134,6 +134,20 @@ def test_the_engine_of_a_bare_model_is_found_after_gc_freeze(tmp_path, engine):
     assert_same(run(work)[0], weights(llama(1)))
 
 
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_a_tensor_attribute_starts_no_search_that_undoes_gc_freeze(tmp_path, engine):
+    def work(rank):
+        live = job(engine, optimizer=frozen_step, register=None)
+        live.train([0])
+        live.model.module.cached_mask = torch.ones(3)
+        gc.freeze()
+        dts.save_model(live.model, tmp_path)
+        return gc.get_freeze_count()
+
+    assert all(run(work))
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), weights(llama()))
+
+
 @pytest.mark.parametrize("engine", ["zero2", "zero3", *FSDP])
 def test_one_submodule_under_its_own_names(tmp_path, engine):
     def work(rank):
