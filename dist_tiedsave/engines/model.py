@@ -99,7 +99,8 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
     """Local: it starts no collective and moves no bytes. `only_ties` spares the search for a DeepSpeed engine."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, and got {type(model).__name__}. For a dict, use save_file.")
-    units, engines = fsdp1.find_wrappers(model), [] if only_ties else zero.find_engines(model)
+    units = fsdp1.find_wrappers(model)
+    engines = [] if only_ties else zero.find_engines(model)
     if to_fill:
         fsdp1.reshard(units)
     flattened = fsdp1.parameters(units)

@@ -162,8 +162,9 @@ class Gather:
         buffers = itertools.cycle([Buffer(None) for _ in range(_IN_FLIGHT)])
         posted: deque[_Arrival] = deque()
         for _, tag, window in self._windows(self._team.rank):
-            for _, span, piece, before in self._own_cuts(window) if self._team.size == 1 else ():
-                read_ahead(piece, before, span.size)
+            if self._team.size == 1:  # as in consolidate, whose pieces lie in mapped files
+                for _, span, piece, before in self._own_cuts(window):
+                    read_ahead(piece, before, span.size)
             posted.append(self._post(window, tag, next(buffers)))
             if len(posted) == _IN_FLIGHT:
                 yield posted.popleft()

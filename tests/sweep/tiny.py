@@ -57,8 +57,9 @@ def _shrunk(values, sizes, layers, vocabulary):
 def _completed(values):
     """Some default configs leave sizes unset, and state-space heads must add up to twice the width."""
     result = {key: _completed(value) if isinstance(value, dict) else value for key, value in values.items()}
+    sizes = {**SIZES, "vocab_size": 300, "n_shared_experts": 1}
     for key, value in values.items():
-        for pattern, size in ({**SIZES, "vocab_size": 300, "n_shared_experts": 1}).items():
+        for pattern, size in sizes.items():
             if value is None and re.fullmatch(pattern, str(key)):
                 result[key] = size
     if "mamba_n_heads" in values:
