@@ -306,12 +306,17 @@ def test_a_stock_folder_loads_and_is_then_replaced_whole(tmp_path, engine):
     assert set(digests(tmp_path / "ckpt", "*")) == set(digests(tmp_path / "fresh", "*"))
 
 
+class FusedAdam(torch.optim.AdamW):
+    """Another library's optimizer, which may share only its name with DeepSpeed's."""
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"model": lambda seed: llama(seed, num_hidden_layers=1)}, "Unexpected: model.layers.1"),
         ({"model": lambda seed: llama(seed, num_hidden_layers=3, vocab_size=38)}, "Missing: model.layers.2.*Misshapen"),
         ({"optimizer": lambda model: torch.optim.SGD(model.parameters())}, "AdamW, and the optimizer is SGD"),
+        ({"optimizer": lambda model: FusedAdam(model.parameters())}, "AdamW, and the optimizer is FusedAdam"),
         ({"model": half_frozen}, r"Unexpected: \[model.layers.0"),
         ({"scheduler": linear_decay(9)}, "0 schedulers, and this run has 1"),
     ],
