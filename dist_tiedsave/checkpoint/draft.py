@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -21,32 +22,44 @@ from dist_tiedsave.transfer.scatter import Fetcher, Read, asking, serve
 from dist_tiedsave.transfer.team import Team
 
 
+class _Opened(NamedTuple):
+    staging: Staging
+    folder: Path
+    sees: bool
+
+
 class Draft:
     """Nothing on disk is touched until `folder` is first read, which is collective."""
 
     def __init__(self, team: Team, path: Path, timeout: float, cleanup: ExitStack) -> None:
         self.team, self.path, self._timeout, self._cleanup = team, path, timeout, cleanup
+        self._opened: _Opened | None = None
 
-    @functools.cached_property
+    @property
     def staging(self) -> Staging:
         """Rank 0's. Only a rank that `sees` it can use its paths."""
-        return self.team.lead(lambda: self._cleanup.enter_context(staging(self.path, self._timeout)))
-
-    @functools.cached_property
-    def _seen(self) -> Staging | None:
-        # Nodes may mount one folder at different paths.
-        candidates = (Staging(self.path, self.staging.id), self.staging)
-        return next((seen for seen in candidates if seen.probe.exists() and seen.folder.is_dir()), None)
+        return self._open().staging
 
     @property
     def sees(self) -> bool:
-        return self._seen is not None
+        return self._open().sees
 
-    @functools.cached_property
+    @property
     def folder(self) -> Path:
         """Where this rank's files go. If it cannot see rank 0's folder, `collect` brings them over."""
-        if self._seen:
-            return self._seen.folder
+        return self._open().folder
+
+    def _open(self) -> _Opened:
+        # Not a cached_property: before Python 3.12 all instances share its lock, and two threads' saves deadlock on it.
+        if self._opened is None:
+            staged = self.team.lead(lambda: self._cleanup.enter_context(staging(self.path, self._timeout)))
+            # Nodes may mount one folder at different paths.
+            candidates = (Staging(self.path, staged.id), staged)
+            seen = next((seen for seen in candidates if seen.probe.exists() and seen.folder.is_dir()), None)
+            self._opened = _Opened(staged, seen.folder if seen else self._scratch(), seen is not None)
+        return self._opened
+
+    def _scratch(self) -> Path:
         scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), self.path.name)
         scratch.mkdir()
         return scratch

@@ -13,6 +13,7 @@ from accelerate.utils import ProjectConfiguration
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.storage import writer
 from tests.support import faults
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -215,6 +216,13 @@ def test_threads_of_a_sharded_job_save_to_their_own_folders(tmp_path):
 
         dist.init_process_group("gloo")
         sharded = [fully_shard(llama(seed)) for seed in range(2)]
+        collect = Draft.collect
+
+        def in_opposite_orders(draft):
+            time.sleep(0 if draft.path.name == str(rank) else 1)
+            collect(draft)
+
+        Draft.collect = in_opposite_orders
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda i: dts.save_model(sharded[i], tmp_path / str(i)), [rank, 1 - rank]))
 
