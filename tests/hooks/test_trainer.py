@@ -108,6 +108,9 @@ def test_sft_trainer(tmp_path, engine, ranks):
     )
     assert_same(resumed, unbroken)
     assert (tmp_path / "a/README.md").exists()
+    # Stock resumes here too, so these show that the checkpoint and the export were ours.
+    assert (tmp_path / "a/checkpoint-3/optimizer/state.safetensors").exists()
+    assert (tmp_path / "b/final/tiedsave.json").exists()
 
 
 def test_a_zero3_checkpoint_resumes_on_other_engines_and_world_sizes(tmp_path):
