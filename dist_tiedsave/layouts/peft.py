@@ -30,7 +30,11 @@ class PeftLayout(Layout):
     """Also for a transformers model with add_adapter(), of which stock saves the active adapter."""
 
     def __init__(self, skeleton: Any) -> None:
-        super().__init__(skeleton.eval())
+        super().__init__(skeleton)
+        # PEFT runs a prompt encoder to get what it saves, and dropout must be off for that. Calling eval() would
+        # run the model's own train(), in which transformers picks kernels for the device, and fails on meta.
+        for module in skeleton.modules():
+            module.training = False
         self._is_peft_model = isinstance(skeleton, PeftModel)
 
     def _folders(self, selected: Sequence[str] | None = None) -> dict[str, str]:

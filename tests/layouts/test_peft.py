@@ -79,6 +79,14 @@ def test_adapter_leaves_every_engine_without_its_base(tmp_path, engine, kind):
     assert all(value.numel() for value in adapter) and 0 < moved <= 2 * sum(value.numel() for value in adapter)
 
 
+def test_lora_on_a_pretrained_base_in_train_mode(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    model = adapted(base=LlamaForCausalLM.from_pretrained(tmp_path / "base")).train()
+    dts.save_model(model, tmp_path / "out")
+    assert all(module.training for module in model.modules())
+    assert torch.equal(logits(PeftModel.from_pretrained(llama(), tmp_path / "out")), logits(model))
+
+
 def test_several_adapters(tmp_path):
     model = adapted()
     model.add_adapter("second", LoraConfig(**LORA, init_lora_weights=False, modules_to_save=["norm"]))
