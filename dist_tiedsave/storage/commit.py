@@ -87,9 +87,9 @@ def settle(target: Path) -> None:
         # The files by which a stock loader finds weights go away first, and come back last.
         doors = {name for stem in manifest.sets for name in (single_file(stem), index_file(stem))}
         for name in (name for name in doors if name in waiting or name in manifest.replaces):
-            _remove(target, name)
+            remove(target, name)
         for name in manifest.replaces:
-            _remove(target, name)
+            remove(target, name)
         # An engine or a hook may need a folder that it left empty.
         parents = {target / Path(folder).relative_to(staged) for folder, _, _ in os.walk(staged)} | {target}
         for folder in parents:
@@ -111,7 +111,8 @@ def _sync_all(folders: set[Path]) -> None:
             disk.sync(folder)
 
 
-def _remove(target: Path, name: str) -> None:
+def remove(target: Path, name: str) -> None:
+    """Deletes a file, and the folders that this leaves empty."""
     path = target / name
     if not path.parent.resolve().is_relative_to(target.resolve()):
         return  # behind a link to a folder that is not ours to clear

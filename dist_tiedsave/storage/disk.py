@@ -21,6 +21,8 @@ _UNSUPPORTED = frozenset(
     {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EXDEV}
 )
 _LFS_POINTER = b"version https://git-lfs"
+# pathlib turns "s3://bucket" into "s3:/bucket", and fsspec chains protocols with "::". One letter is a drive.
+_URL = re.compile(r"(\./)?([a-zA-Z][\w+.-]*::)*[a-zA-Z][a-zA-Z0-9+.-]+:/")
 MAX_JSON_BYTES = 100_000_000
 
 
@@ -28,6 +30,11 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     """An absolute path, so that a later chdir cannot move a save that is under way."""
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise UsageError(f"{path!r} is not a path. Give a str or a pathlib.Path.")
+    if _URL.match(os.fspath(path)):
+        raise UsageError(
+            f"{path} is a URL, and only paths on a file system are supported. Give a local or mounted folder, "
+            "and copy the checkpoint to or from there. For a local folder of that name, give its absolute path."
+        )
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -73,6 +80,19 @@ def files_under(folder: Path) -> list[str]:
     return sorted(
         Path(parent, name).relative_to(folder).as_posix() for parent, _, names in os.walk(folder) for name in names
     )
+
+
+def version(path: Path) -> tuple[int, int, int] | None:
+    """Something that changes when a file is rewritten or replaced, but not when it is renamed. None if it is absent."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def versions_under(folder: Path) -> dict[str, tuple[int, int, int] | None]:
+    return {name: version(folder / name) for name in files_under(folder)}
 
 
 def size_under(folder: Path) -> int:

@@ -1,0 +1,48 @@
+"""Lets stock code save over one of our folders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dist_tiedsave.core.errors import TiedSaveError
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit import remove, settle
+from dist_tiedsave.storage.folder import open_folder, read_staged
+from dist_tiedsave.storage.manifest import MANIFEST, Manifest
+from dist_tiedsave.storage.stock import superseded
+
+
+@contextmanager
+def stock_overwrites(path: Path) -> Iterator[None]:
+    """Goes around stock code that writes into `path`, on the one rank that writes.
+
+    Afterwards, what is left of our checkpoint there does not hide the new files. If the stock code raises,
+    the manifest stays, so that a half-overwritten folder is seen to be damaged.
+    """
+    if read_staged(path):
+        settle(path)  # or the rest of that commit would later be moved over the new files
+    manifest = _manifest_in(path)
+    if manifest is None:
+        yield
+        return
+    before = disk.versions_under(path)
+    yield
+    after = disk.versions_under(path)
+    written = {name for name, version in after.items() if version != before.get(name)}
+    stale = superseded(manifest, written)
+    changed = written | (before.keys() - after.keys())
+    if stale or any(manifest.files.get(name) for name in changed):
+        # The manifest goes last: until then, it shows that the folder is in an unfinished state.
+        for name in (*stale, MANIFEST):
+            remove(path, name)
+        disk.sync(path)
+
+
+def _manifest_in(path: Path) -> Manifest | None:
+    """A manifest that cannot be read proves nothing about any file."""
+    try:
+        return open_folder(path).manifest
+    except TiedSaveError:
+        return None
