@@ -1,11 +1,19 @@
-"""Tiny models whose sizes divide by neither 2 nor 3, and the stock readers that judge our files."""
+"""Tiny models whose sizes divide by neither 2 nor 3, and the stock readers that judge our files.
 
+The transformers models reach a test as they reach a user: through `from_pretrained`, and then in train mode.
+"""
+
+import contextlib
 import hashlib
+import os
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import safetensors.torch
 import torch
 import transformers
+from deepspeed.runtime.zero import partition_parameters
 from torch import nn
 from transformers import (
     BertConfig,
@@ -19,6 +27,8 @@ from transformers import (
     T5Config,
     T5ForConditionalGeneration,
 )
+
+from tests.support.environment import FIXTURES
 
 VOCAB = 37
 TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
@@ -41,30 +51,90 @@ def randomized(model, seed):
     return model
 
 
+def cached(key, write):
+    """The folder that `write(folder)` fills, the first time that any process of this run asks for `key`."""
+    folder = Path(FIXTURES, hashlib.sha256(key.encode()).hexdigest()[:16])
+    if not folder.exists():
+        # Only the first caller writes, so writing must not move the random numbers that a test goes on to draw.
+        with tempfile.TemporaryDirectory(dir=FIXTURES) as scratch, torch.random.fork_rng(devices=[]):
+            write(Path(scratch, "new"))
+            try:
+                Path(scratch, "new").rename(folder)
+            except OSError:
+                if not folder.exists():  # or else another rank was first
+                    raise
+    return folder
+
+
+@contextlib.contextmanager
+def _no_engine():
+    """Once an engine is configured, from_pretrained becomes a collective that leaves a rank with part of the model."""
+    partition_parameters.shutdown_init_context()
+    try:
+        with (
+            mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None),
+            mock.patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"),
+        ):
+            yield
+    finally:
+        partition_parameters.restore_init_context()
+
+
+def pretrained(cls, config, seed, change=None):
+    """A model with the values of `randomized`, after `change(model)` if that is given.
+
+    It is whole on every rank, so that it can serve as an oracle, unless it is made inside `with zero.Init()`.
+    `model.name_or_path` is its folder, for a test that wants to load it under a ZeRO-3 config.
+    """
+
+    def write(folder):
+        model = cls(config)
+        if change:
+            change(model)
+        model.should_save_on_this_rank = lambda _: True  # transformers 5 writes on rank 0 alone
+        randomized(model, seed).save_pretrained(folder)
+
+    attention = config._attn_implementation  # config.json does not record it
+    key = f"{cls.__name__} {seed} {change and change.__name__} {config.to_json_string(use_diff=False)}"
+    with _no_engine():
+        model = _unmapped(cls.from_pretrained(cached(key, write), attn_implementation=attention))
+    if partition_parameters.top_level_context is not None:
+        partition_parameters.top_level_context._convert_to_zero_parameters(model.parameters())
+    return model.train()
+
+
+def _unmapped(model):
+    for param in model.parameters():
+        param.data = param.data.clone()  # a mapped file's alignment can change a matrix product's last bit
+    return model
+
+
 def llama(seed=0, *, tied=True, **config):
-    return randomized(LlamaForCausalLM(LlamaConfig(**SMALL | config, tie_word_embeddings=tied)), seed)
+    return pretrained(LlamaForCausalLM, LlamaConfig(**SMALL | config, tie_word_embeddings=tied), seed)
 
 
 def bert(seed=0):
-    return randomized(BertForMaskedLM(BertConfig(**SMALL, max_position_embeddings=11)), seed)
+    return pretrained(BertForMaskedLM, BertConfig(**SMALL, max_position_embeddings=11), seed)
+
+
+def _untie_head(model):
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
 
 
 def t5(seed=0, *, flan=False):
     sizes = {"vocab_size": VOCAB, "d_model": 20, "d_kv": 5, "d_ff": 23, "num_layers": 1, "num_heads": 2}
-    model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0, tie_word_embeddings=not flan))
-    if flan:
-        model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
-    return randomized(model, seed)
+    config = T5Config(**sizes, decoder_start_token_id=0, tie_word_embeddings=not flan)
+    return pretrained(T5ForConditionalGeneration, config, seed, _untie_head if flan else None)
 
 
 def mixtral(seed=0, **config):
     sizes = SMALL | {"intermediate_size": 28} | config  # the grouped kernel needs rows of 16 bytes
     config = MixtralConfig(**sizes, num_key_value_heads=2, num_local_experts=3, tie_word_embeddings=True)
-    return randomized(MixtralForCausalLM(config), seed)
+    return pretrained(MixtralForCausalLM, config, seed)
 
 
 def neox(seed=0):
-    return randomized(GPTNeoXForCausalLM(GPTNeoXConfig(**SMALL)), seed)
+    return pretrained(GPTNeoXForCausalLM, GPTNeoXConfig(**SMALL), seed)
 
 
 _VISION = {**SMALL, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
@@ -77,13 +147,13 @@ def llava(seed=0):
         image_token_index=VOCAB + 1,
         tie_word_embeddings=True,
     )
-    return randomized(transformers.LlavaForConditionalGeneration(config), seed)
+    return pretrained(transformers.LlavaForConditionalGeneration, config, seed)
 
 
 def gemma3(seed=0):
     text = {**SMALL, "num_key_value_heads": 1, "head_dim": 8}
     config = transformers.Gemma3Config(text_config=text, vision_config=_VISION, mm_tokens_per_image=4)
-    return randomized(transformers.Gemma3ForConditionalGeneration(config), seed)
+    return pretrained(transformers.Gemma3ForConditionalGeneration, config, seed)
 
 
 class TiedNet(nn.Module):
@@ -131,9 +201,7 @@ def stock_read(folder):
 def stock_model(cls, folder, **kwargs):
     model, info = cls.from_pretrained(folder, output_loading_info=True, dtype="auto", **kwargs)
     assert not any(info.values()), info
-    for param in model.parameters():
-        param.data = param.data.clone()  # a mapped file's alignment can change a matrix product's last bit
-    return model
+    return _unmapped(model)
 
 
 def digests(folder, pattern="*.safetensors*"):
