@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,89 +17,221 @@ from torch import nn
 from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
+from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.hooks.handle import Handle
+from dist_tiedsave.hooks.overrides import class_overrides, redirected, stock_method
 from dist_tiedsave.layouts import is_peft, is_transformers, layout_for
+from dist_tiedsave.layouts.plain import LayoutError
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.transfer.store import world
 
+_METHOD = "save_pretrained"
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
 # Given a true value, these ask for files that only stock code writes.
 _STOCK_ONLY = ("distributed_checkpoint", "path_initial_model_for_weight_conversion")
+
+
+@dataclass(frozen=True)
+class DeferredExport:
+    """A save_pretrained call that one rank could not serve. All ranks have to export `model` to `path`."""
+
+    model: nn.Module
+    path: Path
+    options: Options
+
+
+_deferred: ContextVar[list[DeferredExport] | None] = ContextVar("deferred_exports", default=None)
+
+
+@contextmanager
+def deferred_exports() -> Iterator[list[DeferredExport]]:
+    """Inside, in this thread, a save_pretrained that needs the other ranks only makes its folder and is listed."""
+    exports: list[DeferredExport] = []
+    token = _deferred.set(exports)
+    try:
+        yield exports
+    finally:
+        _deferred.reset(token)
+
+
+def overrides_save_pretrained(model: nn.Module) -> bool:
+    """Whether a transformers or PEFT model, wrapped or bare, has a save_pretrained of its own."""
+    model = unwrap(model)
+    if not (is_transformers(model) or is_peft(model)):
+        return False
+    return class_overrides(model) or _users_method(vars(model).get(_METHOD)) is not None
 
 
 def take_over_save_pretrained(handle: Handle, model: nn.Module, options: Options) -> None:
     """Covers the models inside `model` too, such as the base that merge_and_unload() returns."""
     for module in model.modules():
         if (is_transformers(module) or is_peft(module)) and not _is_taken(module, options):
-            handle.patch(module, "save_pretrained", SavePretrained(module, options))
+            ours = SavePretrained(module, options, vars(module).get(_METHOD))
+            vars(module)[_METHOD] = ours
+            handle.on_remove(functools.partial(_give_back, weakref.ref(ours)))
 
 
 def _is_taken(module: nn.Module, options: Options) -> bool:
-    current = vars(module).get("save_pretrained")
+    current = vars(module).get(_METHOD)
     return isinstance(current, SavePretrained) and current.model is module and current.options is options
 
 
-@dataclass(eq=False, repr=False)
+def _give_back(reference: weakref.ref[SavePretrained]) -> None:
+    ours = reference()
+    if ours is None or vars(ours.model).get(_METHOD) is not ours:
+        return
+    if ours.replaced is None:
+        del vars(ours.model)[_METHOD]
+    else:
+        vars(ours.model)[_METHOD] = ours.replaced
+
+
+def _users_method(method: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """What the user or another library had put on the instance, beneath any of ours."""
+    while isinstance(method, SavePretrained):
+        method = method.replaced
+    return method
+
+
 class SavePretrained:
-    """An object and not a closure, so that a deepcopy or a pickle of the model saves its own weights."""
+    """An object and not a closure, so that a deepcopy or a pickle of the model saves its own weights.
 
-    model: Any
-    options: Options
+    It lives in the model's attributes, so a reference to the model would be a cycle, and `del model` would free no
+    memory. A weak one is not enough either: in `deepcopy(model).save_pretrained(path)` the copy is dropped before the
+    call. So it holds the model's attributes, and leaves them when the model goes, which ends that cycle.
+    """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        stock = type(self.model).save_pretrained
-        signature = inspect.signature(stock)
-        given = dict(signature.bind(self.model, *args, **kwargs).arguments)
-        given |= given.pop("kwargs", {})
-        if reason := self._stock_only(given, signature):
-            logger.warning("This save_pretrained call goes to the stock code, which may drop tied weights: %s.", reason)
-            stock(self.model, *args, **kwargs)
+    def __init__(self, model: nn.Module, options: Options, replaced: Callable[..., Any] | None = None) -> None:
+        attributes = vars(model)
+        self.options, self.replaced = options, replaced
+        self._class, self._attributes = type(model), attributes
+        self._model = weakref.ref(model, lambda _: attributes.pop(_METHOD, None))
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        if model is None:
+            model = object.__new__(self._class)
+            vars(model).update(self._attributes)
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model, "options": self.options, "replaced": self.replaced}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SavePretrained.__init__(self, **state)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self.model
+        writer = functools.partial(_write, model, self.options)
+        override = _users_method(self.replaced)
+        if override is None and class_overrides(model):
+            override = functools.partial(type(model).save_pretrained, model)
+        if override is None:
+            return writer(*args, **kwargs)
+        with redirected(model, writer):
+            return override(*args, **kwargs)
+
+
+def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> None:
+    """Stands in for the stock method, and takes its arguments."""
+    stock = stock_method(model)
+    signature = inspect.signature(stock)
+    given = dict(signature.bind(model, *args, **kwargs).arguments)
+    given |= given.pop("kwargs", {})
+    path = as_path(given["save_directory"])
+    reason = _stock_only(model, given, signature)
+    if reason is None:
+        try:
+            _export(model, path, _with_arguments(options, given), given)
             return
+        except LayoutError as error:
+            if _needs_other_ranks(model, given.get("state_dict")):
+                raise  # the stock code would write placeholders, or one rank's shards
+            reason = str(error).rstrip(".")
+    logger.warning("This save_pretrained call goes to the stock code, which may drop tied weights: %s.", reason)
+    stock(model, *args, **kwargs)
 
-        rank, size = world()
-        writes = given.get("is_main_process", rank == 0)
-        state_dict = given.get("state_dict")
-        if state_dict is None and size > 1 and is_sharded(self.model):
-            if rank or not writes:
-                return
-            state_dict = self._gathered()
-        values = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
-        if given.get("selected_adapters") is not None:
-            values["selected_adapters"] = tuple(given["selected_adapters"])
-        path = as_path(given["save_directory"])
-        options = replace(self.options, trainable_only=False, **values)
-        # FSDP gives the other ranks an empty dict, and scripts pass is_main_process=True on all of them.
-        writes = writes and not (rank and state_dict is not None and not state_dict)
-        report = export(self.model, path, options, state_dict, writes=writes)
-        if given.get("push_to_hub") and writes:
-            _push(path, report.files, given)
 
-    def _stock_only(self, given: dict[str, Any], signature: inspect.Signature) -> str | None:
-        if given.get("safe_serialization") is False and "safe_serialization" in signature.parameters:
-            return "safe_serialization=False was given"
-        if name := next((name for name in _STOCK_ONLY if given.get(name)), None):
-            return f"{name} was given"
-        return (
-            None
-            if vars(self.model).get("hf_quantizer") is None
-            else layout_for(describe(self.model).skeleton()).refusal()
-        )
+def _stock_only(model: nn.Module, given: dict[str, Any], signature: inspect.Signature) -> str | None:
+    if given.get("safe_serialization") is False and "safe_serialization" in signature.parameters:
+        return "safe_serialization=False was given"
+    if name := next((name for name in _STOCK_ONLY if given.get(name)), None):
+        return f"{name} was given"
+    if vars(model).get("hf_quantizer") is None:
+        return None
+    return layout_for(describe(model).skeleton()).refusal()
 
-    def _gathered(self) -> dict[str, Any]:
-        """The weights, where the caller has gathered them, as in deepspeed.zero.GatheredParameters."""
-        model = describe(self.model)
-        values = model.bare.state_dict()
-        sharded = ((values[name], tensor) for name, tensor in model.tensors.items() if tensor.sharding)
-        if any(value.is_meta or is_dtensor(value) or value.numel() != tensor.numel for value, tensor in sharded):
+
+def _with_arguments(options: Options, given: dict[str, Any]) -> Options:
+    values = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
+    if given.get("selected_adapters") is not None:
+        values["selected_adapters"] = tuple(given["selected_adapters"])
+    return replace(options, trainable_only=False, **values)
+
+
+def _export(model: nn.Module, path: Path, options: Options, given: dict[str, Any]) -> None:
+    """Who writes, where the model is sharded and the call has no whole state dict:
+
+    inside deferred_exports()             nobody yet
+    stock's call is collective too        all ranks
+    the caller has gathered the weights   rank 0
+    otherwise                             rank 0 raises
+    """
+    rank, size = world()
+    writes, state_dict = given.get("is_main_process", rank == 0), given.get("state_dict")
+    deferred = _deferred.get()
+    if deferred is not None and _needs_other_ranks(model, state_dict):
+        if writes:
+            path.mkdir(parents=True, exist_ok=True)
+            deferred.append(DeferredExport(model, path, options))
+        return
+    if state_dict is None and size > 1 and is_sharded(model):
+        if _stock_is_collective(model):
+            writes = rank == 0
+        elif rank or not writes:
+            return
+        elif _needs_other_ranks(model, None):
             raise UsageError(
                 "save_pretrained cannot gather a sharded model, because it cannot know whether the other ranks will "
                 "call it. Call dist_tiedsave.save_model(model, path) on every rank, or pass "
                 "state_dict=accelerator.get_state_dict(model)."
             )
-        return values
+        else:
+            state_dict = describe(model).bare.state_dict()
+    # FSDP gives the other ranks an empty dict, and scripts pass is_main_process=True on all of them.
+    if rank and state_dict is not None and not state_dict:
+        writes = False
+    report = export(model, path, options, state_dict, writes=writes)
+    if given.get("push_to_hub") and writes:
+        _push(path, report.files, given)
+
+
+def _stock_is_collective(model: Any) -> bool:
+    """transformers gathers inside save_pretrained what it sharded itself, so such scripts call it on every rank."""
+    if is_peft(model):
+        return False
+    return getattr(model.config, "distributed_config", None) is not None or (vars(model).get("_tp_size") or 1) > 1
+
+
+def _needs_other_ranks(model: nn.Module, state_dict: Mapping[str, Any] | None) -> bool:
+    """Whether this rank lacks some values. With no dict, the caller may have gathered the model itself."""
+    if not is_sharded(model):
+        return False
+    described = describe(model)
+    values = described.bare.state_dict() if state_dict is None else state_dict
+    names = model_names_for(values, described.tensors)
+    for name, value in values.items():
+        tensor = described.tensors.get(names[name])
+        if tensor is None or not tensor.is_parameter:
+            continue
+        if value.is_meta or is_dtensor(value) or value.numel() != tensor.numel:
+            return True
+    return not values
 
 
 def _push(folder: Path, files: tuple[str, ...], given: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.core.tensors import Source, Tensor, TensorSet
@@ -16,6 +17,10 @@ from dist_tiedsave.core.ties import Tie
 
 # Runs something on rank 0 and gives its result to all ranks.
 Lead = Callable[[Callable[[], Any]], Any]
+
+
+class LayoutError(UnsupportedError):
+    """The layout cannot tell what this model's files hold. Its library's own save may still work."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Arranged:
     write_files: Callable[[Path], None] = lambda folder: None
     # Corrects the configs once the weights are written, given their checksums by name.
     amend_files: Callable[[Path, Mapping[str, int]], None] = lambda folder, checksums: None
+    # Those of `left_out` that are frozen, but that building the model again would not bring back.
+    needed_to_resume: Collection[str] = ()
 
 
 @dataclass(frozen=True)
