@@ -23,8 +23,26 @@ class DamagedError(TiedSaveError):
     """A checkpoint is missing, incomplete, altered or malformed."""
 
 
-class MismatchError(TiedSaveError):
-    """A checkpoint is sound, but does not fit the live model or optimizer."""
+class NoCheckpointError(DamagedError, ValueError, FileNotFoundError, IndexError):
+    """There is nothing to resume from.
+
+    Scripts catch this to start a new run. Stock code raises one of the other three classes, depending on the call.
+    """
+
+
+class MismatchError(TiedSaveError, RuntimeError):
+    """A checkpoint is sound, but does not fit the live model or optimizer. torch raises RuntimeError for a model."""
+
+
+class OptimizerMismatchError(MismatchError, ValueError):
+    """The optimizer has other parameters or groups than were saved, for which torch raises ValueError."""
+
+
+class StorageError(TiedSaveError, OSError):
+    """The file system refused something. It is an OSError, as the stock code's would be."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class RankError(TiedSaveError):
@@ -42,9 +60,16 @@ def as_ours(error: BaseException) -> TiedSaveError:
     if isinstance(error, TiedSaveError):
         return error
     message = f"{type(error).__name__}: {error}"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        message += ". Free some space and save again: a save needs room beside the checkpoint that it replaces."
-    return TiedSaveError(message)
+    if not isinstance(error, OSError):
+        return TiedSaveError(message)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message += (
+            ". The disk is full. Free some space and save again: a save needs room beside the checkpoint that it "
+            "replaces."
+        )
+    ours = StorageError(message)
+    ours.errno = error.errno
+    return ours
 
 
 @contextmanager

@@ -1,0 +1,121 @@
+"""The `state` of a manifest: what a resume needs to know of the run that saved the checkpoint."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from dist_tiedsave.core.errors import DamagedError
+from dist_tiedsave.core.names import numbered
+from dist_tiedsave.storage.disk import read_json
+from dist_tiedsave.storage.folder import Folder
+from dist_tiedsave.storage.manifest import MANIFEST, Manifest
+
+TRAINER_STATE = "trainer_state.json"
+# The `engine` of a run that has no engine with files of its own: one process, DDP, or bare DTensors.
+PLAIN = "plain"
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class SchedulerRecord(msgspec.Struct, frozen=True):
+    class_name: str = msgspec.field(name="class")
+    # How often it has been stepped, and how often it is stepped for each step of the optimizer.
+    position: int
+    pace: Positive
+    # Samples per optimizer step over all ranks, if the data loaders told.
+    batch_size: Count | None
+    # For a schedule that is code: its factor at `position`, and at a fixed series of steps.
+    here: list[float | None]
+    curve: list[float | None]
+
+
+class RunState(msgspec.Struct, frozen=True):
+    # Such as "DeepSpeed ZeRO-2" or "FSDP2", or PLAIN.
+    engine: str
+    ranks: Positive
+    # Why the optimizer state is in the engine's or the optimizer's own files. None if it is portable.
+    native: str | None
+    # The folder of each model's weights. None where they are not ours.
+    models: list[str | None]
+    optimizers: Count
+    schedulers: list[SchedulerRecord]
+    # Why the weights are those of the stock save. None if they are ours.
+    stock_weights: str | None = None
+    # Each rank wrote its optimizers' own state_dict(), because the stock save would keep rank 0's alone.
+    per_rank: bool = False
+    # Accelerator.step, its count of batches for gradient accumulation.
+    step: Count = 0
+    # Set where some ranks add their RNG files after the commit. It ties those files to this save.
+    stamp: Count | None = None
+    # Trainer's save_only_model. None if Trainer did not save this.
+    only_model: bool | None = None
+    # Trainer's step.
+    global_step: Count | None = None
+
+    @property
+    def stock_loads_weights(self) -> bool:
+        """An engine's own files hold the weights too, and it loads them along with the optimizer state."""
+        return self.stock_weights is not None or (self.native is not None and self.engine != PLAIN)
+
+    @property
+    def stock_loads_optimizers(self) -> bool:
+        return self.native is not None and not self.per_rank
+
+    def to_json(self) -> dict[str, Any]:
+        values: dict[str, Any] = msgspec.to_builtins(self)
+        return values
+
+
+def read_run_state(folder: Folder) -> RunState | None:
+    """The manifest's state, validated whole, or None for an export or a stock folder."""
+    manifest = folder.manifest
+    if manifest is None or manifest.state is None:
+        return None
+    try:
+        state = msgspec.convert(manifest.state, RunState)
+        _check_against_sets(state, manifest)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise DamagedError(
+            f"{folder.path / MANIFEST} has a malformed state ({error}). Restore it from a copy, "
+            "or take the weights alone with load_model."
+        ) from error
+    if state.only_model is not None:
+        check_trainer_state(folder, state.global_step)
+    return state
+
+
+def check_trainer_state(folder: Folder, step: int | None) -> None:
+    """People edit this file, so it has no checksum. It must only be of the step that the weights are of.
+
+    Where the manifest does not record the step, the name of the folder does.
+    """
+    path = folder.locate(TRAINER_STATE)
+    found = read_json(path).get("global_step")
+    if type(found) is not int:
+        raise DamagedError(f"{path} has no global_step. Restore it from a copy, or use an earlier checkpoint.")
+    if step is None and (name := re.fullmatch(r"checkpoint-(\d+)", folder.path.name)):
+        step = int(name[1])
+    if step is not None and found != step:
+        raise DamagedError(
+            f"{path} is of step {found}, and the checkpoint is of step {step}. Restore it from a copy, "
+            "or use an earlier checkpoint."
+        )
+
+
+def optimizer_stem(index: int) -> str:
+    return posixpath.join(numbered("optimizer", index), "state")
+
+
+def _check_against_sets(state: RunState, manifest: Manifest) -> None:
+    for folder in state.models:
+        if folder and not any(stem.startswith(f"{folder}/") for stem in manifest.sets):
+            raise ValueError(f"it has a model in {folder!r}, where there are no weights")
+    if state.native is None:
+        stems = [stem for stem in manifest.sets if re.fullmatch(r"optimizer(_\d+)?/state", stem)]
+        if len(stems) != state.optimizers or set(stems) != set(map(optimizer_stem, range(len(stems)))):
+            raise ValueError(f"it counts {state.optimizers} optimizers, and the files hold {len(stems)}")
