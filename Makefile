@@ -1,12 +1,13 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
-CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0
+# sentence-transformers 6 needs transformers 5.
+CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==6.3.0
 OLDER := transformers==4.57.6 peft==0.18.1 trl==0.25.1
 STAGE ?= 3
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-older test-hub test-compiled test-gpu sweep bench
+.PHONY: demo test lint test-older test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -37,8 +38,17 @@ test-compiled: .venv/ready
 test-gpu: .venv/ready
 	TIEDSAVE_GPU=1 $(BIN)/python -m pytest -m gpu
 
-sweep: .venv/ready
-	$(BIN)/python -m tests.sweep
+# Each runs even if the other fails.
+sweep:
+	$(MAKE) --keep-going sweep-architectures sweep-differential ONLY=
+
+# ONLY takes class names.
+sweep-architectures: .venv/ready
+	$(BIN)/python -m tests.sweep $(ONLY)
+
+# ONLY takes patterns such as peft/*/zero3, and the sweep's flags.
+sweep-differential: .venv/sweep-ready
+	set -f; $(BIN)/python -m tests.differential $(ONLY)
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks
@@ -54,6 +64,10 @@ endef
 
 .venv/ready: Makefile setup.cfg requirements-dev.txt
 	$(call install,$(CURRENT))
+
+.venv/sweep-ready: .venv/ready tests/differential/requirements.txt
+	$(BIN)/pip install --quiet $(TORCH) $(CURRENT) -r tests/differential/requirements.txt
+	touch $@
 
 .venv-older/ready: Makefile setup.cfg requirements-dev.txt
 	$(call install,$(OLDER))

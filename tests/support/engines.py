@@ -103,6 +103,19 @@ def start(engine, precision="no", *, zero=None, deepspeed_config=None, fsdp=None
     return accelerator
 
 
+def trainer_arguments(engine):
+    """The TrainingArguments for `engine` in float32, after `start_process_group`. Stock exports a model with them."""
+    found = {"accelerator_config": {"use_configured_state": True}, "bf16": False, "report_to": [], "disable_tqdm": True}
+    if engine in ZERO:
+        auto = {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
+        gather = {"stage3_gather_16bit_weights_on_model_save": True}
+        return found | {"deepspeed": zero_config(int(engine[-1]), zero=gather, **auto)}
+    if engine in FSDP:
+        config = {"version": int(engine[4]), "cpu_ram_efficient_loading": False, "state_dict_type": "FULL_STATE_DICT"}
+        return found | {"fsdp": True, "fsdp_config": config | {"sync_module_states": False}}
+    return found | {"use_cpu": not ON_GPU}
+
+
 def assert_wrapped(engine, model):
     if engine in ZERO:
         assert model.zero_optimization_stage() == int(engine[-1])

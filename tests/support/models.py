@@ -14,6 +14,9 @@ import safetensors.torch
 import torch
 import transformers
 from deepspeed.runtime.zero import partition_parameters
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from torch import nn
 from transformers import (
     BertConfig,
@@ -67,7 +70,7 @@ def cached(key, write):
 
 
 @contextlib.contextmanager
-def _no_engine():
+def no_engine():
     """Once an engine is configured, from_pretrained becomes a collective that leaves a rank with part of the model."""
     partition_parameters.shutdown_init_context()
     try:
@@ -78,6 +81,11 @@ def _no_engine():
             yield
     finally:
         partition_parameters.restore_init_context()
+
+
+def save_on_this_rank(model, folder):
+    model.should_save_on_this_rank = lambda _: True  # transformers 5 writes on rank 0 alone
+    model.save_pretrained(folder)
 
 
 def pretrained(cls, config, seed, change=None):
@@ -91,12 +99,11 @@ def pretrained(cls, config, seed, change=None):
         model = cls(config)
         if change:
             change(model)
-        model.should_save_on_this_rank = lambda _: True  # transformers 5 writes on rank 0 alone
-        randomized(model, seed).save_pretrained(folder)
+        save_on_this_rank(randomized(model, seed), folder)
 
     attention = config._attn_implementation  # config.json does not record it
     key = f"{cls.__name__} {seed} {change and change.__name__} {config.to_json_string(use_diff=False)}"
-    with _no_engine():
+    with no_engine():
         model = _unmapped(cls.from_pretrained(cached(key, write), attn_implementation=attention))
     if partition_parameters.top_level_context is not None:
         partition_parameters.top_level_context._convert_to_zero_parameters(model.parameters())
@@ -156,6 +163,13 @@ def gemma3(seed=0):
     return pretrained(transformers.Gemma3ForConditionalGeneration, config, seed)
 
 
+def tokenizer():
+    """Its words are w0 to w36."""
+    words = Tokenizer(WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w0"))
+    words.pre_tokenizer = Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")
+
+
 class TiedNet(nn.Module):
     """A plain module, whose head comes before its embedding in both the alphabet and the definition."""
 
@@ -202,6 +216,14 @@ def stock_model(cls, folder, **kwargs):
     model, info = cls.from_pretrained(folder, output_loading_info=True, dtype="auto", **kwargs)
     assert not any(info.values()), info
     return _unmapped(model)
+
+
+def digest(tensors):
+    """Equal for two dicts of tensors only if their names and bits are."""
+    found = hashlib.sha256()
+    for name, value in sorted(tensors.items()):
+        found.update(name.encode() + as_bytes(value).numpy().tobytes())
+    return found.hexdigest()
 
 
 def digests(folder, pattern="*.safetensors*"):

@@ -52,18 +52,22 @@ def _expert(seed):
     return models.cached(f"expert {seed}", lambda folder: build("lora", seed).save_pretrained(folder))
 
 
-def build(method, seed=0, base=None):
-    """The method on a pretrained base, in train mode. Only the trainable values depend on `seed`."""
+def build(method, seed=0, base=None, *, frozen_seed=0):
+    """The method on a pretrained base, in train mode.
+
+    Only the trainable values depend on `seed`. What the method draws for itself, such as a frozen projection or a
+    mask, depends on `frozen_seed`.
+    """
     adapter, base = config(method), base or models.llama()
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.manual_seed(frozen_seed)
         model = peft.get_peft_model(base, adapter)
     # Most adapters start as the identity, and a model that had lost one would give the same logits.
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for param in model.parameters():
             if param.requires_grad:
-                param.add_(torch.randint(-31, 32, param.shape, generator=generator) / 512)
+                param.add_((torch.randint(-32, 32, param.shape, generator=generator) + 0.5) / 512)  # never 0
     return model.train()
 
 
@@ -75,4 +79,6 @@ def extra_inputs(method, rows):
 @torch.no_grad()
 def logits(method, model):
     ids = torch.arange(3, 11)[None]
-    return model.eval()(input_ids=ids, labels=ids, **extra_inputs(method, 1)).logits
+    model.eval()  # a DeepSpeed engine's returns nothing
+    labels = {"labels": ids} if method == "cpt" else {}  # CPT needs them, and a loaded AdaLoRA fails on them
+    return model(input_ids=ids, **labels, **extra_inputs(method, 1)).logits

@@ -37,6 +37,11 @@ class _Collect(logging.Handler):
         warnings.append(record.getMessage())
 
 
+def preload(module):
+    """Has the fork server import `module` too. The first `run` starts the server, so this must come before it."""
+    _context.set_forkserver_preload(["tests.support.preload", module])
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,0 +1,90 @@
+"""A sample of the differential sweep, and controls that show that its comparison can fail."""
+
+import pytest
+import torch
+
+import dist_tiedsave as dts
+from tests.differential.cases import BY_NAME
+from tests.differential.compare import compare, faults
+from tests.differential.observe import observe
+from tests.differential.report import is_exact
+from tests.differential.scripts import script_of
+
+SAMPLE = [
+    "peft/osf/single",
+    "peft/shira/single",
+    "peft/prefix_tuning/zero2",
+    "peft/vera/zero3",
+    "peft/lora/fsdp2",
+    "optim/adamw_torch_8bit/single",
+    "optim/adamw_bnb_8bit/single",
+    "optim/schedule_free_adamw/zero2",
+    "scheduler/reduce_lr_on_plateau/fsdp2",
+    "trainer/sft+lora/zero3",
+    "trainer/dpo+lora/single",
+    "trainer/sentence/single",
+]
+CONTROL = BY_NAME["optim/adamw_torch/single"]
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_register_makes_nothing_worse(tmp_path, name):
+    record = compare(BY_NAME[name], tmp_path)
+    assert record["stock"]["resume"] is not None, record["stock"]  # or there is little to be worse than
+    assert not record["faults"]
+    assert record["stock"]["rung"] is None and is_exact(record["ours"]), record["ours"]
+
+
+def does_not_register(trainer):
+    pass
+
+
+def draws_a_random_number_when_it_saves(trainer):
+    dts.register(trainer)
+    save = trainer._save_checkpoint
+    trainer._save_checkpoint = lambda *args, **kwargs: (torch.rand(1), save(*args, **kwargs))
+
+
+def cannot_checkpoint(trainer):
+    def refuse(*args, **kwargs):
+        raise OSError("no room")
+
+    dts.register(trainer)
+    trainer._save_checkpoint = refuse
+
+
+def exports_other_weights(trainer):
+    def save_model(folder, _internal_call=False):
+        if _internal_call:
+            save(folder, _internal_call)
+        else:
+            script_of(CONTROL).model(0).save_pretrained(folder)
+
+    dts.register(trainer)
+    save, trainer.save_model = trainer.save_model, save_model
+
+
+def loses_the_optimizer_state(trainer):
+    dts.register(trainer)
+    load = trainer._load_optimizer_and_scheduler
+    trainer._load_optimizer_and_scheduler = lambda path: (load(path), trainer.optimizer.state.clear())
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return observe(CONTROL, tmp_path_factory.mktemp("control") / "stock")
+
+
+@pytest.mark.parametrize(
+    ("register", "fault"),
+    [
+        (does_not_register, "checkpoint: it has no manifest"),
+        (draws_a_random_number_when_it_saves, "train: the losses or the final weights are not stock's"),
+        (cannot_checkpoint, "checkpoint: OSError: no room"),
+        (exports_other_weights, "reload: off by"),
+        (loses_the_optimizer_state, "resume: off by"),
+    ],
+)
+def test_the_comparison_finds_a_faulty_register(tmp_path, stock, register, fault):
+    found = faults(stock, observe(CONTROL, tmp_path / "ours", register))
+    assert len(found) == 1 and found[0].startswith(fault), found
