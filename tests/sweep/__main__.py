@@ -1,4 +1,4 @@
-"""`make sweep`: exports a tiny model of every architecture. Class names as arguments run only those."""
+"""Exports a tiny model of every architecture. Class names as arguments run only those."""
 
 import logging
 import os
@@ -13,8 +13,8 @@ from tests.support import environment  # noqa: F401
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
-from tests.support import ranks
-from tests.sweep import checks, tiny
+from tests.support import ranks, reports
+from tests.sweep import checks, report, tiny
 
 AT_LEAST, SHARDED = 150, 24
 
@@ -46,6 +46,8 @@ def main(only):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     wanted = {name: kind for name, kind in tiny.architectures().items() if not only or name in only}
+    if unknown := set(only) - wanted.keys():
+        sys.exit(f"transformers' auto tables have no {', '.join(sorted(unknown))}.")
     with ThreadPoolExecutor(2) as pool:
         results = dict(zip(wanted, pool.map(one, wanted, wanted.values()), strict=True))
     chosen = varied(results)
@@ -57,19 +59,11 @@ def main(only):
                 except AssertionError as error:
                     results[name]["failure"] = f"under {engine}: {str(error)[-300:]}"
 
-    for title, key in (("Not built small", "unbuilt"), ("Stock does not round-trip", "stock_fault")):
-        print(f"\n{title}:", *(f"  {name}: {r[key]}" for name, r in results.items() if r.get(key)), sep="\n")
-    for title, key in (("from_pretrained is not exact on ours either", "reload_fault"), ("FAILED", "failure")):
-        print(f"\n{title}:", *(f"  {name}: {r[key]}" for name, r in results.items() if r.get(key)), sep="\n")
-    built = [r for r in results.values() if "config" in r]
-    exact = [r for r in built if not r.get("failure") and not r.get("reload_fault")]
-    print(f"\nThrough ZeRO-3 and FSDP2 on 3 ranks ({len(chosen)}): {', '.join(chosen)}")
-    print(
-        f"\n{len(results)} classes, {len(built)} built, {len(exact)} exact through from_pretrained and load_model "
-        f"({sum(r['runs'] for r in exact)} with logits, {sum(r['converted'] for r in exact)} converted, "
-        f"{sum(bool(r['stock_fault']) for r in exact)} where stock's own save is not)."
-    )
-    return any("failure" in r for r in results.values()) or (not only and len(exact) < AT_LEAST)
+    page = report.page(results, chosen)
+    print(page)
+    if not only:
+        reports.write("architectures", page)
+    return any("failure" in r for r in results.values()) or (not only and len(report.exact(results)) < AT_LEAST)
 
 
 if __name__ == "__main__":
