@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dist_tiedsave.checkpoint.contents import Contents
 from dist_tiedsave.checkpoint.draft import download
-from dist_tiedsave.checkpoint.record import over_earlier
-from dist_tiedsave.core.errors import DamagedError, TiedSaveError, as_ours
+from dist_tiedsave.core.errors import TiedSaveError, as_ours
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit import staging
-from dist_tiedsave.storage.folder import Folder, Reader, open_folder
+from dist_tiedsave.storage.commit import Staging, staging
+from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
+from dist_tiedsave.storage.manifest import Manifest
+from dist_tiedsave.storage.obsolete import obsolete_files
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.transfer.scatter import asking, serve
 from dist_tiedsave.transfer.team import Team
@@ -60,18 +59,17 @@ def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None
             serve(team, [rank], lambda: Reader(source))
         elif team.rank == rank:
             with asking(team, 0) as fetcher:
-                if not _has(path, manifest.id):
+                if open_leniently(path).id != manifest.id:
                     with staging(path, timeout) as staged:
                         download(fetcher, files, staged.folder)
                         for name, _ in files:
                             disk.sync(staged.folder / name)
-                        replaces = over_earlier(manifest, Contents(), path).replaces
-                        staged.commit(replace(manifest, replaces=replaces))
+                        staged.commit(_over_this_nodes_files(manifest, staged))
         team.barrier()
 
 
-def _has(path: Path, checkpoint_id: str) -> bool:
-    with suppress(DamagedError):
-        manifest = open_folder(path).manifest
-        return manifest is not None and manifest.id == checkpoint_id
-    return False
+def _over_this_nodes_files(manifest: Manifest, staged: Staging) -> Manifest:
+    """This node's folder may hold other files than rank 0's did."""
+    partial = [stem for stem in manifest.sets if Folder(staged.folder, manifest).listing(stem).partial]
+    obsolete = obsolete_files(open_leniently(staged.target), manifest, None, partial)
+    return replace(manifest, replaces=sorted(obsolete - manifest.files.keys()))

@@ -22,8 +22,9 @@ class Contents:
     after: list[Callable[[Path, Checksums], None]] = field(default_factory=list)
     # Set for a checkpoint to resume from, which replaces the whole of an earlier one.
     state: dict[str, Any] | None = None
-    # Other files in the target that this save makes obsolete, and files that it must leave to other ranks.
+    # The names in a stock checkpoint. Such files in the target go, where they can be proved to be one's.
     replaces: re.Pattern[str] | None = None
+    # Files that this save must leave to other ranks.
     spares: re.Pattern[str] | None = None
 
     def add_state(self, **facts: Any) -> None:

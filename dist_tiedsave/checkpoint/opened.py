@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import shutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,11 +13,13 @@ from pathlib import Path
 from dist_tiedsave.checkpoint.draft import download
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.core.stored import Listing
+from dist_tiedsave.core.names import index_file, single_file
+from dist_tiedsave.core.stored import CHUNK, Listing
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import Extent, sum_share
 from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
 from dist_tiedsave.storage.manifest import MANIFEST, Manifest
+from dist_tiedsave.storage.watch import Watch, saved_files
 from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
 
@@ -31,6 +34,9 @@ class Opened:
     # The ranks that read the same copy as this one, and those that read none.
     peers: tuple[int, ...]
     unseeing: tuple[int, ...]
+    # What was verified. The first of the peers watches their copy for changes.
+    checks: tuple[Check, ...] = ()
+    watch: Watch | None = None
 
     @property
     def manifest(self) -> Manifest | None:
@@ -53,11 +59,25 @@ class Opened:
         return team.xor(_share(team, self.folder, self.peers, extents) if 0 in self.peers else [0] * len(extents))
 
     def confirm_unchanged(self, team: Team) -> None:
-        """Readers take no lock, so another job may have saved over the folder meanwhile."""
-        if self.folder and self.manifest and team.rank == self.peers[0]:
-            now = open_folder(self.folder.path).manifest
-            if now is None or now.id != self.manifest.id:
-                raise DamagedError(f"{self.folder.path} was overwritten while it was being loaded. Load it again.")
+        """Raises if another job has saved over the folder. Call it after the last read of any file. Collective."""
+        team.barrier()  # a rank that is still reading could get the other job's files after the check
+        if self.watch and self.folder:
+            for name in self.watch.changed():
+                if not self._is_as_verified(self.folder, name, team):
+                    raise DamagedError(
+                        f"{self.folder.path} was overwritten while it was being loaded ({name} changed). "
+                        "What was loaded may be parts of two checkpoints: load it again."
+                    )
+        team.barrier()  # or a rank could go on to a save of its own, which would count as a change
+
+    def _is_as_verified(self, folder: Folder, name: str, team: Team) -> bool:
+        """A file can get a new time and keep its bytes, as when a bucket mount finishes its upload."""
+        checks = [check for check in self.checks if check.extent.file == name]
+        if not checks or not folder.locate(name).is_file():
+            return False
+        with Reader(folder) as read_into:
+            sums = sum_share([check.extent for check in checks], 0, 1, read_into, team.tick)
+        return sums == [check.crc32 for check in checks]
 
     def local_files(self, team: Team, scratch: Path, wanted: Callable[[str], bool]) -> Path:
         """A folder on this rank's disk with the checkpoint's files, for code that knows only paths. Collective."""
@@ -72,7 +92,11 @@ class Opened:
             return self.folder.path
         for name in self._names(self.folder):
             (view / name).parent.mkdir(parents=True, exist_ok=True)
-            (view / name).symlink_to(self.folder.locate(name))
+            # A link breaks when the commit moves its file, and stock code passes over a small file that is missing.
+            if wanted(name) and self.folder.locate(name).stat().st_size <= CHUNK:
+                shutil.copyfile(self.folder.locate(name), view / name)
+            else:
+                (view / name).symlink_to(self.folder.locate(name))
         return view
 
     def _sizes(self) -> dict[str, int]:
@@ -93,60 +117,91 @@ def open_checkpoint(
     Damage is returned and not raised, so that the team can go on to another checkpoint.
     """
 
-    def survey() -> tuple[Folder, dict[str, Listing], list[Check]] | DamagedError:
+    def survey() -> _Survey | DamagedError:
         try:
-            folder = open_folder(path)
-            listings = {stem: folder.listing(stem) for stem in stems(folder)}
-            others = folder.other_files() if whole else []
-            folder.check_sizes(others)
-            return folder, listings, folder.checks(listings, others)
+            return _survey(open_folder(path), stems, whole=whole)
         except DamagedError as error:
             return error
 
     found = team.lead(survey)
     if isinstance(found, DamagedError):
         return found
-    source, listings, checks = found
-    folder, copy = _own_copy(source if team.rank == 0 else None, path, source, listings, checks)
+    source, listings, checks = found.folder, found.listings, found.checks
+    folder, copy = (source, _fingerprint(source, listings)) if team.rank == 0 else _own_copy(path, found)
     copies: list[tuple[int, ...]] = team.decide(copy, lambda all_: _group(all_, source.manifest is not None))
 
     # Each copy is verified in full by the ranks that will read it.
     peers = next((ranks for ranks in copies if team.rank in ranks), ())
     extents = [check.extent for check in checks]
+    watch = None
+    if folder and peers and team.rank == peers[0]:
+        watch = found.watch if team.rank == 0 else Watch(folder, found.files)
     own = _share(team, folder, peers, extents) if peers else []
     for ranks in list(copies):
         sums = team.xor(own if ranks == peers else [0] * len(checks))
         failed = next((check for check, crc in zip(checks, sums, strict=True) if check.crc32 != crc), None)
         if failed and 0 in ranks:
-            return DamagedError(failed.failure(source.path))
+            return DamagedError(failed.failure(source))
         if failed:
             copies.remove(ranks)
             if team.rank == ranks[0]:
                 logger.warning("This node's copy of %s is damaged (%s). Using rank 0's.", path, failed.extent.file)
     reading = {rank for ranks in copies for rank in ranks}
-    opened = Opened(source, listings, folder, peers, tuple(r for r in range(team.size) if r not in reading))
+    unseeing = tuple(rank for rank in range(team.size) if rank not in reading)
+    opened = Opened(source, listings, folder, peers, unseeing, tuple(checks), watch)
     return opened if team.rank in reading else replace(opened, folder=None, peers=())
 
 
-def _own_copy(
-    folder: Folder | None, path: Path, source: Folder, listings: dict[str, Listing], checks: list[Check]
-) -> tuple[Folder | None, Hashable]:
-    """This rank's view, with something that is equal on ranks that see the very same files."""
+@dataclass(frozen=True)
+class _Survey:
+    """What rank 0 learns from the manifest and the headers."""
+
+    folder: Folder
+    listings: dict[str, Listing]
+    # The files that will be read.
+    files: list[str]
+    checks: list[Check]
+    watch: Watch
+
+
+def _survey(folder: Folder, stems: Callable[[Folder], list[str]], *, whole: bool) -> _Survey:
+    watch = Watch(folder, saved_files(folder.manifest.files if folder.manifest else ()) if whole else ())
+    if whole:
+        folder.check_not_saved_over()
+        if folder.manifest is None or folder.manifest.state is None:
+            watch.add(saved_files(disk.files_under(folder.path)))  # stock code will choose what to read
+    listings, files = {}, []
+    for stem in stems(folder):
+        record = folder.manifest.sets.get(stem) if folder.manifest else None
+        if record is None:
+            watch.add([single_file(stem), index_file(stem)])
+        listings[stem] = folder.listing(stem)
+        watch.add(listings[stem].files)
+        files += record.files if record else listings[stem].files
+    others = folder.other_files() if whole else []
+    folder.check_sizes(files + others)
+    return _Survey(folder, listings, files + others, folder.checks(listings, others), watch)
+
+
+def _own_copy(path: Path, found: _Survey) -> tuple[Folder | None, Hashable]:
+    """This rank's view of the checkpoint that rank 0 found, with its fingerprint. Both are None if it has none."""
     try:
-        if folder is None:
-            folder = open_folder(path)
-            if (folder.manifest and folder.manifest.id) != (source.manifest and source.manifest.id):
-                return None, None
-            folder.check_sizes(list({check.extent.file for check in checks}))
-        names = [name for listing in listings.values() for name in listing.files]
-        if folder.manifest and not folder.staged:
-            names = [MANIFEST]
-        stats = [folder.locate(name).stat() for name in names]
-        return folder, (disk.local_disk(path), *((s.st_ino, s.st_size, s.st_mtime_ns) for s in stats))
+        folder = open_folder(path)
+        if folder.id != found.folder.id:
+            return None, None
+        folder.check_sizes(found.files)
+        return folder, _fingerprint(folder, found.listings)
     except (TiedSaveError, OSError):
-        if folder is source:
-            raise
         return None, None
+
+
+def _fingerprint(folder: Folder, listings: dict[str, Listing]) -> Hashable:
+    """Something that is equal on ranks that see the very same files."""
+    names = [name for listing in listings.values() for name in listing.files]
+    if folder.manifest and not folder.staged:
+        names = [MANIFEST]
+    stats = [folder.locate(name).stat() for name in names]
+    return disk.local_disk(folder.path), *((s.st_ino, s.st_size, s.st_mtime_ns) for s in stats)
 
 
 def _group(copies: list[Hashable], has_id: bool) -> list[tuple[int, ...]]:

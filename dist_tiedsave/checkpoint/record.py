@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from dist_tiedsave.checkpoint.contents import Contents
-from dist_tiedsave.core.errors import TiedSaveError
-from dist_tiedsave.core.log import logger
-from dist_tiedsave.core.names import belongs_to
-from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import STAGING, open_folder
+from dist_tiedsave.core.errors import UsageError
+from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.storage import stock
+from dist_tiedsave.storage.folder import open_leniently
 from dist_tiedsave.storage.manifest import Manifest
+from dist_tiedsave.storage.obsolete import obsolete_files
 
 _EDITABLE = (".json", ".md", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model")
 _OURS = ("groups.json",)
@@ -42,31 +43,64 @@ def _versions() -> dict[str, str]:
 
 
 def over_earlier(new: Manifest, contents: Contents, target: Path) -> Manifest:
-    """`new`, completed with what it replaces in `target` and what it carries over."""
-    try:
-        old = open_folder(target).manifest
-    except TiedSaveError:
-        old = None
-    stale = {name for name in _files_near(new, target) if any(belongs_to(stem, name) for stem in new.sets)}
-    if contents.replaces:
-        for entry in os.listdir(target):
-            if entry != STAGING and contents.replaces.fullmatch(entry):
-                inside = disk.files_under(target / entry) if (target / entry).is_dir() else None
-                stale |= {entry} if inside is None else {f"{entry}/{name}" for name in inside}
-    if old and new.state is not None:
-        stale |= {name for name, record in old.files.items() if record}
-    elif old:
-        same = all(old.sets[stem].crc32 == record.crc32 for stem, record in new.sets.items() if stem in old.sets)
-        if same:
-            files = {n: r for n, r in old.files.items() if n not in stale and (target / n).exists()}
+    """`new`, completed with what it replaces in `target` and what it carries over.
+
+    new is                          our earlier checkpoint there
+    training state                  is replaced whole
+    an export of the same weights   is carried over, so that the folder still resumes
+    an export of other weights      keeps its other files, which no manifest then lists
+    """
+    earlier = open_leniently(target)
+    partial = [tensor_set.stem for tensor_set in contents.sets if tensor_set.partial]
+    obsolete = obsolete_files(earlier, new, contents.replaces, partial) - new.files.keys()
+    if contents.spares:
+        obsolete = {name for name in obsolete if not contents.spares.fullmatch(name)}
+    _refuse_obstacles(new, target, obsolete)
+    _warn_of_other_weights(new, target, obsolete)
+    old = earlier.manifest
+    if old and new.state is None:
+        if _has_same_weights(old, new):
+            files = {n: r for n, r in old.files.items() if n not in obsolete and (target / n).exists()}
             sets = {stem: record for stem, record in old.sets.items() if set(record.files) <= files.keys()}
             new = replace(new, sets={**sets, **new.sets}, files={**files, **new.files}, state=old.state)
         elif old.state is not None:
             logger.warning("%s held a checkpoint of other weights. It can no longer be resumed from.", target)
-    spared = contents.spares.fullmatch if contents.spares else lambda name: None
-    return replace(new, replaces=sorted(name for name in stale if name not in new.files and not spared(name)))
+    return replace(new, replaces=sorted(obsolete))
 
 
-def _files_near(manifest: Manifest, target: Path) -> list[str]:
-    folders = {Path(stem).parent for stem in manifest.sets}
-    return [(f / entry).as_posix() for f in folders if (target / f).is_dir() for entry in os.listdir(target / f)]
+def _has_same_weights(old: Manifest, new: Manifest) -> bool:
+    """Weights that stock code wrote have no checksum for each tensor, so they never count as the same."""
+    in_both = stock.stems_of(old) & stock.stems_of(new)
+    return all(s in old.sets and s in new.sets and old.sets[s].crc32 == new.sets[s].crc32 for s in in_both)
+
+
+def _refuse_obstacles(new: Manifest, target: Path, obsolete: Collection[str]) -> None:
+    """After the commit there is no way back, and a file cannot be moved to where a folder is, nor into a file."""
+    obstacles = [name for name in new.files if (target / name).is_dir()]
+    for folder in {parent.as_posix() for name in new.files for parent in Path(name).parents}:
+        if os.path.lexists(target / folder) and not (target / folder).is_dir() and folder not in obsolete:
+            obstacles.append(folder)
+    if obstacles:
+        raise UsageError(
+            f"{target / obstacles[0]} is in the way: this checkpoint needs that name. Nothing was saved. "
+            "Rename it, or save to another folder."
+        )
+
+
+def _warn_of_other_weights(new: Manifest, target: Path, obsolete: Collection[str]) -> None:
+    """People keep an adapter beside its base, or a model in two formats, on purpose. So these are never deleted."""
+    stems = stock.stems_of(new) & stock.CONFIGS.keys()
+    if not stems:
+        return
+    left = sorted(name for name in os.listdir(target) if name not in obsolete and name not in new.files)
+    for stem in stock.CONFIGS:
+        name = next((name for name in left if stock.holds_weights_of(stem, name)), None)
+        if name and stem in stems:
+            warn_once(
+                f"{target / name} is from an earlier save, and is kept. Delete it if its weights are out of date."
+            )
+        elif name:
+            warn_once(
+                f"{target} now holds both a model and an adapter, and from_pretrained applies the one to the other. "
+                f"If that is not wanted, delete the earlier {name} and {stock.CONFIGS[stem][0]}."
+            )

@@ -21,6 +21,8 @@ class Checkpoint:
     left_out: set[str] = field(default_factory=set)
     # Files that belong to it and are absent, though the weights could be read without them.
     absent: list[str] = field(default_factory=list)
+    # Frozen parameters may have been left out on purpose.
+    partial: bool = False
 
     def tie(self, alias: str, kept: str) -> None:
         self.tensors[alias] = replace(self.tensors[kept], name=alias)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,10 @@ from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
 from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.offline.read import master_stems, our_masters, read_safetensors, read_source, wrong_checksums
 from dist_tiedsave.offline.shards import survey
+from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage.disk import json_bytes, read_json
-from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.storage.folder import open_folder, open_leniently
+from dist_tiedsave.storage.stock import CONFIGS
 from dist_tiedsave.transfer.team import Team
 
 _COMES_ALONG = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|py|md)|tokenizer.*")
@@ -49,6 +51,19 @@ class Converted:
 
 def convert(path: Path, out: Path, options: Options, config_folder: Path | None = None, *, mend: bool) -> Converted:
     """Without `mend`, anything lost is an error and nothing is written."""
+    with unchanged(path) as confirm_unchanged:
+        return _convert(path, out, options, config_folder, confirm_unchanged, mend=mend)
+
+
+def _convert(
+    path: Path,
+    out: Path,
+    options: Options,
+    config_folder: Path | None,
+    confirm_unchanged: Callable[[], None],
+    *,
+    mend: bool,
+) -> Converted:
     sources = find_sources(path)
     source = sources[0]
     # What a stock saver wrote beside the engine's files is the very thing that tends to be broken.
@@ -63,6 +78,7 @@ def convert(path: Path, out: Path, options: Options, config_folder: Path | None 
 
     wide = options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize
     checkpoint, file_findings, masters = _read(source, wide)
+    _require_checksums(checkpoint, source, wide)
     is_adapter = sources[0].stem == _ADAPTER or sources[0].path.name == f"{_ADAPTER}.bin"
     if is_adapter and source is not sources[0]:
         checkpoint = _adapter_of(checkpoint, list(read_source(sources[0]).tensors))
@@ -79,10 +95,11 @@ def convert(path: Path, out: Path, options: Options, config_folder: Path | None 
 
     contents = contents_of(examined, options, _ADAPTER if is_adapter else "model")
     contents.before.append(lambda folder: _copy_side_files(folders, folder, config, examined, contents.sets[0]))
+    contents.after.append(lambda folder, sums: confirm_unchanged())
     report = save("consolidate", out, options, lambda draft: contents, alone=True)
     mended = [finding for finding in file_findings + examined.findings if finding not in lost]
     notes = examined.notes + [f"{name} is missing. The weights did not need it." for name in checkpoint.absent]
-    if config is None and not is_adapter:
+    if config is None and not is_adapter and not examined.partial:
         notes.append("from_pretrained needs a config: give one with --config.")
     return Converted(str(source.path), str(out), report, mended, lost, notes, elsewhere)
 
@@ -96,7 +113,10 @@ def contents_of(examined: Examined, options: Options, stem: str = "model") -> Co
         arranged = Arranged([keep_once(ties, replace(options, ties="copy"))])
     (tensor_set,) = arranged.sets
     tensors = (*tensor_set.tensors, *(cast(tensor, options.dtype) for tensor in examined.others))
-    tensor_set = replace(tensor_set, stem=stem, tensors=tensors, splittable=stem != _ADAPTER)
+    partial = examined.partial and stem != _ADAPTER
+    tensor_set = replace(tensor_set, stem=stem, tensors=tensors, splittable=stem != _ADAPTER, partial=partial)
+    if partial:
+        return Contents([tensor_set])
     return Contents([tensor_set], after=[lambda folder, sums: arranged.amend_files(folder, sums[stem])])
 
 
@@ -110,13 +130,21 @@ def _read(source: Source, wide: bool) -> tuple[Checkpoint, list[Finding], dict[s
         return read_source(source, masters=wide), [], {}
     shards = survey(source)
     folder, listing = shards.folder, shards.require()
-    if folder.manifest and source.stem in folder.manifest.sets:
-        # The output gets checksums of its own, which must not vouch for damaged bytes.
-        with progress_bar("Checksums", sum(t.nbytes for t in listing.tensors.values()), None) as progress:
-            wrong = wrong_checksums(folder, [source.stem, *(master_stems(folder) if wide else ())], [], progress)
-        if wrong := [finding for finding in wrong if finding.subjects[0].endswith(".safetensors")]:
-            raise DamagedError(f"{folder.path}: {wrong[0].problem} {wrong[0].remedy}")
     return read_safetensors(folder, listing), shards.findings, our_masters(folder) if wide else {}
+
+
+def _require_checksums(checkpoint: Checkpoint, source: Source, wide: bool) -> None:
+    """The output gets checksums of its own, which must not vouch for damaged bytes."""
+    folder = open_leniently(source.root)
+    if folder.manifest is None or source.file:
+        return
+    stems = [source.stem, *(master_stems(folder) if wide else ())] if source.stem in folder.manifest.sets else []
+    # The weights that stock code wrote into one of our checkpoints are in no set.
+    others = [name for name in folder.other_files() if folder.locate(name) in checkpoint.files]
+    folder.check_sizes(others)
+    with progress_bar("Checksums", sum(path.stat().st_size for path in checkpoint.files), None) as progress:
+        if wrong := wrong_checksums(folder, stems, others, progress):
+            raise DamagedError(f"{folder.path}: {wrong[0].problem} {wrong[0].remedy}")
 
 
 def _with_masters(examined: Examined, masters: dict[str, Tensor]) -> Examined:
@@ -139,7 +167,7 @@ def _adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
     by_name = {re.sub(r"(\.modules_to_save)?\.default\b", "", name): t for name, t in checkpoint.tensors.items()}
     if absent := [name for name in names if name not in by_name]:
         raise DamagedError(f"The engine's files lack {some(absent)}. Give the path of the adapter's own file.")
-    return replace(checkpoint, tensors={name: replace(by_name[name], name=name) for name in names})
+    return replace(checkpoint, tensors={name: replace(by_name[name], name=name) for name in names}, partial=False)
 
 
 def _copy_side_files(
@@ -158,7 +186,11 @@ def _copy_side_files(
                 shutil.copyfile(path, out / name)
                 if name.endswith(".json") and path.read_bytes().startswith(b"\xef\xbb\xbf"):
                     (out / name).write_bytes(path.read_bytes()[3:])  # transformers cannot read a byte-order mark
-    if config is None:
+    if weights.partial:
+        # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
+        for name in CONFIGS["model"]:
+            (out / name).unlink(missing_ok=True)
+    if config is None or weights.partial:
         return
     config = read_json(out / "config.json")
     if examined.architecture:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from dist_tiedsave.core.errors import DamagedError, UnsupportedError
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, UsageError
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.storage.disk import checked_name, require_file
 from dist_tiedsave.storage.folder import STAGING, open_folder
@@ -21,6 +21,10 @@ TITLES = {
     "pickle": "PyTorch pickle",
 }
 _PICKLES = ("pytorch_model_fsdp.bin", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_OTHER_FORMATS = (".gguf", ".onnx", ".h5", ".keras", ".msgpack", ".npz", ".pb", ".tflite", ".pdparams", ".nemo")
+_TRAINING_FILES = re.compile(r"optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict|\.")
+_FORMATS_READ = "These are: safetensors, DeepSpeed, torch.distributed.checkpoint and PyTorch state dicts."
 _SHARD_SUFFIX = re.compile(r"(-\d+-of-\d+)?\.safetensors$")
 
 
@@ -46,8 +50,10 @@ def find_sources(path: Path) -> list[Source]:
         require_file(path)
         if path.name.endswith(".safetensors"):
             return [Source("safetensors", path.parent, path.parent, file=path.name)]
-        if path.suffix in (".bin", ".pt", ".pth", ".ckpt") and not path.name.endswith("_states.pt"):
+        if path.suffix in _PICKLE_SUFFIXES and not path.name.endswith("_states.pt"):
             return [Source("pickle", path, path.parent)]
+        if path.suffix in _OTHER_FORMATS:
+            raise UnsupportedError(f"{path} is in a format that is not read. {_FORMATS_READ}")
         raise UnsupportedError(f"{path} is not a whole checkpoint. Give its folder.")
     folder = open_folder(path)
     names = sorted({*os.listdir(path), *(folder.manifest.files if folder.manifest else ())})
@@ -60,7 +66,7 @@ def find_sources(path: Path) -> list[Source]:
             is_tag = inner == path and path.name.startswith("pytorch_model_fsdp")
             sources.append(Source("dcp", inner, path.parent if is_tag else path))
     if not sources:
-        raise DamagedError(f"{path} {_why_none(names)}")
+        raise _why_none(path, names)
     return sources
 
 
@@ -85,13 +91,28 @@ def _deepspeed_tag(path: Path, names: list[str]) -> Path | None:
     return next((path / tag for tag in tags if any((path / tag).glob("*_states.pt"))), None)
 
 
-def _why_none(names: list[str]) -> str:
+def _why_none(path: Path, names: list[str]) -> TiedSaveError:
+    """Only a folder that has lost its weights, or never had any, is damaged."""
     if not names:
-        return "is an empty folder. Check the path, and whether the save ran on another node."
+        return DamagedError(f"{path} is an empty folder. Check the path, and whether the save ran on another node.")
     if STAGING in names:
-        return "holds only a save that was never finished. Use the checkpoint before it."
+        return DamagedError(f"{path} holds only a save that was never finished. Use the checkpoint before it.")
     if any(re.fullmatch(r"pytorch_model_fsdp(_\d+)?_rank\d+\.bin", name) for name in names):
-        return "holds FSDP's per-rank files, which do not record where their pieces belong. Load it in the same job."
+        return UnsupportedError(
+            f"{path} holds FSDP's per-rank files, which do not record where their pieces belong. "
+            "Load it in the same job."
+        )
     if inner := [name for name in names if re.fullmatch(r"checkpoints|checkpoint[-_]\d+", name)]:
-        return f"holds no weights itself. Give one checkpoint inside it, such as {inner[-1]}."
-    return "holds no safetensors, DeepSpeed, torch.distributed.checkpoint or pytorch_model.bin weights."
+        return UsageError(f"{path} holds no weights itself. Give one checkpoint inside it, such as {inner[-1]}.")
+    candidates = [name for name in names if not _TRAINING_FILES.match(name)]
+    if other := next((name for name in candidates if name.endswith(_OTHER_FORMATS)), None):
+        return UnsupportedError(f"{path} holds {other}, which is in a format that is not read. {_FORMATS_READ}")
+    if pickle := next((name for name in candidates if name.endswith(_PICKLE_SUFFIXES)), None):
+        return UsageError(f"{path} has no weights under a usual name. Give one file, such as {pickle}.")
+    if part := next((name for name in candidates if any((path / name).glob("*.safetensors"))), None):
+        return UsageError(f"{path} holds no weights itself. Give one folder inside it, such as {part}.")
+    if any((path / name).is_dir() for name in candidates):
+        return UnsupportedError(f"{path} holds no weights in a format that is read. {_FORMATS_READ}")
+    return DamagedError(
+        f"{path} holds no safetensors, DeepSpeed, torch.distributed.checkpoint or pytorch_model.bin weights."
+    )

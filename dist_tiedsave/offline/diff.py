@@ -20,6 +20,7 @@ from dist_tiedsave.offline.convert import contents_of
 from dist_tiedsave.offline.detect import find_sources
 from dist_tiedsave.offline.examine import examine, read_config
 from dist_tiedsave.offline.read import read_source
+from dist_tiedsave.offline.unchanged import unchanged
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Comparison:
 
 def diff(path_a: Path, path_b: Path) -> Comparison:
     """Both sides are first given the names of stock files, so that any two formats compare."""
+    with unchanged(path_a), unchanged(path_b):
+        return _diff(path_a, path_b)
+
+
+def _diff(path_a: Path, path_b: Path) -> Comparison:
     sources = [find_sources(path)[0] for path in (path_a, path_b)]
     sides = []
     for source, other in (sources, sources[::-1]):

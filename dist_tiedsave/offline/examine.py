@@ -31,6 +31,8 @@ class Examined:
     architecture: Architecture | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Frozen parameters were left out, so it is not a whole model.
+    partial: bool = False
     # Each alias that was checked, with its source and what was found.
     checked: list[tuple[str, str, str]] = field(default_factory=list)
 
@@ -41,7 +43,7 @@ def read_config(folders: Sequence[Path]) -> dict[str, Any] | None:
 
 def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere: str = "") -> Examined:
     """`elsewhere` names another copy of the weights, from which lost ones could be had."""
-    result = Examined()
+    result = Examined(partial=checkpoint.partial)
     rescue = (
         f"Rebuild the model with `dist-tiedsave consolidate`, from {elsewhere}."
         if elsewhere
@@ -72,10 +74,14 @@ def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere:
                 result.notes.append(f"{model} has no use for {len(unexpected)} tensors, such as {unexpected[0]}.")
             present = _settle_ties(result.architecture, tensors, sources, checkpoint.left_out, result)
             empty = [name for name in empty if name not in present]
-            result.findings += _misfits(result.architecture, sources, empty, rescue)
+            misfits = list(_misfits(result.architecture, sources, empty, rescue))
+            result.partial &= any(finding.kind == "missing" for finding in misfits)
+            result.findings += [finding for finding in misfits if not (result.partial and finding.kind == "missing")]
     else:
         result.ties = confirm_ties(tensors.values(), {})
         result.checked = [(t.name, tie[0].name, "stored once") for tie in result.ties for t in tie[1:]]
+    if result.partial:
+        result.notes.append("It was saved without frozen parameters. Load it into its base model with load_model.")
     if empty:
         cause = "They are ZeRO-3 placeholders: the model was saved without gathering its parameters."
         result.findings.insert(

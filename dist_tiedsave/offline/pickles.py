@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import pickle
+import posixpath
 import zipfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from dist_tiedsave.storage.disk import require_file
 from dist_tiedsave.storage.header import read_index
 
 _HARMLESS = ("deepspeed.", "argparse.Namespace")
+_IF_TRUSTED = "If you trust it, load it yourself and save its state_dict() alone."
 _NESTING_KEYS = ("state_dict", "model", "module", "model_state_dict")
 
 
@@ -39,13 +42,13 @@ class Inert:
 
 def load_pickle(path: Path) -> Any:
     require_file(path)
+    _refuse_other_formats(path)
     try:
         is_zip = zipfile.is_zipfile(path)
         wanted = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
         if unknown := sorted(name for name in wanted if not name.startswith(_HARMLESS)):
             raise UnsupportedError(
-                f"{path} is a pickle that would run {some(unknown)}, so it is not read. "
-                "If you trust it, load it yourself and save its state_dict() alone."
+                f"{path} is a pickle that would run {some(unknown)}, so it is not read. {_IF_TRUSTED}"
             )
         with torch.serialization.safe_globals([(type("StandIn", (Inert,), {}), name) for name in wanted]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
@@ -58,9 +61,27 @@ def load_pickle(path: Path) -> Any:
         EOFError,
         zipfile.BadZipFile,
     ) as error:
+        # The format from before zip archives shows only while it is loaded what it would run.
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise UnsupportedError(
+                f"{path} is a pickle that would run code, so it is not read. {_IF_TRUSTED}"
+            ) from error
         raise DamagedError(
             f"{path} is truncated, or is not a PyTorch file of plain tensors ({type(error).__name__}). Copy it again."
         ) from error
+
+
+def _refuse_other_formats(path: Path) -> None:
+    """Many tools call their files .bin or .pt. Those of torch.save begin as a zip archive or a pickle does."""
+    with open(path, "rb") as file:
+        start = file.read(2)
+    if any(start) and not start.startswith((b"P", b"\x80")):
+        raise UnsupportedError(f"{path} was not written by torch.save. It is in another format, which is not read.")
+    if zipfile.is_zipfile(path):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            names = {posixpath.basename(name) for name in archive.namelist()}
+            if "constants.pkl" in names or "data.pkl" not in names:
+                raise UnsupportedError(f"{path} is TorchScript or another archive, not a state dict. {_IF_TRUSTED}")
 
 
 def read_pickles(path: Path) -> Checkpoint:

@@ -33,6 +33,7 @@ def read_source(source: Source, *, masters: bool = False) -> Checkpoint:
 
 def read_safetensors(folder: Folder, listing: Listing) -> Checkpoint:
     checkpoint = Checkpoint(_described(folder, listing), [folder.locate(name) for name in listing.files], "safetensors")
+    checkpoint.partial = listing.partial
     ties = dict(listing.ties)
     for name in listing.files:
         # safetensors' own save_model records each name that it drops, with the name that it kept.

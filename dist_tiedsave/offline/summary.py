@@ -12,7 +12,9 @@ from typing import Any
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.offline.detect import TITLES, Source, find_sources
 from dist_tiedsave.offline.shards import survey
+from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage.disk import read_json
+from dist_tiedsave.storage.folder import Folder, open_folder
 
 
 @dataclass
@@ -43,6 +45,11 @@ class Summary:
 
 
 def summarize(path: Path) -> Summary:
+    with unchanged(path):
+        return _summarize(path)
+
+
+def _summarize(path: Path) -> Summary:
     source, *others = find_sources(path)
     summary = Summary(str(path), TITLES[source.kind], also_holds=[f"{TITLES[o.kind]} in {o.path.name}" for o in others])
     if (source.root / "config.json").exists():
@@ -54,17 +61,23 @@ def summarize(path: Path) -> Summary:
         if version := config.get("transformers_version"):
             summary.written_by = f"transformers {version}, by its config"
     (_from_headers if source.kind == "safetensors" else _from_pickles)(source, summary)
+    if path.is_dir() or source.file:
+        _from_manifest(open_folder(source.root), summary)
     return summary
 
 
 def _from_headers(source: Source, summary: Summary) -> None:
     shards = survey(source)
-    listing, manifest = shards.require(), shards.folder.manifest
+    listing = shards.require()
     summary.count(
         ((t.dtype, t.shape, t.nbytes) for t in listing.tensors.values()), map(shards.folder.locate, listing.files)
     )
     summary.ties = listing.ties
-    if manifest and listing.files[0] in manifest.files:
+
+
+def _from_manifest(folder: Folder, summary: Summary) -> None:
+    manifest = folder.manifest
+    if manifest and any(Path(name).name in summary.files for name in manifest.files):
         by = manifest.written_by
         summary.written_by = (
             f"dist-tiedsave {by.get('dist-tiedsave')} with torch {by.get('torch')}, at {by.get('time')}"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from dist_tiedsave.checkpoint.progress import progress_bar
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
+from dist_tiedsave.core.names import index_file
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import Tensor
 from dist_tiedsave.core.views import chunks, read
@@ -18,7 +19,11 @@ from dist_tiedsave.offline.examine import Examined, examine, read_config
 from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.offline.read import read_safetensors, read_source, wrong_checksums
 from dist_tiedsave.offline.shards import damage, survey
-from dist_tiedsave.storage.folder import Folder
+from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.storage.folder import Folder, open_folder
+from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.storage.run_state import TRAINER_STATE
+from dist_tiedsave.storage.series import check_run_state
 
 
 @dataclass
@@ -33,16 +38,24 @@ class Verdict:
 
 
 def verify(path: Path) -> Verdict:
+    with unchanged(path):
+        return _verify(path)
+
+
+def _verify(path: Path) -> Verdict:
     source, *others = find_sources(path)
     verdict = Verdict(str(path), TITLES[source.kind])
     is_whole_model = source.stem != "adapter_model" and source.path.name != "adapter_model.bin"
-    if source.kind == "safetensors":
-        shards = survey(source)
+    shards = survey(source) if source.kind == "safetensors" else None
+    if shards:
         verdict.findings += shards.findings
-        if shards.folder.manifest and not source.file:
-            verdict.checksums = True
-            reported = {finding.subjects[0] for finding in shards.findings}
-            verdict.findings += [f for f in _against_manifest(shards.folder) if f.subjects[0] not in reported]
+    if path.is_dir() and (folder := open_folder(path)).manifest:
+        verdict.checksums = True
+        reported = {finding.subjects[0] for finding in verdict.findings}
+        verdict.findings += [finding for finding in _against_manifest(folder) if finding.subjects[0] not in reported]
+    if path.is_dir():
+        verdict.findings += _bad_run_state(open_folder(path))
+    if shards:
         if shards.listing is None:
             return verdict
         checkpoint = read_safetensors(shards.folder, shards.listing)
@@ -67,6 +80,12 @@ def verify(path: Path) -> Verdict:
 
 def _against_manifest(folder: Folder) -> Iterator[Finding]:
     assert folder.manifest
+    try:
+        folder.check_not_saved_over()
+    except DamagedError:
+        problem, cause = f"{folder.path} holds two checkpoints.", "Stock code saved over ours."
+        yield Finding("stale files", (MANIFEST,), problem, cause, folder.advice())
+        return
     sound = []
     for name in folder.manifest.files:
         try:
@@ -77,12 +96,22 @@ def _against_manifest(folder: Folder) -> Iterator[Finding]:
     stems = []
     for stem, record in folder.manifest.sets.items():
         try:
-            stems += [stem] if set(record.files) <= set(sound) and folder.listing(stem) else []
+            if set(record.files) - {index_file(stem)} <= set(sound):
+                folder.listing(stem)
+                stems.append(stem)
         except DamagedError as error:
             yield damage(record.files[0], error)
     total = sum(file.size for name in sound if (file := folder.manifest.files[name]))
     with progress_bar("Checksums", total, None) as progress:
         yield from wrong_checksums(folder, stems, [name for name in folder.other_files() if name in sound], progress)
+
+
+def _bad_run_state(folder: Folder) -> Iterator[Finding]:
+    try:
+        check_run_state(folder)
+    except DamagedError as error:
+        name = TRAINER_STATE if TRAINER_STATE in str(error) else MANIFEST
+        yield replace(damage(name, error), kind="training state")
 
 
 def _bad_values(tensors: list[Tensor], examined: Examined) -> Iterator[Finding]:

@@ -60,6 +60,8 @@ def read_deepspeed(folder: Path, *, masters: bool) -> Checkpoint:
         checkpoint = Checkpoint(tensors, [first], f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}, {ranks} ranks")
         prefix = "bf16_" if any(folder.glob("bf16_*")) else ""
         shards = [folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
+        # From stage 2 on, DeepSpeed lists the frozen parameters unless exclude_frozen_parameters=True was given.
+        checkpoint.partial = stage >= 2 and state.get("frozen_param_shapes", {}) is None
         if sharded:
             _read_stage3(checkpoint, state, folder, shards)
         elif stage and masters:
@@ -131,6 +133,11 @@ def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Seque
     for alias, kept_name in ties.items():
         if kept_name in found:
             checkpoint.tie(alias, kept_name)
+    if checkpoint.partial:
+        # DeepSpeed leaves out only the first name of a frozen parameter. Its other names stay, as placeholders.
+        for name, tensor in list(checkpoint.tensors.items()):
+            if name not in found and tensor.shape == (0,) and not tensor.problem and name not in state["buffer_names"]:
+                del checkpoint.tensors[name]
 
 
 def _stage2_masters(checkpoint: Checkpoint, state: Any, shards: Sequence[Path]) -> Iterator[Tensor]:

@@ -22,6 +22,7 @@ from dist_tiedsave.core.names import index_file, single_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import STAGING, read_staged
 from dist_tiedsave.storage.manifest import MANIFEST, Manifest
+from dist_tiedsave.storage.stock import stems_of
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def settle(target: Path) -> None:
         manifest, staged = committed.manifest, committed.staged
         waiting = [name for name in manifest.files if os.path.lexists(staged / name)]
         # The files by which a stock loader finds weights go away first, and come back last.
-        doors = {name for stem in manifest.sets for name in (single_file(stem), index_file(stem))}
+        doors = {name for stem in stems_of(manifest) for name in (single_file(stem), index_file(stem))}
         for name in (name for name in doors if name in waiting or name in manifest.replaces):
             remove(target, name)
         for name in manifest.replaces:
@@ -114,7 +115,7 @@ def _sync_all(folders: set[Path]) -> None:
 def remove(target: Path, name: str) -> None:
     """Deletes a file, and the folders that this leaves empty."""
     path = target / name
-    if not path.parent.resolve().is_relative_to(target.resolve()):
+    if path.parent.resolve() != target.resolve() / Path(name).parent:
         return  # behind a link to a folder that is not ours to clear
     path.unlink(missing_ok=True)
     with suppress(OSError):

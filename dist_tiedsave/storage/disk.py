@@ -11,7 +11,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_tiedsave.core.errors import DamagedError, UsageError
 
@@ -82,17 +82,24 @@ def files_under(folder: Path) -> list[str]:
     )
 
 
-def version(path: Path) -> tuple[int, int, int] | None:
-    """Something that changes when a file is rewritten or replaced, but not when it is renamed. None if it is absent."""
+class Version(NamedTuple):
+    """Changes when a file is rewritten or replaced, but not when it is renamed."""
+
+    size: int
+    mtime_ns: int
+
+
+def version(path: Path) -> Version | None:
+    """None if the file is absent. It is opened, since NFS may otherwise answer from a stale cache."""
     try:
-        status = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def versions_under(folder: Path) -> dict[str, tuple[int, int, int] | None]:
-    return {name: version(folder / name) for name in files_under(folder)}
+    try:
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    return Version(status.st_size, status.st_mtime_ns)
 
 
 def size_under(folder: Path) -> int:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError, some
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError, some
 from dist_tiedsave.core.names import index_file, single_file
 from dist_tiedsave.core.stored import Listing, Stored
-from dist_tiedsave.storage.checksums import Extent
-from dist_tiedsave.storage.disk import require_file
+from dist_tiedsave.storage import stock
+from dist_tiedsave.storage.checksums import Extent, crc32
+from dist_tiedsave.storage.disk import Version, files_under, json_bytes, read_json, require_file, version
 from dist_tiedsave.storage.header import PARTIAL_KEY, read_header, read_index, ties_in
-from dist_tiedsave.storage.manifest import MANIFEST, Manifest, read_manifest
+from dist_tiedsave.storage.manifest import MANIFEST, FileRecord, Manifest, read_manifest
 
 STAGING = ".tiedsave"
-_IF_CHANGED = f"Restore it, or use an earlier checkpoint. If you changed it on purpose, delete {MANIFEST}."
+_RESTORE = "Restore it, or use an earlier checkpoint."
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Check:
     crc32: int
     what: str
 
-    def failure(self, folder: Path) -> str:
-        return f"{folder / self.extent.file} was altered: the checksum of {self.what} is wrong. {_IF_CHANGED}"
+    def failure(self, folder: Folder) -> str:
+        return f"{folder.path / self.extent.file} was altered: the checksum of {self.what} is wrong. {folder.advice()}"
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,20 @@ class Folder:
     manifest: Manifest | None = None
     # Set between a commit and the end of its moves, when some files still lie in here.
     staged: Path | None = None
+    # The version of the manifest that made that commit.
+    commit: Version | None = None
+
+    @property
+    def id(self) -> str | None:
+        return self.manifest.id if self.manifest else None
 
     def locate(self, name: str) -> Path:
-        if self.staged and os.path.lexists(self.staged / name):
+        # Once the commit's manifest has been moved, what lies in the staging folder is the next save's.
+        if (
+            self.staged
+            and os.path.lexists(self.staged / name)
+            and version(self.path / STAGING / MANIFEST) == self.commit
+        ):
             return self.staged / name
         return self.path / name
 
@@ -55,8 +68,8 @@ class Folder:
         record = self.manifest.sets.get(stem) if self.manifest else None
         index: dict[str, str] = {}
         if record:
-            self.check_sizes(record.files)
             files = record.files
+            self.check_sizes([name for name in files if name != index_file(stem)])
         elif os.path.lexists(self.locate(single_file(stem))):
             files = [single_file(stem)]
         else:
@@ -69,7 +82,7 @@ class Folder:
                 "It may be from another save: try `dist-tiedsave repair`."
             )
         if record and record.crc32.keys() != listing.tensors.keys():
-            raise DamagedError(f"{self.locate(files[0])} does not hold the tensors that were saved. {_IF_CHANGED}")
+            raise DamagedError(f"{self.locate(files[0])} does not hold the tensors that were saved. {self.advice()}")
         return listing
 
     def listing_of(self, files: list[str]) -> Listing:
@@ -89,15 +102,44 @@ class Folder:
         return Listing(tensors, ties, tuple(files), partial)
 
     def check_sizes(self, names: list[str] | None = None) -> None:
-        """Checks files against the manifest: `names`, or all that it has a size for."""
+        """Checks files against the manifest: `names`, or all that it has a size for. JSON is checked in full."""
         records = self.manifest.files if self.manifest else {}
         for name in records if names is None else names:
             if record := records.get(name):
-                path = self.locate(name)
-                size = require_file(path)
-                if size != record.size:
-                    fault = "is truncated" if size < record.size else "was altered"
-                    raise DamagedError(f"{path} {fault}: it has {size:,} bytes, not {record.size:,}. {_IF_CHANGED}")
+                self._check_size(self.locate(name), record)
+
+    def _check_size(self, path: Path, record: FileRecord) -> None:
+        size = require_file(path)
+        if path.suffix == ".json" and _is_same_json(path, record):
+            return
+        if size != record.size:
+            is_cut = size < record.size and not (path.suffix == ".json" and _parsed(path))
+            fault = "is truncated" if is_cut else "was altered"
+            raise DamagedError(f"{path} {fault}: it has {size:,} bytes, not {record.size:,}. {self.advice()}")
+        if path.suffix == ".json":
+            raise DamagedError(f"{path} was altered: the checksum of the file is wrong. {self.advice()}")
+
+    def check_not_saved_over(self) -> None:
+        if self._is_saved_over():
+            raise DamagedError(f"{self.path} holds two checkpoints. {self.advice()}")
+
+    def _is_saved_over(self) -> bool:
+        if self.manifest is None or self.manifest.state is None or self.staged:
+            return False
+        return stock.saved_over(self.path, self.manifest)
+
+    def advice(self) -> str:
+        """What to do about a file that is not as the manifest says."""
+        if self.manifest is None or self.manifest.state is None:
+            return f"{_RESTORE} If you changed it on purpose, delete {MANIFEST}."
+        if self._is_saved_over():
+            written = stock.newer_than_manifest(self.path, files_under(self.path))
+            stale = {re.sub(r"-\d+-of-", "-*-of-", name) for name in stock.superseded(self.manifest, written)}
+            return (
+                "Code that does not use dist_tiedsave has saved over this checkpoint. To load what it saved, "
+                f"delete what is left of the earlier one: {' '.join([*sorted(stale), MANIFEST])}"
+            )
+        return f"{_RESTORE} To use only its weights, as they are now, copy them and their config to a new folder."
 
     def checks(self, listings: dict[str, Listing], others: list[str]) -> list[Check]:
         """What the manifest promises of these sets and of these other files, in the order of the bytes."""
@@ -106,13 +148,14 @@ class Folder:
         checks, others = [], list(others)
         tensor_bytes: dict[str, int] = {}
         for stem, listing in listings.items():
+            others += listing.files
             if record := self.manifest.sets.get(stem):
-                others += record.files
                 for t in listing.tensors.values():
                     checks.append(Check(Extent(t.file, t.offset, t.nbytes), record.crc32[t.name], t.name))
                     tensor_bytes[t.file] = tensor_bytes.get(t.file, 0) + t.nbytes
         for name in dict.fromkeys(others):
-            if file := self.manifest.files.get(name):
+            file = self.manifest.files.get(name)
+            if file and not name.endswith(".json"):  # check_sizes has read those
                 what = "its header" if name in tensor_bytes else "the file"
                 checks.append(Check(Extent(name, 0, file.size - tensor_bytes.get(name, 0)), file.crc32, what))
         return sorted(checks, key=lambda check: check.extent)
@@ -125,6 +168,20 @@ class Folder:
         return [name for name in self.manifest.files if name not in in_sets]
 
 
+def _is_same_json(path: Path, record: FileRecord) -> bool:
+    """Editors and Git change line ends and indentation, so the bytes are also compared as we would write them."""
+    if path.stat().st_size == record.size and crc32(path.read_bytes()) == record.crc32:
+        return True
+    rebuilt = json_bytes(_parsed(path))
+    return FileRecord(len(rebuilt), crc32(rebuilt)) == record
+
+
+def _parsed(path: Path) -> object:
+    with suppress(DamagedError):
+        return read_json(path)
+    return None
+
+
 def open_folder(path: Path) -> Folder:
     if not path.is_dir():
         raise DamagedError(f"{path} is not a folder." if path.exists() else f"{path} does not exist. Check the path.")
@@ -133,12 +190,21 @@ def open_folder(path: Path) -> Folder:
     return Folder(path, read_manifest(path / MANIFEST) if os.path.lexists(path / MANIFEST) else None)
 
 
+def open_leniently(path: Path) -> Folder:
+    """Takes a manifest that cannot be read for none: it proves nothing about any file."""
+    try:
+        return open_folder(path)
+    except TiedSaveError:
+        return Folder(path)
+
+
 def read_staged(path: Path) -> Folder | None:
     """The checkpoint whose commit is in the staging folder. A torn manifest there is no commit."""
     staging = path / STAGING
     with suppress(DamagedError, FileNotFoundError):
+        commit = version(staging / MANIFEST)
         manifest = read_manifest(staging / MANIFEST)
-        return Folder(path, manifest, next((entry for entry in staging.iterdir() if entry.is_dir()), staging))
+        return Folder(path, manifest, next((entry for entry in staging.iterdir() if entry.is_dir()), staging), commit)
     return None
 
 

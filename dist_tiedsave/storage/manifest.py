@@ -86,7 +86,7 @@ def read_manifest(path: Path) -> Manifest:
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedError(
             f"{path} is malformed ({type(error).__name__}: {error}). Restore it from a copy, "
-            "or delete it to read the weights unchecked."
+            "or use an earlier checkpoint. Without it the weights can be read unchecked, but training cannot resume."
         ) from error
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import remove, settle
-from dist_tiedsave.storage.folder import open_folder, read_staged
-from dist_tiedsave.storage.manifest import MANIFEST, Manifest
+from dist_tiedsave.storage.folder import open_leniently, read_staged
+from dist_tiedsave.storage.manifest import MANIFEST
 from dist_tiedsave.storage.stock import superseded
 
 
@@ -23,13 +22,13 @@ def stock_overwrites(path: Path) -> Iterator[None]:
     """
     if read_staged(path):
         settle(path)  # or the rest of that commit would later be moved over the new files
-    manifest = _manifest_in(path)
+    manifest = open_leniently(path).manifest
     if manifest is None:
         yield
         return
-    before = disk.versions_under(path)
+    before = _versions_under(path)
     yield
-    after = disk.versions_under(path)
+    after = _versions_under(path)
     written = {name for name, version in after.items() if version != before.get(name)}
     stale = superseded(manifest, written)
     changed = written | (before.keys() - after.keys())
@@ -40,9 +39,10 @@ def stock_overwrites(path: Path) -> Iterator[None]:
         disk.sync(path)
 
 
-def _manifest_in(path: Path) -> Manifest | None:
-    """A manifest that cannot be read proves nothing about any file."""
-    try:
-        return open_folder(path).manifest
-    except TiedSaveError:
-        return None
+def _versions_under(path: Path) -> dict[str, tuple[int, disk.Version | None]]:
+    """With the inode, which shows a file that was replaced within one tick of a coarse clock."""
+    versions = {}
+    for name in disk.files_under(path):
+        with suppress(FileNotFoundError):  # another rank's temporary file
+            versions[name] = (path / name).lstat().st_ino, disk.version(path / name)
+    return versions

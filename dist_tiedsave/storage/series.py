@@ -5,17 +5,21 @@ from __future__ import annotations
 import re
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.storage.disk import files_under
-from dist_tiedsave.storage.folder import STAGING, open_folder
+from dist_tiedsave.storage.folder import STAGING, Folder, open_folder
 from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.storage.run_state import TRAINER_STATE, check_trainer_state, read_run_state
 
 # What ranks other than 0 add to a folder outside its commit.
 RANK_FILES = re.compile(r"random_states_[1-9]\d*\.pkl|tiedsave\.rank[1-9]\d*\.json")
+_OPTIMIZER_FOLDER = re.compile(r"optimizer(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -38,46 +42,100 @@ class Series:
         return [path for _, path in sorted(found, reverse=True)]
 
     def fault(self, path: Path) -> str | None:
-        """Why a folder is not a complete checkpoint, as far as sizes tell."""
+        """Why a folder is damaged or unfinished, as far as sizes tell. A new save may take only such a one's place.
+
+        A folder that is sound has no fault, even if it cannot be resumed from: an export, a checkpoint whose
+        optimizer state the user deleted, or one of a later release.
+        """
         try:
             folder = open_folder(path)
-            folder.check_sizes()
+            folder.check_sizes(_not_discarded(folder))
+            check_run_state(folder)
+        except UnsupportedError:
+            return None
         except DamagedError as error:
             return str(error)
-        if (folder.manifest and folder.manifest.state) or (path / self.stock_marker).exists():
+        if folder.manifest or (path / self.stock_marker).exists() or self._is_stock_export(path):
             return None
         return f"{path} was never finished."
 
     def next_number(self, skipped: Collection[Path]) -> int:
-        """One more than the highest number of a complete checkpoint."""
-        complete = (path for path in self.newest_first() if path not in skipped and self.fault(path) is None)
-        return next((int(self.number(path) or 0) + 1 for path in complete), 0)
+        """One more than the highest number of a sound folder. `skipped` are those that a resume passed over."""
+        for path in self.newest_first():
+            # A resume also finds wrong checksums, which `fault` does not. They explain only a whole checkpoint's skip.
+            if self.fault(path) is None and not (path in skipped and _is_whole_checkpoint(path)):
+                return (self.number(path) or 0) + 1
+        return 0
 
     def prune(self, current: Path, limit: int | None, spare: Collection[Path], tick: Callable[[], None]) -> None:
-        """After `current` is committed: clears dead saves, and keeps `limit` checkpoints, `spare` among them."""
-        now = self.number(current) or 0
-        others = [path for path in self.newest_first() if path != current and path not in spare]
-        # Higher numbers are from a run that was abandoned, so they go before any older one.
-        others.sort(key=lambda path: (self.number(path) or 0) > now)
-        room = (limit or 0) - len({current, *spare})
-        for path in others:
-            older = (self.number(path) or 0) < now
-            if _is_debris(path):
-                # A higher number may be a save that another rank has already begun.
-                if older:
-                    _delete(path, tick)
-            elif limit and room > 0 and self.fault(path) is None:
-                room -= 1
-            elif limit:
-                logger.info("Deleting %s to keep %d checkpoints.", path, limit)
-                _delete(path, tick)
+        """After `current` is committed: clears dead saves, and keeps `limit` folders, `spare` among them."""
+        others = []
+        for path in self.newest_first():
+            if path == current or path in spare:
+                continue
+            if not _is_debris(path):
+                others.append(path)
+            elif (self.number(path) or 0) < (self.number(current) or 0):
+                _delete(path, tick)  # a higher number may be a save that another rank has already begun
+        if not limit:
+            return
+        # Each front end's own order, which differs after a rerun: Accelerate goes by number, and Trainer by age.
+        if self._is_trainers:
+            others.sort(key=_saved_at, reverse=True)
+        room = max(0, limit - len({current, *spare}))
+        for path in others[room:]:
+            logger.info("Deleting %s to keep %d checkpoints.", path, limit)
+            _delete(path, tick)
+
+    @property
+    def _is_trainers(self) -> bool:
+        return self.stock_marker == TRAINER_STATE
+
+    def _is_stock_export(self, path: Path) -> bool:
+        """Stock Accelerate writes no config into a checkpoint. Trainer does, so there one proves nothing."""
+        return not self._is_trainers and any((path / name).exists() for name in ("config.json", "adapter_config.json"))
+
+
+def check_run_state(folder: Folder) -> None:
+    """Checks what a resume reads beside the tensors, in our checkpoint or in a stock Trainer's."""
+    if read_run_state(folder) is None and any(folder.path.glob("rng_state*.pth")):
+        check_trainer_state(folder, None)
+
+
+def _not_discarded(folder: Folder) -> list[str]:
+    """The manifest's files, but for those in an optimizer folder that was deleted whole, to save space."""
+    if folder.manifest is None:
+        return []
+    names = []
+    for name in folder.manifest.files:
+        top = name.partition("/")[0]
+        if not _OPTIMIZER_FOLDER.fullmatch(top) or folder.locate(top).exists():
+            names.append(name)
+    return names
+
+
+def _is_whole_checkpoint(path: Path) -> bool:
+    with suppress(TiedSaveError):
+        folder = open_folder(path)
+        folder.check_sizes()
+        return folder.manifest is not None and folder.manifest.state is not None
+    return False
+
+
+def _saved_at(path: Path) -> tuple[int, int]:
+    """The second of the save, and a tie-break. A folder's own time is the last resort, since a copy changes it."""
+    with suppress(TiedSaveError, OSError, KeyError, TypeError, ValueError):
+        if manifest := open_folder(path).manifest:
+            second = datetime.fromisoformat(manifest.written_by["time"]).timestamp()
+            return int(second), (path / MANIFEST).stat().st_mtime_ns
+    return int(path.stat().st_mtime), 0
 
 
 def _is_debris(path: Path) -> bool:
     try:
         only_ours = all(e.name.startswith(STAGING) or RANK_FILES.fullmatch(e.name) for e in path.iterdir())
         return only_ours and open_folder(path).manifest is None
-    except DamagedError:
+    except TiedSaveError:
         return False
 
 

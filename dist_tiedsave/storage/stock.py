@@ -1,18 +1,28 @@
-"""The files that stock savers write, and which of ours they make obsolete."""
+"""The files that stock savers write: how to know them, and which of ours they make obsolete."""
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
-from dist_tiedsave.core.names import belongs_to
-from dist_tiedsave.storage.manifest import Manifest
+from dist_tiedsave.core.names import belongs_to, numbered
+from dist_tiedsave.storage.manifest import MANIFEST, Manifest
 
-# A stock save of training state writes at least one of these, and an export writes none.
-_TRAINING_STATE = re.compile(
-    r"optimizer(_\d+)?\.(bin|pt)|optimizer_\d+/\.metadata|latest|random_states_0\.pkl|trainer_state\.json"
-)
+# The stems under which stock code saves weights, each with the configs that tell a loader what those are.
+CONFIGS = {"model": ("config.json", "generation_config.json"), "adapter_model": ("adapter_config.json",)}
+
+# Stock Accelerate and Trainer write one of these into every checkpoint to resume from, after the optimizer.
+_RNG_FILES = ("random_states_0.pkl", "rng_state.pth", "rng_state_0.pth")
+# One of these leads a stock loader to the optimizer's state. Our portable checkpoints have none of them.
+_OPTIMIZER_FILES = ("optimizer.bin", "optimizer.pt", "optimizer_0/.metadata", "latest")
+# What DeepSpeed and torch.distributed.checkpoint write into a folder of their own.
+_ENGINE_FILES = re.compile(r".*_states\.pt|.*\.distcp|\.metadata")
+_RECOVERY_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
+# Stock numbers these from 0 or from no number, with no gaps. Another number is a user's step or epoch.
+_NUMBERED = re.compile(r"(.+)_([1-9]\d*)(\.\w+)")
 _OUR_SIDE_FILES = re.compile(r"optimizer(_\d+)?/groups\.json|tiedsave\.rank\d+\.json")
 
 
@@ -29,6 +39,69 @@ def holds_weights_of(stem: str, file: str) -> bool:
     return belongs_to(stem, file) or re.fullmatch(pickled, file) is not None
 
 
+def stems_of(manifest: Manifest) -> set[str]:
+    """The stems of a checkpoint's sets, and of the weights that stock code wrote into it."""
+    by_stock = (stem for stem in CONFIGS if any(holds_weights_of(stem, name) for name in manifest.files))
+    return {*manifest.sets, *by_stock}
+
+
+def has_stock_checkpoint(path: Path, manifest: Manifest | None) -> bool:
+    """Whether stock code saved training state into `path`. `manifest` is the one there, if any."""
+    present = [name for name in _RNG_FILES if (path / name).is_file()]
+    if manifest is None:
+        return bool(present)
+    return any(name not in manifest.files for name in present) or saved_over(path, manifest)
+
+
+def saved_over(path: Path, manifest: Manifest) -> bool:
+    """Whether stock code saved training state over our checkpoint.
+
+    It may have written the very same RNG file again, so that no checksum tells.
+    """
+    newer = newer_than_manifest(path, (*_RNG_FILES, *_OPTIMIZER_FILES))
+    has_optimizer = any(name in newer and name not in manifest.files for name in _OPTIMIZER_FILES)
+    return has_optimizer and any(name in newer for name in _RNG_FILES)
+
+
+def newer_than_manifest(path: Path, names: Iterable[str]) -> set[str]:
+    if not (path / MANIFEST).is_file():
+        return set()
+    committed = (path / MANIFEST).stat().st_mtime_ns
+    return {name for name in names if (path / name).is_file() and (path / name).stat().st_mtime_ns > committed}
+
+
+def written_by_stock(path: Path, entry: str) -> list[str]:
+    """The files at or inside `entry` that stock wrote. `path` is a stock checkpoint, and `entry` has a stock name.
+
+    A user may have given that name to something else: `latest` is often a folder, or a link to a checkpoint.
+    """
+    location = path / entry
+    if location.is_symlink():
+        return []
+    if location.is_dir():
+        return [f"{entry}/{name}" for name in os.listdir(location) if _ENGINE_FILES.fullmatch(name)]
+    if entry == "latest":
+        is_stock = _has_deepspeed_tag(path)
+    elif entry.endswith(".py"):
+        is_stock = entry in _RECOVERY_SCRIPTS and _has_deepspeed_tag(path)
+    elif found := _NUMBERED.fullmatch(entry):
+        base, number, suffix = found.groups()
+        before = (f"{base}_{int(number) - 1}{suffix}", numbered(base, int(number) - 1) + suffix)
+        is_stock = number == "1" or any((path / name).exists() for name in before)
+    else:
+        is_stock = True
+    return [entry] if is_stock else []
+
+
+def _has_deepspeed_tag(path: Path) -> bool:
+    """Whether the file `latest` names one of DeepSpeed's folders beside it."""
+    if not (path / "latest").is_file():
+        return False
+    with open(path / "latest", errors="replace") as file:
+        tag = file.read(255).strip()
+    return tag in os.listdir(path) and any((path / tag).glob("*_states.pt"))
+
+
 def superseded(manifest: Manifest, written: Collection[str]) -> list[str]:
     """The files of our checkpoint that would hide, or be mixed with, the files that stock code has `written`.
 
@@ -37,11 +110,11 @@ def superseded(manifest: Manifest, written: Collection[str]) -> list[str]:
     weights alone           the set of those weights
     anything else           nothing
     """
-    is_training_state = any(_TRAINING_STATE.fullmatch(name) for name in written)
+    is_training_state = any(name in written for name in (*_RNG_FILES, *_OPTIMIZER_FILES))
     names = []
-    for stem, record in manifest.sets.items():
+    for stem in stems_of(manifest):
         if is_training_state or any(holds_weights_of(stem, name) for name in written):
-            names += record.files
+            names += [name for name in manifest.files if holds_weights_of(stem, name)]
     if is_training_state:
         names += [name for name in manifest.files if _OUR_SIDE_FILES.fullmatch(name)]
     return sorted(name for name in names if name not in written)

@@ -208,3 +208,27 @@ def test_it_runs_without_deepspeed(tmp_path):
         tmp_path / "out/model.safetensors", tmp_path / "src/pytorch_model/layer_0_expert_1_mp_rank_00_model_states.pt"
     )
     assert "parallelism" in cli("consolidate", tmp_path / "src", tmp_path / "no", status=2)["error"]
+
+
+@pytest.mark.parametrize("frozen", ["model.embed_tokens", "model.layers"])
+@pytest.mark.parametrize("with_config", [False, True])
+def test_zero3_files_without_the_frozen_parameters_give_the_trained_weights(tmp_path, frozen, with_config):
+    def build(seed):
+        model = llama(seed)
+        model.get_submodule(frozen).requires_grad_(False)
+        return model
+
+    def work(rank):
+        live = job("zero3", model=build, optimizer=two_groups, register=None)
+        live.train(range(2))
+        live.accelerator.save_state(tmp_path / "src", exclude_frozen_parameters=True)
+        return live.weights()
+
+    live = run(work)[0]
+    if with_config:
+        llama().config.save_pretrained(tmp_path / "src")
+    assert "without frozen parameters" in str(cli("consolidate", tmp_path / "src", tmp_path / "out")["notes"])
+    assert not (tmp_path / "out/config.json").exists() and not cli("verify", tmp_path / "src")["findings"]
+    model = build(0)
+    dts.load_model(model, tmp_path / "out")
+    assert_same(weights(model), live)

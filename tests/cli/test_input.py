@@ -159,3 +159,38 @@ def test_a_damaged_header_index_or_manifest_only_gives_our_own_errors(sound, dat
             assert_same(weights(model), weights(TiedNet(1)))
     for command in ("inspect", "verify"):
         assert cli(command, folder, status=(0, 1, 2)).get("kind") != "TiedSaveError"
+
+
+def test_a_url_is_refused_by_every_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url, sound = "s3://bucket/x", FORMAT_1 / "checkpoint"
+    for args in (
+        ["inspect", url],
+        ["verify", url],
+        ["diff", sound, url],
+        ["consolidate", sound, url],
+        ["repair", url, "out"],
+        ["consolidate", sound, "out", "--config", url],
+    ):
+        assert "is a URL" in cli(*args, status=2)["error"]
+    assert not list(tmp_path.iterdir())
+
+
+OTHER_FORMATS = {
+    "model.gguf": (lambda path: path.write_bytes(b"GGUF\x03\0\0\0"), "format that is not read"),
+    "unet/model.safetensors": (lambda path: dts.save_model(TiedNet(), path.parent), "such as unet"),
+    "consolidated.00.pth": (lambda path: torch.save(weights(TiedNet()), path), "such as consolidated.00.pth"),
+    "pytorch_model.bin": (lambda path: path.write_bytes(b"lmgg\x01\0\0\0"), "in another format"),
+    "adapter_model.bin": (
+        lambda path: torch.save(TiedNet(), path, _use_new_zipfile_serialization=False),
+        "would run code",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FORMATS)
+def test_a_sound_folder_in_another_format_is_not_called_damaged(tmp_path, name):
+    write, message = OTHER_FORMATS[name]
+    write(tmp_path / name)
+    found = cli("verify", tmp_path, status=2)
+    assert found["kind"] != "DamagedError" and message in found["error"]
