@@ -1,30 +1,23 @@
-"""Two nodes of two ranks. A node-local disk is a folder that only one node's ranks are given."""
+"""Two nodes of two ranks. Each node has its own host name, and its own disk at one and the same path."""
 
 import os
 import shutil
 
 import pytest
 from accelerate.utils import ProjectConfiguration
+from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.storage import commit, disk
 from tests.support import models
 from tests.support.models import assert_same, digests, weights
+from tests.support.nodes import on_node, skip_without_namespaces
 from tests.support.ranks import run, warnings
 from tests.support.training import job
 
 
-def on_node(rank, tmp_path, *, shared=False):
-    """Moves into the node's folder, and hides the other node's as another machine would."""
-    node = tmp_path / ("node0" if shared else f"node{rank // 2}")
-    node.mkdir(exist_ok=True)
-    os.chdir(node)
-    disk.host = lambda: f"host{rank // 2}"
-    if shared:
-        disk.local_disk = lambda path: None
-    else:
-        probe = commit.Staging.probe.fget
-        commit.Staging.probe = property(lambda self: probe(self) if node in self.target.parents else node / "nothing")
+@pytest.fixture(autouse=True)
+def namespaces():
+    skip_without_namespaces()
 
 
 def noisy(seed):
@@ -57,6 +50,23 @@ def nodes(tmp_path, engine, resume, *, shared=False, register=(), each_node=Fals
 
 def test_a_shared_folder(tmp_path):
     assert nodes(tmp_path, "fsdp2", 0, shared=True) == nodes(tmp_path, "fsdp2", 1, shared=True)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_every_node_that_sees_the_folder_writes_and_no_file_is_written_from_two(tmp_path, shared):
+    """On NFS, two hosts that write to one file corrupt it."""
+
+    def work(rank):
+        on_node(rank, tmp_path, shared=shared)
+        written, pwritev = set(), os.pwritev
+        os.pwritev = lambda fd, *args: written.add(os.readlink(f"/proc/self/fd/{fd}")) or pwritev(fd, *args)
+        dts.save_model(job("zero3").model, "model", max_shard_size="5KB")
+        return written
+
+    written = run(work, 4, per_node=2)
+    first, second = written[0] | written[1], written[2] | written[3]
+    assert first and bool(second) == shared and not first & second
+    assert_same(weights(models.stock_model(LlamaForCausalLM, tmp_path / "node0/model")), weights(models.llama()))
 
 
 @pytest.mark.parametrize(

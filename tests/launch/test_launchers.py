@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 
 from tests.support.launchers import ROOT, finished, launch, started
 from tests.support.models import assert_same, stock_model, stock_read
+from tests.support.nodes import command_on, skip_without_namespaces
 from tests.support.ranks import free_port
 
 CONFIGS = ROOT / "launch_configs"
@@ -63,6 +64,8 @@ def test_a_run_goes_from_the_fsdp1_config_to_the_fsdp2_one(tmp_path):
 
 @pytest.mark.launch
 def test_two_torchrun_nodes_with_separate_folders_lose_one_and_resume(tmp_path):
+    skip_without_namespaces()
+
     def both_nodes():
         shared = {
             "NODES": 2,
@@ -71,9 +74,8 @@ def test_two_torchrun_nodes_with_separate_folders_lose_one_and_resume(tmp_path):
             "MASTER_PORT": free_port(),
             "ENGINE": "zero3",
         }
-        commands = [
-            [CONFIGS / "multinode.sh", *TRAIN, "--steps", 4, "--output", tmp_path / f"node{n}"] for n in range(2)
-        ]
+        script = [CONFIGS / "multinode.sh", *TRAIN, "--steps", 4, "--output", tmp_path / "disk"]
+        commands = [[*command_on(tmp_path, node), *script] for node in range(2)]
         with (
             started(*commands[0], NODE_RANK=0, **shared) as first,
             started(*commands[1], NODE_RANK=1, **shared) as second,
@@ -82,9 +84,9 @@ def test_two_torchrun_nodes_with_separate_folders_lose_one_and_resume(tmp_path):
             finished(second)
         return losses(output)
 
-    (tmp_path / "node1").mkdir()
     unbroken, final = both_nodes(), stock_read(tmp_path / "node0/final")
     assert saved_by(tmp_path / "node0/checkpoints/checkpoint_0") == ("DeepSpeed ZeRO-3", 2)
+    assert not list((tmp_path / "node1").iterdir())
     for lost in ("node1", "node0/checkpoints/checkpoint_1", "node0/final"):
         shutil.rmtree(tmp_path / lost)
     assert both_nodes() == {step: unbroken[step] for step in (3, 4)}
