@@ -170,7 +170,8 @@ def _survey(folder: Folder, stems: Callable[[Folder], list[str]], *, whole: bool
         folder.check_not_saved_over()
         if folder.manifest is None or folder.manifest.state is None:
             watch.add(saved_files(disk.files_under(folder.path)))  # stock code will choose what to read
-    listings, files = {}, []
+    listings: dict[str, Listing] = {}
+    files: list[str] = []
     for stem in stems(folder):
         record = folder.manifest.sets.get(stem) if folder.manifest else None
         if record is None:
