@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
-# sentence-transformers 6 needs transformers 5.
-CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==6.3.0
+# sentence-transformers 6 needs transformers 5, and PEFT 0.18 cannot build a LoRA layer beside this torchao.
+CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==6.3.0 torchao==0.18.0
 OLDER := transformers==4.57.6 peft==0.18.1 trl==0.25.1
 STAGE ?= 3
 BIN := .venv/bin
