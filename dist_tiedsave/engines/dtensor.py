@@ -9,7 +9,7 @@ import torch
 
 from dist_tiedsave.core.sharding import Cut, Grid, Seat, Sharding, Striped
 from dist_tiedsave.core.tensors import Piece, Tensor, whole
-from dist_tiedsave.engines import plain
+from dist_tiedsave.engines import plain, wrappers
 from dist_tiedsave.engines.upstream import loaded
 
 
@@ -17,14 +17,19 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, loaded("torch.distributed.tensor", "DTensor"))
 
 
+def local(value: Any) -> Any:
+    """What this rank holds of any tensor."""
+    return value._local_tensor if is_dtensor(value) else value
+
+
 def describe(value: Any) -> Tensor:
     shape, mesh = tuple(value.shape), value.device_mesh
-    local = plain.describe(value._local_tensor)
-    if local.problem:
-        return plain.refused(value, local.problem)
+    held = wrappers.inner(value._local_tensor)
+    if problem := plain.describe(held).problem:
+        return plain.refused(value, problem)
     if any(placement.is_partial() for placement in value.placements):
         return plain.refused(value, "is a DTensor that waits for a reduction. Call redistribute() on it first.")
-    data = value._local_tensor.data
+    data = held.data
     cuts = _cuts(value)
     if not cuts or not value.numel():
         return whole("", data) if value.numel() else Tensor("", value.dtype, shape)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.sharding import Seat
 from dist_tiedsave.core.tensors import Piece, Tensor, in_stripe
 from dist_tiedsave.engines import plain
@@ -33,6 +34,10 @@ def find_wrappers(model: nn.Module) -> list[Any]:
     if not isinstance(model, classes) and any(map(_looks_flattened, modules)):
         ids = {id(module) for module in modules}
         found = instances(classes, lambda wrapper: any(id(module) in ids for module in wrapper.modules()))
+        if not found and any(is_flat(param) or hasattr(param, "_fsdp_flattened") for param in model.parameters()):
+            raise UnsupportedError(
+                "FSDP has flattened this model's parameters, but its wrapper cannot be found. Pass the wrapped model."
+            )
     return [wrapper for wrapper in found if wrapper._handle]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dist_tiedsave.core.errors import UsageError
+from dist_tiedsave.core.errors import UnsupportedError, UsageError
+from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.tensors import Tensor
-from dist_tiedsave.engines import dtensor, fsdp1, plain, zero
+from dist_tiedsave.engines import dtensor, fsdp1, parallel, plain, wrappers, zero
 from dist_tiedsave.engines.modules import bare_copy
 from dist_tiedsave.engines.slots import NotPortableError
 
@@ -31,6 +32,8 @@ class Model:
     parallelism: str | None
     # The module that each one of `bare` is a copy of, by name.
     modules: dict[str, nn.Module]
+    # The model as it was given, with its wrappers.
+    given: nn.Module
 
     def skeleton(self) -> nn.Module:
         """The model on the meta device at full shapes, with no ties, for a layout to question."""
@@ -47,25 +50,48 @@ class Model:
 
     def masters(self) -> dict[Hashable, Tensor]:
         """The engine's master weights, by the key of their parameter."""
-        optimizers = [engine.optimizer for engine in self.deepspeed if zero.wraps_optimizer(engine.optimizer)]
-        return {t.key: t for optimizer in optimizers for slot in zero.slots(optimizer) for t in slot.members}
+        slots = [slot for optimizer in self._deepspeed_optimizers() for slot in zero.slots(optimizer)]
+        return {tensor.key: tensor for slot in slots for tensor in slot.members}
 
     @contextmanager
     def filling(self) -> Iterator[None]:
         """Around writes to the pieces. Collective."""
         with zero.filling(self.deepspeed, [p for p in self.bare.parameters() if zero.is_partitioned(p)]):
             yield
+        for param in self.bare.parameters():
+            wrappers.forget_cached_scale(dtensor.local(param))
 
     def masters_to_fill(self) -> dict[Hashable, Tensor] | None:
         """None where they cannot be reached, and `refresh_masters` has to stand in."""
         try:
             return self.masters()
         except NotPortableError:
+            for optimizer in self._deepspeed_optimizers():
+                zero.check_refreshable(optimizer)
             return None
 
     def refresh_masters(self) -> None:
-        for engine in self.deepspeed:
-            getattr(engine.optimizer, "refresh_fp32_params", bool)()
+        for optimizer in self._deepspeed_optimizers():
+            optimizer.refresh_fp32_params()
+
+    def check_gathered(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuses a state dict, given by its shapes, that is only this rank's share or is as ZenFlow holds it."""
+        names = model_names_for(shapes, self.tensors)
+        live = {name: self.tensors[names[name]].shape for name in shapes if names[name] in self.tensors}
+        if any(map(zero.holds_transposed, self.deepspeed)):
+            for name, shape in live.items():
+                if shapes[name] != shape and shapes[name] == shape[::-1]:
+                    raise UnsupportedError(f"{name} {self.tensors[names[name]].problem}")
+        is_whole = bool(self.deepspeed) and all(map(zero.splits_nothing, self.deepspeed))
+        # What is gathered from ranks that hold different tensors has a name or a shape that this rank lacks.
+        if self.parallelism not in (None, parallel.OUTSIDE_DDP) and not is_whole and live == shapes:
+            raise UnsupportedError(
+                f"This model runs under {self.parallelism}, and the state dict has only this rank's share of it. "
+                "Gather the tensors of all ranks, and pass those as state_dict=."
+            )
+
+    def _deepspeed_optimizers(self) -> list[Any]:
+        return [engine.optimizer for engine in self.deepspeed if zero.wraps_optimizer(engine.optimizer)]
 
 
 def describe_value(value: object) -> Tensor:
@@ -96,7 +122,7 @@ def is_sharded(model: object) -> bool:
 
 
 def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False) -> Model:
-    """Local: it starts no collective and moves no bytes. `only_ties` spares the search for a DeepSpeed engine."""
+    """Local: it starts no collective and moves no bytes. `only_ties` spares the search for an engine."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, and got {type(model).__name__}. For a dict, use save_file.")
     units = fsdp1.find_wrappers(model)
@@ -105,7 +131,12 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
         fsdp1.reshard(units)
     flattened = fsdp1.parameters(units)
     buffer_dtypes = fsdp1.buffer_dtypes(units) if units else {}
-    objects: dict[int, Tensor] = {}
+    objects: dict[int, Tensor] = {
+        id(param): replace(zero.describe_transposed(param), key=id(param), trainable=param.requires_grad)
+        for engine in filter(zero.holds_transposed, engines)
+        for param in engine.parameters()
+        if len(param.ds_shape) == 2
+    }
     offload_maps: list[tuple[str, Any]] = []
     offloaded: dict[str, Tensor] = {}
     modules: dict[str, nn.Module] = {}
@@ -132,7 +163,10 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
                         break
 
     bare = bare_copy(model, visit)
-    parallelism = next(filter(None, map(zero.parallelism, engines)), None) or _untracked_parallelism(bare)
+    of_engine = next(filter(None, map(zero.parallelism, engines)), None)
+    parallelism = of_engine
+    if not parallelism and not only_ties:
+        parallelism = parallel.without_deepspeed(list(modules.values()), bool(engines))
     tensors = {}
     first_keys: dict[int, Hashable] = {}
     for name, value in bare.state_dict(keep_vars=True).items():
@@ -141,11 +175,12 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
         tensor = objects.get(id(value)) or replace(describe_value(value), kind="derived")
         if found := offloaded.get(name):
             tensor = replace(tensor, pieces=found.pieces, key=first_keys.setdefault(id(value), found.key), problem=None)
-        if parallelism:
+        # A pipeline's stage can take its own tensors from a whole checkpoint. A plain shard will not fit its shape.
+        if of_engine or (parallelism and not to_fill):
             problem = f"is under {parallelism}, where ranks hold different tensors. Pass a gathered state_dict=."
             tensor = replace(tensor, problem=problem)
         tensors[name] = replace(tensor, name=name)
-    return Model(bare, tensors, objects, engines, units, parallelism, modules)
+    return Model(bare, tensors, objects, engines, units, parallelism, modules, model)
 
 
 def _describe_object(value: torch.Tensor, is_parameter: bool, buffer_dtypes: Mapping[int, torch.dtype]) -> Tensor:
@@ -154,11 +189,3 @@ def _describe_object(value: torch.Tensor, is_parameter: bool, buffer_dtypes: Map
         return replace(tensor, kind="buffer", dtype=buffer_dtypes.get(id(value), tensor.dtype))
     packed = getattr(value, "quant_state", None) is not None
     return replace(tensor, kind="packed" if packed else "parameter", trainable=value.requires_grad)
-
-
-def _untracked_parallelism(bare: nn.Module) -> str | None:
-    """transformers 4 can split plain tensors over ranks, with nothing on them to say so."""
-    plan = vars(bare).get("_tp_plan") or {}
-    if (vars(bare).get("_tp_size") or 1) > 1 and any(str(style).startswith("local") for style in plan.values()):
-        return "transformers' tensor parallelism with local tensors"
-    return None

@@ -10,6 +10,7 @@ from torch import nn
 
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, Tensor, whole
+from dist_tiedsave.engines import wrappers
 
 
 def refused(value: object, problem: str) -> Tensor:
@@ -19,6 +20,7 @@ def refused(value: object, problem: str) -> Tensor:
 
 
 def describe(value: object) -> Tensor:
+    value = wrappers.inner(value)
     if not isinstance(value, torch.Tensor):
         kind = type(value).__name__
         return refused(value, f"is a {kind}, and safetensors holds only tensors. Encode it as one, or leave it out.")
@@ -26,7 +28,7 @@ def describe(value: object) -> Tensor:
         return refused(value, "is a lazy parameter with no values yet. Run one forward pass first.")
     if value.layout != torch.strided or value.is_nested:
         return refused(value, "is sparse or nested, which safetensors cannot hold. Make it dense first.")
-    if value.is_quantized or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if value.is_quantized or wrappers.is_wrapper(value):
         kind = "quantized tensor" if value.is_quantized else type(value).__name__
         return refused(value, f"is a {kind}, whose values are not plain memory. Dequantize it, or leave it out.")
     if value.is_meta and value.numel():

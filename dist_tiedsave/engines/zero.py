@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.sharding import Seat
 from dist_tiedsave.core.tensors import Tensor, in_stripe
 from dist_tiedsave.engines.slots import NotPortableError, Slot
@@ -39,13 +40,37 @@ def find_engines(model: nn.Module) -> list[Any]:
 
 def parallelism(engine: Any) -> str | None:
     """The kind of parallelism, if any, under which ranks hold different tensors by the same name."""
-    if engine.has_moe_layers:
+    # has_moe_layers is the engine's word, and `allreduce` the experts' own.
+    if engine.has_moe_layers or any(vars(param).get("allreduce") is False for param in engine.parameters()):
         return "DeepSpeed expert parallelism"
     if engine.pipeline_parallelism:
         return "DeepSpeed pipeline parallelism"
     if engine.autotp_size() > 1 or (engine.mp_world_size > 1 and engine.sequence_parallel_size == 1):
         return "DeepSpeed tensor parallelism"
     return None
+
+
+def splits_nothing(engine: Any) -> bool:
+    """Whether an engine that is set up for parallelism has only one rank in each group that would split the model."""
+    if engine.autotp_size() > 1 or engine.mp_world_size > 1:
+        return False
+    if engine.pipeline_parallelism and engine.module.num_stages > 1:
+        return False
+    sizes = [module.ep_size for module in engine.modules() if "ep_size" in vars(module)]
+    return all(size == 1 for size in sizes) and (bool(sizes) or engine.pipeline_parallelism)
+
+
+def holds_transposed(engine: Any) -> bool:
+    """ZenFlow transposes every matrix before ZeRO-3 partitions it, and turns it back only for a forward pass."""
+    return bool(engine.zero_optimization_partition_weights() and wraps_optimizer(engine.optimizer) and engine.zenflow)
+
+
+def describe_transposed(param: Any) -> Tensor:
+    problem = (
+        "is held transposed by ZenFlow under ZeRO-3. Use ZenFlow with ZeRO-2, or pass a gathered state_dict= "
+        "in which you have transposed every matrix back."
+    )
+    return Tensor("", param.dtype, tuple(reversed(param.ds_shape)), problem=problem)
 
 
 def is_partitioned(value: object) -> bool:
@@ -75,7 +100,10 @@ def filling(engines: Sequence[Any], params: Sequence[Any]) -> Iterator[None]:
     """Drops ZeRO-3's gathered copies, which new values would leave stale. Collective."""
     stage3 = [engine.optimizer for engine in engines if engine.zero_optimization_partition_weights()]
     for optimizer in stage3:
-        getattr(optimizer, "checkpoint_event_prologue", getattr(optimizer, "partition_all_parameters", bool))()
+        if wraps_optimizer(optimizer):
+            optimizer.checkpoint_event_prologue()
+        else:
+            optimizer.partition_all_parameters()  # the stand-in of an engine with no optimizer
     for param in params:
         if param.ds_status.name == "AVAILABLE":
             param.partition(has_been_updated=False)
@@ -83,12 +111,22 @@ def filling(engines: Sequence[Any], params: Sequence[Any]) -> Iterator[None]:
     for param in params:
         if getattr(param, "ds_secondary_tensor", None) is not None:
             param.ds_secondary_tensor = None
-    for optimizer in stage3:
-        getattr(optimizer, "checkpoint_event_epilogue", bool)()
+    for optimizer in filter(wraps_optimizer, stage3):
+        optimizer.checkpoint_event_epilogue()
 
 
 def wraps_optimizer(optimizer: object) -> bool:
-    return type(optimizer).__module__.startswith("deepspeed.runtime.") and hasattr(optimizer, "optimizer")
+    """Whether this is one of DeepSpeed's optimizer wrappers, or anyone's subclass of one."""
+    is_deepspeeds = any(cls.__module__.startswith("deepspeed.runtime.") for cls in type(optimizer).__mro__)
+    return is_deepspeeds and hasattr(optimizer, "optimizer")
+
+
+def check_refreshable(optimizer: Any) -> None:
+    if not hasattr(optimizer, "refresh_fp32_params"):
+        raise UnsupportedError(
+            f"The master weights of DeepSpeed's {type(optimizer).__name__} cannot be reached, and its next step would "
+            "undo the load. Nothing was loaded. Load the weights before you make the engine."
+        )
 
 
 def slots(optimizer: Any) -> list[Slot]:
@@ -96,6 +134,10 @@ def slots(optimizer: Any) -> list[Slot]:
     kind = type(optimizer).__name__
     if getattr(optimizer, "swap_optimizer", False):
         raise NotPortableError("DeepSpeed offloads the optimizer to NVMe (its own resume from there is not exact)")
+    if getattr(optimizer, "zenflow", False):
+        raise NotPortableError("DeepSpeed's ZenFlow holds matrices transposed, and has a second optimizer")
+    if not type(optimizer).__module__.startswith("deepspeed.runtime."):
+        raise NotPortableError(f"{kind} is a subclass of DeepSpeed's optimizer, and may keep its state in another way")
     if kind == "DeepSpeedZeroOptimizer_Stage3":
         return [
             _slot(master, optimizer.sub_group_to_group_id[i], functools.partial(_cut_stage3, optimizer.fp16_groups[i]))
