@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,23 +18,25 @@ from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.afterwards import copy_and_prune
 from dist_tiedsave.checkpoint.contents import Contents, Report
 from dist_tiedsave.checkpoint.draft import Draft
+from dist_tiedsave.checkpoint.formats import refuse_file, refuse_folder
 from dist_tiedsave.checkpoint.load import Filling, loading, match_model, stems_in
 from dist_tiedsave.checkpoint.opened import open_checkpoint
 from dist_tiedsave.checkpoint.save import save, write_files
-from dist_tiedsave.checkpoint.weights import UNLISTED, arrange, choose_weights, loose_tensors
-from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError, our_errors
+from dist_tiedsave.checkpoint.weights import UNLISTED, Weights, arrange, choose_weights, loose_tensors
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, UsageError, our_errors
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
 from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.engines.dtensor import is_dtensor
-from dist_tiedsave.engines.model import describe, is_sharded
+from dist_tiedsave.engines.model import Model, describe, describe_values, is_sharded
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
 from dist_tiedsave.storage.header import TIES_KEY, read_header, ties_in
 from dist_tiedsave.transfer.host import wait_for_devices
-from dist_tiedsave.transfer.store import Excuse, world
-from dist_tiedsave.transfer.team import ExcusedError, Team, meet
+from dist_tiedsave.transfer.solo import SoloSaves
+from dist_tiedsave.transfer.store import world
+from dist_tiedsave.transfer.team import Team, meet
 
 PathLike = str | os.PathLike[str]
 
@@ -79,6 +82,12 @@ def export(
     """`writes` says whether this rank saves where one rank holds everything; by default rank 0 does.
 
     `leads_node` is given under save_on_each_node, and is true on one rank of each node.
+
+    | this rank has                               | who saves                                              |
+    |---------------------------------------------|--------------------------------------------------------|
+    | whole weights, or a gathered state dict     | each rank that `writes`, alone                         |
+    | shards                                      | all ranks, unless rank 0 has a gathered state dict     |
+    | a pipeline's stage, or plain-tensor shards  | nobody: it is refused                                  |
     """
     rank, size = world()
     writes = (leads_node or rank == 0) if writes is None else writes
@@ -86,39 +95,53 @@ def export(
     gathered = state_dict is not None and not (
         isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
     )
-    excuse = Excuse(path.name) if sharded else None
-    if gathered and not writes:
-        return Report()
-    if gathered and excuse:
-        excuse.give()
+    solo = SoloSaves(path) if sharded else None
+
+    def write(weights: Weights, *, alone: bool) -> Report:
+        def compose(draft: Draft) -> Contents:
+            contents = arrange(draft.team, weights, options)
+            contents.before += [add_files] if add_files else []
+            return contents
+
+        def then(team: Team) -> None:
+            copy_and_prune(team, path, options.timeout, leads_node)
+
+        return save("save_model", path, options, compose, alone=alone, then=then)
+
+    if gathered:
+        with solo.alone() if solo else nullcontext():
+            return write(_weights(model, options, state_dict), alone=True) if writes else Report()
     try:
-        with our_errors():
-            described = describe(model)
-            weights = choose_weights(described, options, state_dict)
-    except Exception:
-        with meet("save_model", path.name, options.timeout, alone=gathered or not sharded):
+        weights = _weights(model, options, state_dict)
+    except TiedSaveError:
+        if solo is None:
             raise
-    if described.parallelism and state_dict is None:
+        # The other ranks may be sound, and would wait for this one until their timeout.
+        with solo.together(options.timeout) as meets, meet("save_model", path.name, options.timeout, alone=not meets):
+            raise
+    if solo is None or not weights.is_sharded:
+        if size > 1 and weights.is_sharded:
+            return write(weights, alone=False)  # a dict of DTensors, for a model that is not sharded itself
+        return write(weights, alone=True) if writes else Report()
+    with solo.together(options.timeout) as meets:
+        return write(weights, alone=False) if meets else Report()
+
+
+def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object] | None) -> Weights:
+    with our_errors():
+        described = describe(model)
+        _refuse_one_share(described, state_dict)
+        return choose_weights(described, options, state_dict)
+
+
+def _refuse_one_share(model: Model, state_dict: Mapping[str, object] | None) -> None:
+    if state_dict is None and model.parallelism:
         raise UnsupportedError(
-            f"This model runs under {described.parallelism}, where ranks hold different tensors, so it cannot be "
-            "exported from its pieces. Pass a gathered state_dict=, or use save_state, which keeps the engine's files."
+            f"This model runs under {model.parallelism}, where ranks hold different tensors, so it cannot be "
+            "exported from its pieces. Gather the tensors of all ranks, and pass those as state_dict=."
         )
-    alone = size == 1 or not weights.is_sharded
-    if alone and not writes:
-        return Report()
-
-    def compose(draft: Draft) -> Contents:
-        contents = arrange(draft.team, weights, options)
-        contents.before += [add_files] if add_files else []
-        return contents
-
-    def then(team: Team) -> None:
-        copy_and_prune(team, path, options.timeout, leads_node)
-
-    try:
-        return save("save_model", path, options, compose, alone=alone, excuse=excuse if rank else None, then=then)
-    except ExcusedError:
-        return Report()
+    if state_dict:
+        model.check_gathered({tensor.name: tensor.shape for tensor in describe_values(state_dict)})
 
 
 def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout: float = DEFAULT_TIMEOUT) -> Loaded:
@@ -133,16 +156,15 @@ def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout
         wanted = stems_in("", layout)
         is_file = team.lead(source.is_file)
         if is_file and (source.suffix != ".safetensors" or len(wanted) > 1):
-            raise UsageError(f"{source} is not the one safetensors file that this model needs. Give its folder.")
+            refuse_file(source)
         stems = [source.stem] if is_file else wanted
 
         def present(folder: Folder) -> list[str]:
             if absent := [stem for stem in stems if not folder.has_set(stem)]:
-                raise DamagedError(
-                    f"{folder.path} has no {absent[0]}.safetensors. If it holds another format, "
-                    "convert it with `dist-tiedsave consolidate`."
-                )
-            return stems + [UNLISTED] * bool(folder.manifest and UNLISTED in folder.manifest.sets and not is_file)
+                refuse_folder(folder, absent[0])
+            if folder.manifest and UNLISTED in folder.manifest.sets and not is_file:
+                return [*stems, UNLISTED]
+            return stems
 
         opened = open_checkpoint(team, source.parent if is_file else source, present)
         if isinstance(opened, DamagedError):
@@ -157,13 +179,14 @@ def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout
 
 def save_file(
     tensors: Mapping[str, torch.Tensor],
-    path: PathLike,
+    filename: PathLike | None = None,
     metadata: Mapping[str, str] | None = None,
     *,
+    path: PathLike | None = None,
     ties: str = "once",
 ) -> None:
     """As safetensors.torch.save_file, for tensors with any sharing. Local to the calling process."""
-    target, metadata = disk.as_path(path), metadata or {}
+    target, metadata = _file_named(filename, path), metadata or {}
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise UsageError("metadata= must map text to text.")
     if target.is_dir():
@@ -183,11 +206,26 @@ def save_file(
             draft.unlink(missing_ok=True)
 
 
-def load_file(path: PathLike, device: str | int | torch.device = "cpu") -> dict[str, torch.Tensor]:
+def load_file(
+    filename: PathLike | None = None,
+    device: str | int | torch.device = "cpu",
+    *,
+    backend: str = "mmap",
+    path: PathLike | None = None,
+) -> dict[str, torch.Tensor]:
     """As safetensors.torch.load_file. The names of one tensor come back as one tensor. Local."""
-    source = disk.as_path(path)
+    source = _file_named(filename, path)
+    place = device if isinstance(device, int) else str(device)
     with our_errors():
         stored, metadata = read_header(source, source.name)
-        with safetensors.safe_open(source, "pt", device if isinstance(device, int) else str(device)) as file:
+        with safetensors.safe_open(source, "pt", place, backend=backend) as file:
             tensors = {name: file.get_tensor(name) for name in stored}
         return tensors | {alias: tensors[kept] for alias, kept in ties_in(metadata, stored, source).items()}
+
+
+def _file_named(filename: PathLike | None, path: PathLike | None) -> Path:
+    """`filename` is safetensors' name for the argument, and `path` is ours."""
+    given = [name for name in (filename, path) if name is not None]
+    if len(given) != 1:
+        raise UsageError("Name the file once: as filename=, or as path=.")
+    return disk.as_path(given[0])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import natural, shard_files
 from dist_tiedsave.core.spans import tiling_fault
-from dist_tiedsave.core.stored import DTYPES, dtype_name
+from dist_tiedsave.core.stored import DTYPES, FP4, dtype_name
 from dist_tiedsave.core.tensors import Conversion, Tensor, TensorSet
 
 
@@ -106,6 +106,8 @@ def check(tensor: Tensor) -> None:
         raise UnsupportedError(f"{tensor.name} {tensor.problem}")
     if dtype_name(tensor.dtype) not in DTYPES:
         raise UnsupportedError(f"{tensor.name} is {tensor.dtype}, which safetensors cannot hold. Cast it first.")
+    if dtype_name(tensor.dtype) == FP4 and not tensor.shape:
+        raise UnsupportedError(f"{tensor.name} is an fp4 scalar, which safetensors cannot hold. Give it a dimension.")
     if tensor.name == "__metadata__":
         raise UnsupportedError("safetensors reserves the name __metadata__. Give the tensor another.")
     spans = [piece.span for piece in tensor.pieces]

@@ -15,6 +15,7 @@ DTYPES = {
     "float8_e5m2": ("F8_E5M2", 1),
     "float8_e5m2fnuz": ("F8_E5M2FNUZ", 1),
     "float8_e8m0fnu": ("F8_E8M0", 1),
+    "float4_e2m1fn_x2": ("F4", 1),
     "uint16": ("U16", 2),
     "int16": ("I16", 2),
     "float16": ("F16", 2),
@@ -27,6 +28,9 @@ DTYPES = {
     "float64": ("F64", 8),
     "complex64": ("C64", 8),
 }
+
+# torch packs two of these values into an element. A file's header counts the values, along the last dimension.
+FP4 = "float4_e2m1fn_x2"
 
 # The unit in which bytes are sent, written and read. A multiple of every element size.
 CHUNK = 8 << 20

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
-from dist_tiedsave.core.stored import DTYPES, Stored, dtype_name
+from dist_tiedsave.core.stored import DTYPES, FP4, Stored, dtype_name
 from dist_tiedsave.storage.disk import checked_name, json_bytes, read_json, require_file
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ TIES_KEY = "tiedsave.ties"
 PARTIAL_KEY = "tiedsave.partial"
 _MAX_HEADER_BYTES = 100_000_000
 _BY_CODE = {code: name for name, (code, _) in DTYPES.items()}
-_SUB_BYTE_CODES = ("F4", "F6_E2M3", "F6_E3M2")
+_SUB_BYTE_CODES = ("F6_E2M3", "F6_E3M2")
 
 
 def encode_header(file: File) -> bytes:
@@ -31,9 +31,10 @@ def encode_header(file: File) -> bytes:
         metadata[PARTIAL_KEY] = "true"
     header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
     for entry in file.entries:
+        dtype, shape = dtype_name(entry.tensor.dtype), entry.tensor.shape
         header[entry.tensor.name] = {
-            "dtype": DTYPES[dtype_name(entry.tensor.dtype)][0],
-            "shape": entry.tensor.shape,
+            "dtype": DTYPES[dtype][0],
+            "shape": (*shape[:-1], shape[-1] * 2) if dtype == FP4 else shape,
             "data_offsets": (entry.offset, entry.offset + entry.tensor.nbytes),
         }
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
@@ -104,7 +105,12 @@ def _stored(key: str, value: Any, file: str, start: int) -> Stored:
         raise ValueError(f"{key} has no shape")
     if not all(type(number) is int and 0 <= number < 1 << 62 for number in (*shape, begin, end)):
         raise ValueError(f"the shape or offsets of {key} are not counts")
-    tensor = Stored(key, _BY_CODE[value["dtype"]], tuple(shape), file, start + begin)
+    dtype = _BY_CODE[value["dtype"]]
+    if dtype == FP4:
+        if not shape or shape[-1] % 2:
+            raise UnsupportedError(f"{key} in {file} has fp4 rows of odd length, which torch cannot hold. Reshape it.")
+        shape = [*shape[:-1], shape[-1] // 2]
+    tensor = Stored(key, dtype, tuple(shape), file, start + begin)
     if tensor.nbytes != end - begin:
         raise ValueError(f"the offsets of {key} do not fit its shape")
     return tensor

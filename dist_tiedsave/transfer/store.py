@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -33,6 +34,24 @@ def job_store(prefix: str = "", *, may_block: bool = False) -> Any:
 
 def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 16)}"
+
+
+def absence(ranks: list[int], call: str, timeout: float) -> str:
+    return (
+        f"{name_ranks(ranks).capitalize()} did not reach {call} within {timeout:g} s. Call it on every "
+        "rank, not under `if accelerator.is_main_process:`. If a rank is only slow, raise timeout=."
+    )
+
+
+def channel_for(folder_name: str) -> str:
+    """Threads come in any order, so each meets the threads that have the same folder in mind."""
+    return "main" if threading.current_thread() is threading.main_thread() else f"thread/{folder_name}"
+
+
+def is_waiting(store: Any, channel: str, rank: int) -> bool:
+    """Whether `rank` is at the channel's next roll call."""
+    number = int(store.compare_set(f"{channel}/meeting", "", "0"))
+    return bool(store.check([f"{channel}/{number}/here/{rank}"]))
 
 
 class Pulse:
@@ -93,10 +112,7 @@ def roll_call(
     if not store.check([f"{key}/verdict"]):
         absent = [other for other in range(size) if not store.check([f"{key}/here/{other}"])]
         if absent:
-            close(
-                f"{name_ranks(absent).capitalize()} did not reach {call} within {timeout:g} s. Call it on every "
-                "rank, not under `if accelerator.is_main_process:`. If a rank is only slow, raise timeout=."
-            )
+            close(absence(absent, call, timeout))
     verdict = store.get(f"{key}/verdict").decode()
     store.delete_key(f"{key}/here/{rank}")
     if verdict in ("connect", "reuse"):

@@ -1,5 +1,6 @@
 """save_file and load_file, with any sharing. The reference reader judges every file."""
 
+import inspect
 import os
 import stat
 
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dist_tiedsave as dts
-from dist_tiedsave.core.stored import CHUNK, DTYPES
+from dist_tiedsave.core.stored import CHUNK, DTYPES, dtype_name
 from tests.support.models import assert_same
 
 
@@ -69,10 +70,39 @@ def test_unusual_tensors_are_exact(tmp_path):
         "nan": torch.tensor([float("nan"), -0.0]),
         "tracked": torch.randn(2, requires_grad=True) * 2,
         "one column": torch.randn(3, 4)[:1, 2],
-        **{name: torch.arange(1, 6).to(getattr(torch, name)) for name in DTYPES},
+        **{name: torch.arange(1, 6).to(getattr(torch, name)) for name in DTYPES if "float4" not in name},
     }
     assert round_trip(tensors, tmp_path / "x.safetensors")[1].keys() == tensors.keys()
     assert round_trip({}, tmp_path / "none.safetensors") == ({}, {})
+
+
+def test_every_dtype_of_safetensors_goes_both_ways(tmp_path):
+    raw = (torch.arange(48, dtype=torch.uint8) % 2).view(3, 16)
+    tensors = {dtype_name(dtype): raw.clone().view(dtype) for dtype in safetensors.torch._SIZE}
+    assert "float4_e2m1fn_x2" in tensors
+    safetensors.torch.save_file(tensors, tmp_path / "stock.safetensors")
+    assert_same(dts.load_file(tmp_path / "stock.safetensors"), tensors)
+    round_trip(tensors | {"turned": tensors["float4_e2m1fn_x2"].T}, tmp_path / "ours.safetensors")
+
+
+@pytest.mark.parametrize("name", ["save_file", "load_file"])
+def test_the_arguments_of_safetensors_are_ours_too(name):
+    ours, stock = (inspect.signature(getattr(home, name)).parameters for home in (dts, safetensors.torch))
+    assert list(ours)[: len(stock)] == list(stock)
+    for key, parameter in stock.items():
+        assert ours[key].kind == parameter.kind and parameter.default in (ours[key].default, parameter.empty)
+
+
+def test_the_file_is_named_by_filename_or_by_path(tmp_path):
+    tensors, file = {"a": torch.arange(3.0)}, tmp_path / "x.safetensors"
+    dts.save_file(tensors=tensors, filename=file, metadata={"a": "b"})
+    assert_same(dts.load_file(filename=file, device="cpu", backend="pread"), tensors)
+    dts.save_file({"b": tensors["a"]}, path=file)
+    assert_same(dts.load_file(path=file), {"b": tensors["a"]})
+    with pytest.raises(dts.UsageError, match="Name the file once"):
+        dts.save_file(tensors, file, path=file)
+    with pytest.raises(dts.TiedSaveError, match='backend "x" is invalid'):
+        dts.load_file(file, backend="x")
 
 
 def test_a_strided_tensor_of_several_chunks(tmp_path):
@@ -88,6 +118,7 @@ def test_a_strided_tensor_of_several_chunks(tmp_path):
         (lambda: torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])), "MaskedTensor"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (lambda: torch.ones(2, dtype=torch.complex128), "complex128"),
+        (lambda: torch.tensor(1, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "fp4 scalar"),
         (lambda: {"scale": 1}, "is a dict"),
     ],
 )

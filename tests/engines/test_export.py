@@ -1,6 +1,7 @@
 """A tied model leaves every engine as the same bytes, and goes back into every engine."""
 
 import gc
+from contextlib import nullcontext
 
 import deepspeed
 import pytest
@@ -9,6 +10,9 @@ from torch import nn
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.engines.model import describe
+from dist_tiedsave.engines.optimizer import describe_optimizer
+from dist_tiedsave.engines.slots import NotPortableError
 from tests.support import engines, models
 from tests.support.engines import ENGINES, FSDP, ZERO, gathered
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
@@ -69,14 +73,15 @@ def test_precisions_and_offload(tmp_path, engine, precision, start):
     export_and_fill(tmp_path, engine, 3, precision, **start)
 
 
-@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["zero0", "zero3"])  # DeepSpeed refuses stages 1 and 2 without an optimizer
 def test_engine_with_no_optimizer(tmp_path, engine):
     llama(1).save_pretrained(tmp_path / "other")
 
     def work(rank):
-        accelerator = engines.start("zero0" if engine == "zero2" else engine, "bf16")
+        accelerator = engines.start(engine, "bf16")
         dts.register(accelerator)
         model = accelerator.prepare(llama())
+        engines.assert_wrapped(engine, model)
         model(**batch(0))
         accelerator.save_state(tmp_path / "out")
         dts.load_model(model, tmp_path / "other")
@@ -254,27 +259,106 @@ def test_a_tie_that_prepare_broke_is_reported(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), weights(llama()))
 
 
-def moe_model():
-    from deepspeed.moe.layer import MoE
-
-    return nn.Sequential(nn.Linear(4, 4), MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2))
-
-
-@pytest.mark.parametrize("kind", ["expert", "tensor", "pipeline"])
-def test_deepspeed_model_parallelism_is_refused_by_name(tmp_path, kind):
+def test_stock_zero_files_are_not_called_damaged(tmp_path):
     def work(rank):
-        deepspeed.init_distributed("gloo")
-        config = engines.zero_config(0)
-        if kind == "expert":
-            model = moe_model()
-        elif kind == "tensor":
-            model, config["tensor_parallel"] = llama(intermediate_size=24), {"autotp_size": 2}
-        else:
-            model = deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2, loss_fn=torch.dist)
-        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
-        for target in (engine, model):
-            with pytest.raises(dts.UnsupportedError, match=f"{kind} parallelism"):
-                dts.save_model(target, tmp_path / "out")
+        live = job("zero2", register=None)
+        live.accelerator.save_state(tmp_path)
+        with pytest.raises(dts.UnsupportedError, match=r"holds a DeepSpeed ZeRO checkpoint.*consolidate"):
+            dts.load_model(live.model, tmp_path)
 
     run(work)
-    assert not list(tmp_path.iterdir())
+
+
+def test_a_gathered_save_and_a_collective_one_are_told_apart(tmp_path):
+    """No collective of the job's lies between the saves, and their folders have one name."""
+    dts.save_model(llama(1), tmp_path / "gathered")
+    dts.save_model(llama(), tmp_path / "live")
+
+    def work(rank):
+        model = job("zero3", register=None).model
+        state_dict = None if rank else weights(llama(1))  # as get_state_dict gives it under ZeRO-3
+
+        def save(name, state_dict=None):
+            return bool(dts.save_model(model, tmp_path / name / "final", state_dict=state_dict, timeout=20).files)
+
+        took_part = []
+        if rank == 0:
+            save("main only", state_dict)
+        took_part.append(save("then collective"))
+        if rank == 0:
+            save("twice", state_dict)
+        took_part.append(save("twice"))
+        took_part.append(save("twice again", state_dict))
+        took_part.append(save("twice again"))
+        took_part.append(save(f"node {rank}", state_dict))
+        took_part.append(save(f"collective on node {rank}"))
+        for name, given in (("first in a loop", state_dict), ("second in a loop", None)):
+            if rank == 0 or name == "second in a loop":
+                save(name, given)
+        took_part.append(save(f"last on node {rank}", state_dict))
+        return took_part
+
+    assert run(work) == [[True] * 7, [True, True, False, True, False, True, False]]
+    for name in ("main only", "node 0", "first in a loop", "last on node 0"):
+        assert digests(tmp_path / name / "final") == digests(tmp_path / "gathered"), name
+    for name in ("then collective", "twice", "twice again", "collective on node 0", "second in a loop"):
+        assert digests(tmp_path / name / "final") == digests(tmp_path / "live"), name
+
+
+def zenflow_engine(stage):
+    deepspeed.init_distributed("gloo")
+    zenflow = {"select_strategy": "step", "select_interval": 2, "update_interval": 2}
+    config, model = engines.zero_config(stage, zero={**OFFLOAD, "zenflow": zenflow}), llama()
+    config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01}}  # ZenFlow's second optimizer reads this
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+
+
+def test_zenflow_under_zero3_is_refused_until_its_matrices_are_turned_back(tmp_path):
+    llama(1).save_pretrained(tmp_path / "other")
+
+    def work(rank):
+        engine = zenflow_engine(3)
+        held = gathered(engine)
+        refusal = "embed_tokens.weight is held transposed by ZenFlow"
+        for state_dict in (None, held):
+            with pytest.raises(dts.UnsupportedError, match=refusal) if rank == 0 or not state_dict else nullcontext():
+                dts.save_model(engine, tmp_path / "refused", state_dict=state_dict)
+        with pytest.raises(dts.UnsupportedError, match=refusal):
+            dts.load_model(engine, tmp_path / "other")
+        dts.save_model(engine, tmp_path / "out", state_dict={name: value.t() for name, value in held.items()})
+
+    run(work)
+    assert not (tmp_path / "refused").exists()
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()))
+
+
+def test_zenflow_under_zero2_is_exact(tmp_path):
+    llama(1).save_pretrained(tmp_path / "other")
+
+    def work(rank):
+        engine = zenflow_engine(2)
+        live = gathered(engine)  # the oracle, since starting ZenFlow itself reorders the values
+        dts.save_model(engine, tmp_path / "out")
+        dts.load_model(engine, tmp_path / "other")
+        with pytest.raises(NotPortableError, match="ZenFlow"):
+            describe_optimizer(engine.optimizer, [describe(engine)])
+        return live, gathered(engine)
+
+    live, filled = run(work)[0]
+    assert_same(filled, weights(llama(1)))
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), live)
+
+
+def test_a_users_subclass_of_deepspeeds_optimizer_does_not_undo_a_load(tmp_path):
+    llama(1).save_pretrained(tmp_path / "other")
+
+    def work(rank):
+        live = job("zero2", "bf16", optimizer=frozen_step, register=None)
+        live.model.optimizer.__class__ = type("Mine", (type(live.model.optimizer),), {"__module__": "mine"})
+        dts.load_model(live.model, tmp_path / "other")
+        live.train([0])
+        with pytest.raises(dts.UnsupportedError, match="Mine is a subclass of DeepSpeed's optimizer"):
+            dts.save_model(live.model, tmp_path / "out", dtype=torch.float32)
+        return live.weights()
+
+    assert_same(run(work)[0], weights(llama(1)), torch.bfloat16)

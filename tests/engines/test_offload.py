@@ -6,14 +6,19 @@ import torch
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from tests.support.models import digests, llama, logits
+from tests.support.models import digests, llama, logits, randomized
+
+
+def without_kernels():
+    """from_pretrained turns kernels on, and eval() then fails on a model that is all on the meta device."""
+    return randomized(LlamaForCausalLM(llama().config), 0)
 
 
 def offloaded(kind, tmp_path):
     if kind == "cpu":
-        return accelerate.cpu_offload(llama(), torch.device("cpu"))
+        return accelerate.cpu_offload(without_kernels(), torch.device("cpu"))
     if kind == "disk":
-        return accelerate.disk_offload(llama(), tmp_path / "offload", torch.device("cpu"))
+        return accelerate.disk_offload(without_kernels(), tmp_path / "offload", torch.device("cpu"))
     llama().save_pretrained(tmp_path / "original")
     ends = "disk" if kind == "tie on disk" else "cpu"
     device_map = {"model.embed_tokens": ends, "lm_head": ends, "model.layers": "disk", "model.norm": "cpu"}

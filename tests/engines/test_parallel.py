@@ -1,0 +1,152 @@
+"""Where ranks hold different plain tensors, no rank's share is ever committed as the model."""
+
+import sys
+import types
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers import LlamaForCausalLM
+
+import dist_tiedsave as dts
+from tests.support import engines
+from tests.support.models import SMALL, TRANSFORMERS_5, assert_same, llama, randomized, stock_model, weights
+from tests.support.ranks import run
+
+needs_transformers_5 = pytest.mark.skipif(not TRANSFORMERS_5, reason="DistributedConfig has no sizes in 4.x")
+
+
+def distributed(cls, folder, **sizes):
+    from transformers.distributed import DistributedConfig
+
+    dist.init_process_group("gloo")
+    return cls.from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
+
+
+def assert_refused(model, folder, kind):
+    with pytest.raises(dts.UnsupportedError, match=f"runs under .*{kind}.*cannot be exported"):
+        dts.save_model(model, folder, timeout=20)
+    if dist.get_rank() == 0:
+        with pytest.raises(dts.UnsupportedError, match=f"runs under .*{kind}.*only this rank's share"):
+            dts.save_model(model, folder, state_dict=model.state_dict())
+
+
+@needs_transformers_5
+def test_a_stage_of_transformers_pipeline_is_refused_but_can_be_filled(tmp_path):
+    llama(tied=False).save_pretrained(tmp_path / "in")
+    llama(1, tied=False).save_pretrained(tmp_path / "other")
+
+    def work(rank):
+        model = distributed(LlamaForCausalLM, tmp_path / "in", pp_size=2)
+        for part in (model, model.model, nn.ModuleDict({"policy": model})):
+            assert_refused(part, tmp_path / "refused", "pipeline parallelism")
+        stages = [None, None]
+        dist.all_gather_object(stages, weights(model))
+        dts.save_model(model, tmp_path / "out", state_dict=stages[0] | stages[1])
+        dts.load_model(model, tmp_path / "other", strict=False)
+        return weights(model)
+
+    first, second = run(work)
+    assert_same(first | second, weights(llama(1, tied=False)))
+    assert not (tmp_path / "refused").exists()
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama(tied=False)))
+
+
+@needs_transformers_5
+def test_local_params_tensor_parallelism_is_exact(tmp_path):
+    cls = transformers.GraniteSWAForCausalLM
+    config = cls.config_class(**SMALL | {"vocab_size": 38, "intermediate_size": 24}, num_key_value_heads=2)
+    config.pad_token_id = config.bos_token_id = config.eos_token_id = None
+    assert "local_params" in config.base_model_tp_plan.values()
+    first, second = (randomized(cls(config), seed) for seed in (0, 1))
+    first.save_pretrained(tmp_path / "in")
+    second.save_pretrained(tmp_path / "other")
+
+    def work(rank):
+        model = distributed(cls, tmp_path / "in", tp_size=2)
+        model(input_ids=torch.arange(4)[None])
+        dts.save_model(model, tmp_path / "out")
+        dts.load_model(model, tmp_path / "other")
+        return engines.gathered(model)
+
+    assert_same(run(work)[0], weights(second))
+    assert_same(weights(stock_model(cls, tmp_path / "out")), weights(first))
+
+
+def test_other_plain_shares_are_refused_by_name(tmp_path):
+    def work(rank):
+        from torch.distributed.pipelining import PipelineStage
+
+        dist.init_process_group("gloo")
+        layers, bystander = nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 4)
+        stage = PipelineStage(layers, rank, 2, torch.device("cpu"))
+        for model in (stage.submod, nn.ModuleDict({"layers": layers})):
+            assert_refused(model, tmp_path / "refused", "torch's pipeline parallelism")
+        dts.save_model(bystander, tmp_path / "bystander")
+
+        # As the 5.x releases of transformers that split plain tensors leave a model.
+        model = llama()
+        model._tp_size = 2
+        assert_refused(model, tmp_path / "refused", "tensor parallelism with local tensors")
+
+        # As Megatron and DeepSpeed's tp_model_init mark a layer.
+        marked = nn.Linear(4, 4)
+        marked.weight.tensor_model_parallel = True
+        assert_refused(marked, tmp_path / "refused", "tensor parallelism with plain tensors")
+
+        own = nn.Linear(4, 4)
+        nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(own, ["bias"])
+        with pytest.raises(dts.UnsupportedError, match="DDP with trained parameters that it is told to ignore"):
+            dts.save_model(nn.parallel.DistributedDataParallel(own), tmp_path / "refused")
+
+    run(work)
+    assert [path.name for path in tmp_path.iterdir()] == ["bystander"]
+
+
+def moe_model():
+    from deepspeed.moe.layer import MoE
+
+    return nn.Sequential(nn.Linear(4, 4), MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2))
+
+
+@pytest.mark.parametrize("kind", ["expert", "tensor", "pipeline"])
+def test_deepspeed_model_parallelism_is_refused_by_name(tmp_path, kind):
+    def work(rank):
+        deepspeed.init_distributed("gloo")
+        config = engines.zero_config(0)
+        if kind == "expert":
+            model = moe_model()
+        elif kind == "tensor":
+            model, config["tensor_parallel"] = llama(intermediate_size=24), {"autotp_size": 2}
+        else:
+            model = deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2, loss_fn=torch.dist)
+        if kind != "tensor":  # the others split the model as it is built, before there is an engine
+            assert_refused(model, tmp_path / "out", f"{kind} parallelism")
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+        for target in (engine, model):
+            assert_refused(target, tmp_path / "out", f"{kind} parallelism")
+
+    run(work)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_engine_that_upstream_has_renamed_is_not_taken_for_absent(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", types.ModuleType("deepspeed.runtime.engine"))
+    with pytest.raises(dts.UnsupportedError, match=r"deepspeed has no deepspeed\.runtime\.engine\.DeepSpeedEngine"):
+        dts.save_model(nn.Linear(1, 1), tmp_path)
+
+
+def test_flattened_parameters_whose_wrapper_is_gone_are_refused(tmp_path):
+    def work(rank):
+        dist.init_process_group("gloo")
+        layer = nn.Linear(3, 3)
+        wrapper = FullyShardedDataParallel(layer, device_id=torch.device("cpu"), use_orig_params=True)
+        wrapper._fsdp_wrapped_module = nn.Identity()
+        with pytest.raises(dts.UnsupportedError, match="its wrapper cannot be found"):
+            dts.save_model(layer, tmp_path)
+
+    run(work)
