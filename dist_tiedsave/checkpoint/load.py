@@ -12,15 +12,16 @@ import torch
 
 from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.opened import Opened
+from dist_tiedsave.checkpoint.own_code import OwnCode
 from dist_tiedsave.checkpoint.weights import UNLISTED
-from dist_tiedsave.core.errors import MismatchError, TiedSaveError, UnsupportedError, some
+from dist_tiedsave.core.errors import MismatchError, TiedSaveError, some
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.plan import check
-from dist_tiedsave.core.stored import Stored, dtype_name
+from dist_tiedsave.core.stored import FP4, Stored, dtype_name
 from dist_tiedsave.core.tensors import Source, Tensor, torch_dtype, whole
-from dist_tiedsave.core.ties import find_ties
-from dist_tiedsave.core.views import same_bytes
-from dist_tiedsave.engines.model import Model, describe
+from dist_tiedsave.core.ties import Tie, find_ties
+from dist_tiedsave.engines.load_hooks import Keys
+from dist_tiedsave.engines.model import Model
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.storage.checksums import Extent
 from dist_tiedsave.transfer.host import wait_for_devices
@@ -29,15 +30,86 @@ from dist_tiedsave.transfer.team import Team, meet
 
 
 @dataclass
+class _Offer:
+    """What the files have for one model."""
+
+    # The ties that they have values for.
+    found: list[tuple[Source, Tie]] = field(default_factory=list)
+    missing: list[Tie] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    # What is wrong with each name whose shape or dtype cannot be loaded.
+    misshapen: dict[str, str] = field(default_factory=dict)
+    # Every stored tensor, as a state dict would have it: by its live name, or else by its own.
+    entries: dict[str, Source] = field(default_factory=dict)
+    # The names that are no fault where they are missing or unexpected.
+    excused: set[str] = field(default_factory=set)
+    # Pairs of stored tensors that are offered for one live tensor.
+    rivals: list[tuple[Source, Source]] = field(default_factory=list)
+
+    def fits(self, prefix: str) -> bool:
+        faults = [*(tensor.name for tie in self.missing for tensor in tie), *self.unexpected, *self.misshapen]
+        return not any(name.startswith(prefix) for name in faults)
+
+
+@dataclass
+class _ModelLoad:
+    """One model's part of a load."""
+
+    model: Model
+    offer: _Offer
+    code: OwnCode
+    where: Path
+    strict: bool
+    # The masters that no saved master fills, or None if the engine has to refresh its own.
+    plain_masters: dict[Hashable, Tensor] | None
+    keys: Keys = field(default_factory=Keys)
+    # Where the entries are read to that the model's state_dict() makes up.
+    derived: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def refuse_misfit(self) -> None:
+        keys = self.keys
+        keys.missing[:] = [name for name in keys.missing if name not in self.offer.excused]
+        keys.unexpected[:] = [name for name in keys.unexpected if name not in self.offer.excused]
+        misshapen = [fault for name, fault in self.offer.misshapen.items() if not self.code.takes(name)]
+        if self.strict and (keys.missing or keys.unexpected) and not misshapen and not keys.errors:
+            keys = self.code.unforgiven(keys)
+        if misshapen or keys.errors or (self.strict and (keys.missing or keys.unexpected)):
+            lists = {"Missing": keys.missing, "Unexpected": keys.unexpected, "Misshapen": misshapen}
+            lists["Refused by its module"] = [error.rstrip(". ") for error in keys.errors]
+            details = " ".join(f"{title}: {some(names)}." for title, names in lists.items() if names)
+            raise MismatchError(
+                f"{self.where} does not fit this model. {details} Nothing was loaded. Build the model as it was saved."
+            )
+
+    def finish(self, team: Team) -> None:
+        """Once the pieces are filled. Collective."""
+        self.code.hand_over(self.derived)
+        self.code.run_post_hooks(self.keys)
+        if self.plain_masters is None:
+            self.model.refresh_masters()
+        else:
+            self.code.pass_changes_to(self.plain_masters)
+        if team.rank == 0 and (self.keys.missing or self.keys.unexpected):
+            missing, unexpected = some(self.keys.missing), some(self.keys.unexpected)
+            logger.warning("%s: missing [%s], unexpected [%s].", self.where, missing, unexpected)
+
+
+@dataclass
 class Filling:
     """A load that has been checked and not yet done."""
 
     pairs: list[tuple[Source, Tensor]] = field(default_factory=list)
-    models: list[Model] = field(default_factory=list)
+    models: list[_ModelLoad] = field(default_factory=list)
     # Run once the pieces are filled.
     after: list[Callable[[], None]] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for load in self.models for name in load.keys.missing]
+
+    @property
+    def unexpected(self) -> list[str]:
+        return [name for load in self.models for name in load.keys.unexpected]
 
     def run(self, team: Team, opened: Opened) -> None:
         """Collective."""
@@ -45,9 +117,10 @@ class Filling:
             check(tensor)
         team.barrier()
         with ExitStack() as stack:
-            for model in self.models:
-                stack.enter_context(model.filling())
+            for load in self.models:
+                stack.enter_context(load.model.filling())
             wait_for_devices(tensor for _, tensor in self.pairs)
+            self._let_modules_adapt(team, opened)
             with opened.fetcher(team) as fetcher:
                 fill(fetcher, self.pairs)
             opened.confirm_unchanged(team)
@@ -55,6 +128,19 @@ class Filling:
             team.barrier()
         for step in self.after:
             step()
+        for load in self.models:
+            load.finish(team)
+
+    def _let_modules_adapt(self, team: Team, opened: Opened) -> None:
+        """The last point at which a load can be refused. If it is, on any rank, the modules are put back."""
+        with ExitStack() as undo:
+            for load in self.models:
+                if load.code.adapting:
+                    load.code.adapt(opened, load.offer.entries, load.keys, undo)
+                    load.refuse_misfit()
+            team.barrier()
+            undo.pop_all()
+        wait_for_devices(tensor for _, tensor in self.pairs)  # the modules' copies may still be queued
 
 
 @contextmanager
@@ -90,72 +176,85 @@ def match_model(
     where = opened.source.path / folder
     if absent := [stem for stem in stems_in(folder, layout) if stem not in opened.listings]:
         raise MismatchError(f"{opened.source.path} has no {absent[0]}.safetensors. Is it a checkpoint of this model?")
+    offer = _offer(opened, model, layout, folder)
+    code = OwnCode(team, model, offer.fits)
+    masters, saved_masters = model.masters_to_fill(), saved_masters or {}
+    plain_masters = None if masters is None else {k: t for k, t in masters.items() if k not in saved_masters}
+    load = _ModelLoad(model, offer, code, where, strict, plain_masters)
+    # A module that adapts lists its own missing and unexpected names as it loads.
+    load.keys.missing += [tie[0].name for tie in offer.missing if not any(code.takes(t.name) for t in tie)]
+    load.keys.unexpected += [name for name in offer.unexpected if not code.takes(name)]
+    if not code.adapting:
+        load.refuse_misfit()
+    _refuse_different_values(team, opened, offer.rivals, where)
+
+    for source, tie in offer.found:
+        best = _most_precise(source, tie[0], saved_masters)
+        offer.entries |= {tensor.name: best for tensor in tie}
+        if streamed := [tensor for tensor in tie if not code.takes(tensor.name)]:
+            filling.pairs += _pairs(best, streamed, load.derived)
+        # Stale masters would undo the load at the next step.
+        for key in dict.fromkeys(tensor.key for tensor in tie):
+            if masters and key in masters:
+                filling.pairs.append((saved_masters.get(tie[0].key, source), replace(masters[key], name=tie[0].name)))
+    filling.models.append(load)
+
+
+def _offer(opened: Opened, model: Model, layout: Layout, folder: str) -> _Offer:
     listings = {stem: opened.listings[posixpath.join(folder, stem)] for stem in layout.stems()}
     matched = layout.match(listings, model.tensors)
-    sources, unexpected = dict(matched.sources), list(matched.unexpected)
+    sources, offer = dict(matched.sources), _Offer(unexpected=list(matched.unexpected))
+    stored = {name: source for listing in listings.values() for name, source in listing.by_any_name().items()}
+    aliases = [alias for listing in listings.values() for alias in listing.ties if alias not in model.tensors]
     if unlisted := opened.listings.get(posixpath.join(folder, UNLISTED)):
         sources |= {name: source for name, source in unlisted.by_any_name().items() if name in model.tensors}
-        unexpected += [name for name in unlisted.tensors if name not in model.tensors]
+        offer.unexpected += [name for name in unlisted.tensors if name not in model.tensors]
+        stored |= unlisted.tensors
+    offer.entries = {name: stored[name] for name in (*offer.unexpected, *aliases) if name in stored} | sources
+    offer.excused = set(aliases) - set(offer.unexpected)
     partial = any(listing.partial for listing in listings.values())
 
-    found: list[tuple[Source, list[Tensor]]] = []
-    missing, misshapen, rivals = [], [], []
     for tie in find_ties(model.tensors.values()):
         offered = list(dict.fromkeys(sources[tensor.name] for tensor in tie if tensor.name in sources))
         if not offered:
-            if not any(t.name in matched.optional or (partial and not t.trainable) for t in tie):
-                missing.append(tie[0].name)
-        elif wrong := [s for s in offered if s.shape != tie[0].shape and not tie[0].is_extra_state]:
-            misshapen.append(f"{tie[0].name} is {wrong[0].shape} there and {tie[0].shape} here")
+            if any(t.name in matched.optional or (partial and not t.trainable) for t in tie):
+                offer.excused.update(tensor.name for tensor in tie)
+            else:
+                offer.missing.append(tie)
+        elif fault := next(filter(None, (_misfit(source, tie[0]) for source in offered)), None):
+            offer.misshapen[tie[0].name] = fault
         else:
-            found.append((offered[0], tie))
-            rivals += [(offered[0], other) for other in offered[1:]]
-    if misshapen or (strict and (missing or unexpected)):
-        lists = {"Missing": missing, "Unexpected": unexpected, "Misshapen": misshapen}
-        details = " ".join(f"{title}: {some(names)}." for title, names in lists.items() if names)
-        raise MismatchError(
-            f"{where} does not fit this model. {details} Nothing was loaded. Build the model as it was saved."
-        )
-    _refuse_different_values(team, opened, rivals, where)
-    if team.rank == 0 and (missing or unexpected):
-        logger.warning("%s: missing [%s], unexpected [%s].", where, some(missing), some(unexpected))
-
-    masters = model.masters_to_fill()
-    derived: dict[str, torch.Tensor] = {}
-    for source, tie in found:
-        filling.pairs += _pairs(source, tie, masters or {}, saved_masters or {}, derived)
-    filling.models.append(model)
-    filling.missing += missing
-    filling.unexpected += unexpected
-    if derived:
-        filling.after.append(lambda: _hand_over(model, derived))
-    if masters is None:
-        filling.after.append(model.refresh_masters)
+            offer.found.append((offered[0], tie))
+            offer.rivals += [(offered[0], other) for other in offered[1:]]
+    return offer
 
 
-def _pairs(
-    source: Source,
-    tie: list[Tensor],
-    masters: Mapping[Hashable, Tensor],
-    saved_masters: Mapping[Hashable, Stored],
-    derived: dict[str, torch.Tensor],
-) -> Iterator[tuple[Source, Tensor]]:
+def _misfit(source: Source, tensor: Tensor) -> str | None:
+    if tensor.is_extra_state:
+        return None
+    if source.shape != tensor.shape:
+        return f"{tensor.name} is {source.shape} there and {tensor.shape} here"
+    if (source.dtype == FP4) != (dtype_name(tensor.dtype) == FP4):
+        return f"{tensor.name} is {source.dtype} there and {dtype_name(tensor.dtype)} here, and fp4 cannot be cast"
+    return None
+
+
+def _most_precise(source: Source, tensor: Tensor, saved_masters: Mapping[Hashable, Stored]) -> Source:
+    """A model that trains in fp32 with no masters goes on from the masters of one that had them."""
+    if dtype_name(tensor.dtype) == source.dtype:
+        return source
+    return saved_masters.get(tensor.key, source)
+
+
+def _pairs(source: Source, tie: Tie, derived: dict[str, torch.Tensor]) -> list[tuple[Source, Tensor]]:
     tensor = tie[0]
     if tensor.kind == "derived" and not tensor.sharding and not tensor.problem:
         value = torch.empty(source.shape, dtype=torch_dtype(source.dtype), device="cpu")
         derived.update((other.name, value) for other in tie)
-        yield source, whole(tensor.name, value)
-        return
-    saved_master = saved_masters.get(tensor.key)
-    # A model that trains in fp32 with no masters goes on from the masters of one that had them.
-    best = saved_master if saved_master and dtype_name(tensor.dtype) != source.dtype else source
+        return [(source, whole(tensor.name, value))]
     # Offloaded names have a copy each, even when tied.
     is_fetched = any(not isinstance(piece.source, torch.Tensor) for piece in tensor.pieces)
-    yield from ((best, target) for target in (tie if is_fetched else tie[:1]))
-    # Stale masters would undo the load at the next step.
-    for key in dict.fromkeys(other.key for other in tie):
-        if master := masters.get(key):
-            yield saved_master or source, replace(master, name=tensor.name)
+    return [(source, target) for target in (tie if is_fetched else tie[:1])]
 
 
 def _refuse_different_values(team: Team, opened: Opened, rivals: Sequence[tuple[Source, Source]], where: Path) -> None:
@@ -170,25 +269,4 @@ def _refuse_different_values(team: Team, opened: Opened, rivals: Sequence[tuple[
             raise MismatchError(
                 f"{a.name} and {b.name} differ in {where}, but are one tied tensor in this model. "
                 "Nothing was loaded. Build the model untied, or load it with from_pretrained."
-            )
-
-
-def _hand_over(model: Model, values: dict[str, torch.Tensor]) -> None:
-    """Gives a module the entries that its state_dict() makes up, and checks that it took them."""
-    for name, value in values.items():
-        if model.tensors[name].is_extra_state:
-            model.modules[name.rpartition(".")[0]].set_extra_state(value)
-    others = {name: value for name, value in values.items() if not model.tensors[name].is_extra_state}
-    if not others:
-        return
-    for name, value in others.items():
-        for piece in model.tensors[name].pieces:
-            piece.data.copy_(value)
-    model.modules[""].load_state_dict(others, strict=False)
-    now = describe(model.modules[""]).tensors
-    for name, value in others.items():
-        if not same_bytes(now[name], whole(name, value.to(now[name].dtype))):
-            raise UnsupportedError(
-                f"{name} is made by the model's state_dict(), and its load_state_dict() does not take it back. "
-                "The model is now partly loaded: build it again from the files, as from_pretrained does."
             )

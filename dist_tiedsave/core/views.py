@@ -74,6 +74,13 @@ def read(tensor: Tensor, low: int, high: int) -> torch.Tensor:
     return out
 
 
+def write(tensor: Tensor, values: torch.Tensor) -> None:
+    """Fills this rank's pieces from the whole tensor's `values`."""
+    flat = values.contiguous().view(-1)
+    for piece in tensor.pieces:
+        copy_in(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
+
+
 def chunks(tensor: Tensor) -> Iterator[tuple[int, int]]:
     step = CHUNK // tensor.dtype.itemsize
     return ((low, min(low + step, tensor.numel)) for low in range(0, tensor.numel, step))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dist_tiedsave.core import views
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK, Stored
 from dist_tiedsave.core.tensors import Conversion, Converted, Source, Tensor, torch_dtype, whole
@@ -126,6 +127,24 @@ def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, Tensor]]) -> None:
             for piece in tensor.pieces:
                 copier.from_host(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
             copier.finish()
+
+
+def whole_on_every_rank(team: Team, tensor: Tensor) -> torch.Tensor:
+    """A host copy of all of a live tensor. Collective if it is sharded."""
+    if tensor.sharding is None:
+        return views.read(tensor, 0, tensor.numel).view(tensor.shape)
+    team.agree({"the tensor that a module is given whole": f"{tensor.name} {tensor.shape}"})
+    values = torch.empty(tensor.numel, dtype=tensor.dtype, device="cpu")
+    for low, high in views.chunks(tensor):
+        holds_some = any(piece.span.start < high and piece.span.stop > low for piece in tensor.pieces)
+        own = views.read(tensor, low, high).view(torch.uint8) if holds_some else None
+        values[low:high] = team.decide(own, _overlay).view(tensor.dtype)
+    return values.view(tensor.shape)
+
+
+def _overlay(copies: list[torch.Tensor | None]) -> torch.Tensor:
+    """Each rank's copy is zero where that rank holds nothing, and replicas are equal."""
+    return functools.reduce(torch.bitwise_or, [copy for copy in copies if copy is not None])
 
 
 def _reads(source: Stored, tensor: Tensor) -> Iterator[Read]:

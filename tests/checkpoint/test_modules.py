@@ -5,6 +5,7 @@ import threading
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -219,6 +220,41 @@ def test_loads_a_file_that_stock_safetensors_wrote(tmp_path):
     target = TiedNet(2).double()
     dts.load_model(target, tmp_path / "net.safetensors")
     assert_same(weights(target), weights(TiedNet(1)), torch.double)
+
+
+def test_fp4_weights_are_exact_and_never_cast(tmp_path):
+    def build(start, dtype=torch.float4_e2m1fn_x2):
+        packed = torch.arange(start, start + 6, dtype=torch.uint8).view(2, 3).view(dtype)
+        return nn.ParameterDict({"packed": nn.Parameter(packed, requires_grad=False)})
+
+    dts.save_model(build(1), tmp_path, dtype=torch.float16)
+    assert_same(stock_read(tmp_path), build(1).state_dict())
+    target = build(9)
+    dts.load_model(target, tmp_path)
+    assert_same(target.state_dict(), build(1).state_dict())
+    with pytest.raises(dts.MismatchError, match="packed is float4_e2m1fn_x2 there and uint8 here"):
+        dts.load_model(build(9, torch.uint8), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sound_folder_in_another_format_is_not_called_damaged(tmp_path):
+    state = TiedNet(1).state_dict()
+    for name in ("pickle", "named", "adapter", "empty"):
+        (tmp_path / name).mkdir()
+    torch.save(state, tmp_path / "pickle" / "pytorch_model.bin")
+    torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path / "dcp")
+    safetensors.torch.save_model(TiedNet(1), tmp_path / "named" / "net.safetensors")
+    safetensors.torch.save_model(TiedNet(1), tmp_path / "adapter" / "adapter_model.safetensors")
+    for name, error, message in (
+        ("pickle", dts.UnsupportedError, "holds a PyTorch pickle.*consolidate"),
+        ("pickle/pytorch_model.bin", dts.UsageError, "is a PyTorch pickle.*consolidate"),
+        ("dcp", dts.UnsupportedError, "holds a torch.distributed.checkpoint.*consolidate"),
+        ("named", dts.UsageError, "it has net.safetensors. Give the path of the file"),
+        ("adapter", dts.MismatchError, "holds a PEFT adapter"),
+        ("empty", dts.DamagedError, "nor weights in another format"),
+    ):
+        with pytest.raises(error, match=message):
+            dts.load_model(TiedNet(), tmp_path / name)
 
 
 def test_progress_bar_and_log(tmp_path, capsys, caplog):

@@ -1,0 +1,132 @@
+"""Finds and runs the code that a module has for loading: its load hooks and its `_load_from_state_dict`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+from dist_tiedsave.engines import fsdp1
+from dist_tiedsave.engines.modules import unwrap
+
+# FSDP's hooks gather and reshard for torch's own load. Ours writes the shards, so they are never run.
+_ENGINES = "torch.distributed."
+# The code of these libraries takes in files of older releases, and does nothing to a file that already fits.
+_MIGRATIONS = ("torch.nn.", "transformers.", "peft.", "deepspeed.", "bitsandbytes.")
+
+
+@dataclass
+class Keys:
+    """The lists that torch passes to every module's load code, which may edit them."""
+
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A live module, with the wrapper that it may have, under the name that it has without wrappers."""
+
+    name: str
+    wrapped: nn.Module
+
+    @functools.cached_property
+    def module(self) -> nn.Module:
+        return unwrap(self.wrapped)
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.name}." if self.name else ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name or 'the model'} ({type(self.module).__name__})"
+
+    def children(self) -> list[Site]:
+        return [Site(self.prefix + name, child) for name, child in self.module._modules.items() if child is not None]
+
+    def walk(self) -> Iterator[Site]:
+        """Children before their parent, which is the order of torch's post-hooks."""
+        for child in self.children():
+            yield from child.walk()
+        yield self
+
+    def adapts(self, fits: Callable[[str], bool]) -> bool:
+        """Whether it has code that must see the stored values. `fits` says if those under a prefix fit as they are."""
+        module = self.module
+        code = [*self._wrappers_pre_hooks(), *module._load_state_dict_pre_hooks.values()]
+        holders = [module, *(cls for cls in type(module).__mro__ if cls is not nn.Module)]
+        code += [vars(holder)["_load_from_state_dict"] for holder in holders if "_load_from_state_dict" in vars(holder)]
+        homes = [home for home in map(_home, code) if not home.startswith(_ENGINES)]
+        if not homes:
+            return False
+        return not all(home.startswith(_MIGRATIONS) for home in homes) or not fits(self.prefix)
+
+    def post_hooks(self) -> list[tuple[nn.Module, Any]]:
+        """Each hook, with the module that it was registered on."""
+        holders = dict.fromkeys([self.module, self.wrapped])
+        hooks = [(holder, hook) for holder in holders for hook in holder._load_state_dict_post_hooks.values()]
+        return [(holder, hook) for holder, hook in hooks if not _home(hook).startswith(_ENGINES)]
+
+    def load(self, entries: dict[str, torch.Tensor], keys: Keys, *, current_version: bool) -> None:
+        """As `load_state_dict` does for this module and those below it, short of the post-hooks."""
+        metadata = {"version": self.module._version} if current_version else {}
+        arguments = (entries, self.prefix, metadata, True, keys.missing, keys.unexpected, keys.errors)
+        for hook in self._wrappers_pre_hooks():
+            hook(*arguments)
+        self.module._load_from_state_dict(*arguments)
+        # FSDP1 registers its flat buffer as a parameter, and torch takes that for one which the files lack.
+        for name, param in self.module._parameters.items():
+            if fsdp1.is_flat(param) and self.prefix + name in keys.missing:
+                keys.missing.remove(self.prefix + name)
+        for child in self.children():
+            own = {name: value for name, value in entries.items() if name.startswith(child.prefix)}
+            child.load(own, keys, current_version=current_version)
+
+    def run_post_hooks(self, keys: Keys) -> None:
+        for holder, hook in self.post_hooks():
+            hook(holder, _IncompatibleKeys(keys.missing, keys.unexpected))
+
+    def _wrappers_pre_hooks(self) -> list[Any]:
+        if self.wrapped is self.module:
+            return []
+        hooks = self.wrapped._load_state_dict_pre_hooks.values()
+        return [hook for hook in hooks if not _home(hook).startswith(_ENGINES)]
+
+
+def outermost(site: Site, names: Collection[str]) -> list[Site]:
+    """The named modules that are not inside another of them, in torch's order."""
+    if site.name in names:
+        return [site]
+    return [found for child in site.children() for found in outermost(child, names)]
+
+
+def after_post_hooks(sites: Collection[Site], copies: Mapping[str, nn.Module], keys: Keys) -> Keys:
+    """What the post-hooks would leave of `keys`, learnt from `copies` of their modules that hold no values."""
+    left = Keys(list(keys.missing), list(keys.unexpected))
+    for site in sites:
+        copy = copies.get(site.name)
+        if copy is None:
+            continue
+        for holder, hook in site.post_hooks():
+            is_bound = isinstance(hook, MethodType) and hook.__self__ is holder
+            on_copy = MethodType(hook.__func__, copy) if is_bound else hook
+            try:
+                on_copy(copy, _IncompatibleKeys(left.missing, left.unexpected))
+            except Exception:  # a hook that needs values cannot answer here, and so forgives no more
+                continue
+    return left
+
+
+def _home(code: Any) -> str:
+    """The Python module that defines a function. torch keeps each pre-hook in a wrapper, as its `hook`."""
+    if isinstance(code, torch.nn.modules.module._WrappedHook):
+        code = code.hook
+    return getattr(code, "__module__", None) or ""

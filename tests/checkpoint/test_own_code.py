@@ -1,0 +1,176 @@
+"""A module's load hooks and `_load_from_state_dict` have the effect that they have under `load_state_dict`."""
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import dist_tiedsave as dts
+from tests.support.engines import ENGINES
+from tests.support.models import TiedNet, assert_same, randomized, weights
+from tests.support.ranks import run
+from tests.support.training import job
+
+
+def write(folder, state):
+    folder.mkdir(exist_ok=True)
+    safetensors.torch.save_file({name: value.clone() for name, value in state.items()}, folder / "model.safetensors")
+    return folder
+
+
+def as_stock(build, state, folder, *, strict=True):
+    """Loads `state` into two models, by us and by stock, and checks that they end alike."""
+    ours, stock = randomized(build(), 5), randomized(build(), 5)
+    result = dts.load_model(ours, write(folder, state), strict=strict)
+    assert tuple(result) == tuple(stock.load_state_dict(state, strict=strict))
+    assert_same(weights(ours), weights(stock))
+    return ours, stock
+
+
+class Growing(nn.Linear):
+    """Keeps a history, whose length only the checkpoint knows."""
+
+    def __init__(self, length=0):
+        super().__init__(7, 7)
+        self.register_buffer("history", torch.arange(float(length)))
+        self.loads = 0
+
+    def _load_from_state_dict(self, state_dict, prefix, *args):
+        self.history.resize_(state_dict[prefix + "history"].shape)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.loads += 1
+        self.seen = self.weight.sum().item()
+
+
+def take_old_names(module, state_dict, prefix, *_):
+    if prefix + "halved" in state_dict:
+        state_dict[prefix + "weight"] = state_dict.pop(prefix + "halved") * 2
+
+
+def renew(module, keys):
+    total = module.weight.detach().float().sum()
+    module.totals.append(getattr(total, "full_tensor", total.clone)().item())
+
+
+class Hooked(TiedNet):
+    def __init__(self, seed=0, length=0):
+        super().__init__(seed)
+        self.mix = randomized(Growing(length), seed)
+        self.mix.register_load_state_dict_pre_hook(take_old_names)
+        self.embed.totals = []
+        self.embed.register_load_state_dict_post_hook(renew)
+
+
+def old_checkpoint():
+    state = weights(Hooked(1, length=3))
+    state["mix.halved"] = state.pop("mix.weight") / 2
+    return state
+
+
+def test_hooks_and_overrides_run_once_and_as_in_stock(tmp_path):
+    ours, stock = as_stock(Hooked, old_checkpoint(), tmp_path)
+    assert (ours.mix.loads, ours.mix.seen, ours.embed.totals) == (1, stock.mix.seen, stock.embed.totals)
+    assert ours.decoder.weight is ours.embed.weight and ours.mix.history.tolist() == [0, 1, 2]
+    state = old_checkpoint() | {"mix.spare": torch.ones(1)}
+    del state["mix.bias"]
+    as_stock(Hooked, state, tmp_path, strict=False)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_module_has_its_say_on_every_engine(tmp_path, engine):
+    write(tmp_path / "old", old_checkpoint())
+    write(tmp_path / "misfit", old_checkpoint() | {"spare": torch.ones(1)})
+    stock = Hooked()
+    stock.load_state_dict(old_checkpoint())
+
+    def work(rank):
+        def still(model):
+            return torch.optim.AdamW(model.parameters(), lr=0.0)
+
+        live = job(engine, model=Hooked, optimizer=still, fsdp={"auto_wrap_policy": "no_wrap"})
+        model = live.accelerator.unwrap_model(live.model)
+        live.train([0])
+        with pytest.raises(dts.MismatchError, match=r"Unexpected: spare\. Nothing was loaded"):
+            dts.load_model(live.model, tmp_path / "misfit")
+        assert_same(live.weights(), weights(Hooked()))
+        assert model.mix.loads == 0
+
+        dts.load_model(live.model, tmp_path / "old")
+        live.train([1])  # stale master weights would show here
+        assert_same(live.weights(), weights(stock))
+        live.accelerator.save_state(tmp_path / "state")
+        live.accelerator.load_state(tmp_path / "state")
+        live.train([2])
+        assert_same(live.weights(), weights(stock))
+        assert (model.mix.loads, model.mix.seen) == (2, stock.mix.seen)
+        assert model.embed.totals == stock.embed.totals * 2
+
+    run(work)
+
+
+def test_a_post_hook_may_change_weights_that_have_masters(tmp_path):
+    dts.save_model(TiedNet(1), tmp_path)
+
+    def build(seed):
+        def clear_bias(module, keys):
+            module.mix.bias.data.zero_()
+
+        model = TiedNet(seed)
+        model.register_load_state_dict_post_hook(clear_bias)
+        return model
+
+    def work(rank):
+        live = job("zero3", "bf16", model=build, optimizer=lambda m: torch.optim.AdamW(m.parameters(), lr=0.0))
+        dts.load_model(live.model, tmp_path)
+        live.train([0])
+        return live.weights()
+
+    assert_same(run(work)[0], weights(TiedNet(1)) | {"mix.bias": torch.zeros(7)}, torch.bfloat16)
+
+
+def test_a_post_hook_may_forgive_a_missing_name(tmp_path):
+    def build():
+        model = nn.Linear(2, 2)
+        model.register_load_state_dict_post_hook(lambda module, keys: keys.missing_keys.remove("bias"))
+        return model
+
+    as_stock(build, {"weight": torch.ones(2, 2)}, tmp_path)
+    with pytest.raises(dts.MismatchError, match=r"Missing: weight\. Nothing was loaded"):
+        dts.load_model(build(), write(tmp_path, {}))
+
+
+def test_torchs_own_modules_take_what_they_take_in_stock(tmp_path):
+    state = weights(nn.Sequential(randomized(nn.Linear(3, 2), 1), nn.BatchNorm1d(2)))
+    del state["1.num_batches_tracked"]
+    as_stock(lambda: nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), state, tmp_path)
+    lazy = nn.Sequential(nn.LazyLinear(2), nn.BatchNorm1d(2))
+    with pytest.raises(dts.MismatchError, match="Unexpected: spare"):
+        dts.load_model(lazy, write(tmp_path, state | {"spare": torch.ones(1)}))
+    assert lazy[0].has_uninitialized_params()
+    dts.load_model(lazy, write(tmp_path, state))
+    assert torch.equal(lazy[0].weight, state["0.weight"])
+
+
+def test_a_module_that_refuses_or_raises_leaves_the_model_as_it_was(tmp_path):
+    write(tmp_path, old_checkpoint())
+
+    def object_to_it(module, state_dict, prefix, metadata, strict, missing, unexpected, errors):
+        errors.append("too old")
+
+    for hook, message in (
+        (object_to_it, "Refused by its module: too old"),
+        (lambda *_: 1 / 0, r"load code of mix \(Growing\) raised ZeroDivisionError"),
+    ):
+        model = Hooked()
+        model.mix.register_load_state_dict_pre_hook(hook)
+        with pytest.raises(dts.TiedSaveError, match=f"{message}.* Nothing was loaded"):
+            dts.load_model(model, tmp_path)
+        assert_same(weights(model), weights(Hooked()))
+
+
+def test_a_post_hook_that_raises_says_what_was_loaded(tmp_path):
+    model = Hooked()
+    model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    with pytest.raises(dts.TiedSaveError, match=r"the model \(Hooked\) raised ZeroDivisionError.*already loaded"):
+        dts.load_model(model, write(tmp_path, old_checkpoint()))
+    assert_same(weights(model), weights(Hooked(1, length=3)))
