@@ -29,19 +29,25 @@ def test_views_on_the_device(tmp_path):
     assert_same(on_host(dts.load_file(tmp_path / "x.safetensors", "cuda")), on_host(tensors))
 
 
-def test_a_save_sees_queued_kernels_and_needs_little_device_memory(tmp_path):
-    model = large().cuda()
+def device_growth(work):
+    """The most device memory that `work` held at any time, beyond what was held before it."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def test_a_save_sees_queued_kernels_and_needs_little_device_memory(tmp_path):
+    model, target, bound = large().cuda(), large(1).cuda(), 4 * CHUNK
+    # The control: even one copy of the weights in the dtype that is written is far over the bound.
+    assert device_growth(lambda: [param.detach().bfloat16() for param in model.parameters()]) > 4 * bound
     torch.cuda._sleep(10**9)
     model.lm_head.weight.data.mul_(2)
-    dts.save_model(model, tmp_path / "device", dtype=torch.bfloat16)
-    target = large(1).cuda()
-    grown = torch.cuda.max_memory_allocated() - before - sum(param.nbytes for param in target.parameters())
-    dts.load_model(target, tmp_path / "device")
+    assert device_growth(lambda: dts.save_model(model, tmp_path / "device", dtype=torch.bfloat16)) < bound
+    assert device_growth(lambda: dts.load_model(target, tmp_path / "device")) < bound
     assert_same(on_host(weights(target)), on_host(weights(model)))
     dts.save_model(model.cpu(), tmp_path / "host", dtype=torch.bfloat16)
-    assert digests(tmp_path / "device") == digests(tmp_path / "host") and grown < 4 * CHUNK
+    assert digests(tmp_path / "device") == digests(tmp_path / "host")
 
 
 @pytest.mark.parametrize("background", [False, True])
