@@ -128,6 +128,27 @@ def test_a_post_hook_may_change_weights_that_have_masters(tmp_path):
     assert_same(run(work)[0], weights(TiedNet(1)) | {"mix.bias": torch.zeros(7)}, torch.bfloat16)
 
 
+def test_hooks_that_only_one_rank_has(tmp_path):
+    dts.save_model(TiedNet(1), tmp_path / "other")
+
+    def work(rank):
+        live, calls = job("zero3", model=TiedNet, register=None), []
+        mix = live.model.module.mix
+        failing = mix.register_load_state_dict_pre_hook(lambda *_: 1 / 0) if rank else None
+        with pytest.raises(dts.TiedSaveError, match=r"mix .*ZeroDivisionError.*Nothing was loaded"):
+            dts.load_model(live.model, tmp_path / "other", timeout=20)
+        assert_same(live.weights(), weights(TiedNet()))
+        if rank:
+            failing.remove()
+            mix.register_load_state_dict_post_hook(lambda module, keys: calls.append(keys))
+        dts.load_model(live.model, tmp_path / "other", timeout=20)
+        assert_same(live.weights(), weights(TiedNet(1)))
+        live.train([0])
+        return len(calls)
+
+    assert run(work) == [0, 1]
+
+
 def test_a_post_hook_may_forgive_a_missing_name(tmp_path):
     def build():
         model = nn.Linear(2, 2)
