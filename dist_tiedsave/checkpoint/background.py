@@ -1,4 +1,4 @@
-"""The one save that may be in flight behind training."""
+"""Saves that are in flight behind training. Every other save and load waits for them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from dist_tiedsave.core.errors import as_ours
 class _Flight:
     def __init__(self, work: Callable[[], object]) -> None:
         self.error: BaseException | None = None
+        # Not join(): once Ctrl-C has interrupted that, Python takes the thread for ended.
+        self.ended = threading.Event()
         self.thread = threading.Thread(target=self._run, args=(work,), name="dist_tiedsave background save")
 
     def _run(self, work: Callable[[], object]) -> None:
@@ -22,6 +24,8 @@ class _Flight:
             work()
         except BaseException as error:
             self.error = error
+        finally:
+            self.ended.set()
 
 
 _flights: list[_Flight] = []
@@ -29,8 +33,9 @@ os.register_at_fork(after_in_child=_flights.clear)
 
 
 def start(work: Callable[[], object]) -> None:
-    _flights.append(_Flight(work))
-    _flights[-1].thread.start()
+    flight = _Flight(work)
+    flight.thread.start()
+    _flights.append(flight)
 
 
 def wait() -> None:
@@ -38,7 +43,7 @@ def wait() -> None:
     for flight in list(_flights):
         if flight.thread is threading.current_thread():
             continue
-        flight.thread.join()
+        flight.ended.wait()
         if flight in _flights:
             _flights.remove(flight)
             if flight.error:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from dist_tiedsave.checkpoint.reentry import users_code
+from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.routes import Place
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage import disk
@@ -68,8 +70,15 @@ class Draft:
     def foreign_writes(self) -> Iterator[Path]:
         """Around code that writes into `folder` and cannot report progress. The folder's growth then counts as that."""
         folder = self.folder
-        with self.team.ticking_while(lambda: disk.size_under(folder), watch=self.team.rank == 0 or not self.sees):
-            yield folder
+        watch = self.team.rank == 0 or not self.sees
+        with self.team.ticking_while(lambda: disk.size_under(folder), watch=watch), users_code():
+            try:
+                yield folder
+            except RuntimeError as error:
+                # torch.save reports a write that failed as a wrong position in its archive, and drops the cause.
+                if not isinstance(error, TiedSaveError) and (refusal := _refusal_to_write(folder)):
+                    raise refusal from error
+                raise
 
     def place(self, parts: tuple[int | None, ...]) -> Place:
         return Place(disk.host(), self.sees, disk.local_disk(self.folder) if self.sees else None, parts)
@@ -84,6 +93,16 @@ class Draft:
                     download(fetcher, [(name, size) for name, size in files if not (folder / name).exists()], folder)
         if own:
             serve(team, [0], lambda: Reader(Folder(folder)))
+
+
+def _refusal_to_write(folder: Path) -> OSError | None:
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(CHUNK))
+            file.flush()
+    except OSError as error:
+        return OSError(error.errno, error.strerror, str(folder))
+    return None
 
 
 def download(fetcher: Fetcher, files: Sequence[tuple[str, int]], folder: Path) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dist_tiedsave.checkpoint import background
@@ -13,6 +14,7 @@ from dist_tiedsave.checkpoint.contents import Contents, Report
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.progress import progress_bar
 from dist_tiedsave.checkpoint.record import is_editable, over_earlier, provenance
+from dist_tiedsave.checkpoint.reentry import not_reentrant
 from dist_tiedsave.core.errors import our_errors
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import belongs_to, index_file
@@ -25,7 +27,7 @@ from dist_tiedsave.storage.folder import Folder, Reader
 from dist_tiedsave.storage.header import encode_header, encode_index
 from dist_tiedsave.storage.manifest import MANIFEST, FileRecord, Manifest, SetRecord
 from dist_tiedsave.transfer.gather import Gather
-from dist_tiedsave.transfer.host import snapshot, wait_for_devices
+from dist_tiedsave.transfer.host import HostMemory, snapshot, wait_for_devices
 from dist_tiedsave.transfer.store import Excuse
 from dist_tiedsave.transfer.team import Team, meet
 
@@ -38,43 +40,69 @@ def save(
     *,
     alone: bool,
     excuse: Excuse | None = None,
-    in_background: bool = False,
+    memory: HostMemory | None = None,
     then: Callable[[Team], None] = lambda team: None,
+    ended: Callable[[bool], None] | None = None,
 ) -> Report:
-    """Saves what `compose` returns, then calls `then` on every rank. Collective unless `alone`."""
+    """Saves what `compose` returns, then calls `then` on every rank. Collective unless `alone`.
+
+    Given `memory`, it returns once the tensors are copied there, and a thread does the rest. `ended` is told last
+    whether all went well.
+    """
     began = time.monotonic()
-    background.wait()
-    with ExitStack() as stack:
-        # The team ends first: if the staging folder went first, peers would report its loss and not the cause.
-        stack.enter_context(our_errors())
-        cleanup = stack.enter_context(ExitStack())
-        team = stack.enter_context(
-            meet(call, path.name, options.timeout, alone=alone, excuse=excuse, facts=options.shared())
-        )
-        draft = Draft(team, path, options.timeout, cleanup)
-        contents = compose(draft)
-        plan = make_plan(contents.sets, parse_size(options.max_shard_size))
-        team.agree(plan.outline())
-        routes = _prepare(draft, plan, contents, options)
+    with not_reentrant(call), ExitStack() as stack:
+        if ended:
+            stack.push(lambda kind, *_: ended(kind is None))
+        background.wait()
+        draft = _begin(stack, call, path, options, alone=alone, excuse=excuse)
+        team, contents = draft.team, compose(draft)
+        plan, routes = _prepare(draft, contents, options)
         wait_for_devices(plan.sources())
-        if not in_background:
+        if memory is None:
             return _finish(draft, plan, routes, contents, options, then, began)
 
         suppliers = Suppliers(plan, routes)
-        plan = snapshot(plan, lambda tensor: suppliers.is_me(tensor, team.rank), team.tick)
+        plan = snapshot(plan, memory, lambda tensor: suppliers.is_me(tensor, team.rank), team.tick)
         rest = stack.pop_all()
 
-    def finish() -> None:
-        with rest:
-            _finish(draft, plan, routes, contents, options, then, began, show_progress=False)
+        def finish() -> None:
+            with rest:
+                _finish(draft, plan, routes, contents, options, then, began, show_progress=False)
 
-    background.start(finish)
-    return Report()
+        background.start(finish)
+        return Report()
 
 
-def _prepare(draft: Draft, plan: Plan, contents: Contents, options: Options) -> Routes:
-    """Writes the files that are not weights, and settles who writes what."""
+class _Rehearsed(BaseException):
+    """Ends a rehearsal as a failure would end a save, so that nothing of it stays on disk."""
+
+
+def rehearse(call: str, path: Path, options: Options, compose: Callable[[Draft], Contents]) -> None:
+    """Meets, plans and writes the small files, as a save does, and stops before the tensors. Collective."""
+    with not_reentrant(call):
+        background.wait()
+        with suppress(_Rehearsed), our_errors(), ExitStack() as cleanup:
+            with meet(call, path.name, options.timeout, alone=False, facts=options.shared()) as team:
+                draft = Draft(team, path, options.timeout, cleanup)
+                _prepare(draft, compose(draft), options)
+            raise _Rehearsed
+
+
+def _begin(stack: ExitStack, call: str, path: Path, options: Options, *, alone: bool, excuse: Excuse | None) -> Draft:
+    # The team ends first: if the staging folder went first, peers would report its loss and not the cause.
+    stack.enter_context(our_errors())
+    cleanup = stack.enter_context(ExitStack())
+    team = stack.enter_context(
+        meet(call, path.name, options.timeout, alone=alone, excuse=excuse, facts=options.shared())
+    )
+    return Draft(team, path, options.timeout, cleanup)
+
+
+def _prepare(draft: Draft, contents: Contents, options: Options) -> tuple[Plan, Routes]:
+    """Plans the files, writes those that are not weights, and settles who writes what."""
     team = draft.team
+    plan = make_plan(contents.sets, parse_size(options.max_shard_size))
+    team.agree(plan.outline())
     draft.collect()
     places = team.gather(draft.place(tuple(plan.groups().values())))
 
@@ -85,11 +113,12 @@ def _prepare(draft: Draft, plan: Plan, contents: Contents, options: Options) -> 
                 (draft.folder / name).unlink()
         for file in plan.files:
             (draft.folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-        for write in contents.before:
-            write(draft.folder)
+        with draft.foreign_writes() as folder:
+            for write in contents.before:
+                write(folder)
         return make_routes(plan, places, options.writers)
 
-    return team.lead(lead)
+    return plan, team.lead(lead)
 
 
 def _finish(
@@ -116,6 +145,8 @@ def _finish(
 
     def commit() -> tuple[str, ...]:
         manifest = _manifest(draft, plan, sums, others, contents)
+        if not plan.sets:
+            manifest = _with_stock_sets(manifest, draft)
         with team.ticking_while(lambda: disk.size_under(draft.path)):  # where there is no rename, it copies
             draft.staging.commit(over_earlier(manifest, contents, draft.path))
         return (*manifest.files, MANIFEST)
@@ -210,3 +241,19 @@ def _manifest(
         if len(record.files) > 1:
             record.files.append(index_file(stem))
     return Manifest(draft.staging.id, sets, files | others, [], contents.state, provenance(draft.team.size))
+
+
+def _with_stock_sets(manifest: Manifest, draft: Draft) -> Manifest:
+    """Lists the weights that stock code wrote as if they were ours, so that they load and are replaced alike."""
+    folder, files, sets = Folder(draft.folder), dict(manifest.files), {}
+    for stem in (stem for stem in ("model", "adapter_model") if folder.has_set(stem)):
+        listing = folder.listing(stem)
+        names = [*listing.files, index_file(stem)] if index_file(stem) in files else list(listing.files)
+        tensors = [Extent(t.file, t.offset, t.nbytes) for t in listing.tensors.values()]
+        sizes = {name: (draft.folder / name).stat().st_size for name in names}
+        headers = [Extent(n, 0, min((t.offset for t in tensors if t.file == n), default=sizes[n])) for n in names]
+        with Reader(folder) as read_into:
+            sums = sum_share(headers + tensors, 0, 1, read_into, draft.team.tick)
+        files |= {name: FileRecord(sizes[name], crc) for name, crc in zip(names, sums, strict=False)}
+        sets[stem] = SetRecord(names, {}, dict(zip(listing.tensors, sums[len(names) :], strict=True)))
+    return replace(manifest, files=files, sets=sets)

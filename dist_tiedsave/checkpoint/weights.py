@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint.contents import Contents
+from dist_tiedsave.checkpoint.contents import Checksums, Contents
 from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
@@ -18,7 +18,7 @@ from dist_tiedsave.core.ties import Tie, confirm_ties, find_ties, identity
 from dist_tiedsave.engines.model import Model, describe_values
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.layouts import layout_for
-from dist_tiedsave.layouts.plain import Layout, keep_once
+from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, keep_once
 from dist_tiedsave.transfer.team import Team
 
 # What resuming needs and the layout has no place for, such as the layer norms trained beside an adapter.
@@ -65,25 +65,51 @@ def choose_weights(
     return Weights(model, layout, kept, state_dict is not None, len(kept) < len(tensors))
 
 
-def arrange(team: Team, weights: Weights, options: Options, folder: str = "", *, to_resume: bool = False) -> Contents:
+@dataclass(frozen=True)
+class ModelFiles:
+    """What is written of one model, before it is known into which folder of the checkpoint."""
+
+    arranged: Arranged
+    sets: list[TensorSet]
+    partial: bool
+
+    def contents(self, folder: str = "") -> Contents:
+        sets = [replace(tensor_set, stem=posixpath.join(folder, tensor_set.stem)) for tensor_set in self.sets]
+        if self.partial:
+            # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
+            return Contents(sets)
+
+        def write_files(root: Path) -> None:
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            self.arranged.write_files(root / folder)
+
+        def amend_files(root: Path, sums: Checksums) -> None:
+            self.arranged.amend_files(root / folder, sums[sets[0].stem])
+
+        return Contents(sets, [write_files], [amend_files])
+
+
+def arrange(team: Team, weights: Weights, options: Options) -> Contents:
+    """The contents of an export. Collective."""
+    return arrange_files(team, weights, options, team.lead).contents()
+
+
+def arrange_files(team: Team, weights: Weights, options: Options, lead: Lead, *, to_resume: bool = False) -> ModelFiles:
     """Settles the ties and the names on disk. Collective."""
     ties = _ties(team, weights)
-    arranged = weights.layout.arrange(ties, options, team.lead)
+    arranged = weights.layout.arrange(ties, options, lead)
     sets = [replace(tensor_set, partial=weights.partial) for tensor_set in arranged.sets]
-    if to_resume:
-        lost = [tie for tie in ties if all(tensor.name in arranged.left_out for tensor in tie)]
-        if needed := [tie for tie in lost if any(t.trainable or t.kind == "buffer" or t.is_extra_state for t in tie)]:
-            sets.append(replace(keep_once(needed, Options()), stem=UNLISTED))
-    sets = [replace(tensor_set, stem=posixpath.join(folder, tensor_set.stem)) for tensor_set in sets]
-    if weights.partial:
-        # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
-        return Contents(sets)
+    if to_resume and (unlisted := [tie for tie in ties if _is_unlisted(tie, arranged)]):
+        sets.append(replace(keep_once(unlisted, Options()), stem=UNLISTED))
+    return ModelFiles(arranged, sets, weights.partial)
 
-    def write_files(root: Path) -> None:
-        (root / folder).mkdir(parents=True, exist_ok=True)
-        arranged.write_files(root / folder)
 
-    return Contents(sets, [write_files], [lambda root, sums: arranged.amend_files(root / folder, sums[sets[0].stem])])
+def _is_unlisted(tie: Tie, arranged: Arranged) -> bool:
+    if not all(tensor.name in arranged.left_out for tensor in tie):
+        return False
+    return any(
+        t.trainable or t.kind == "buffer" or t.is_extra_state or t.name in arranged.needed_to_resume for t in tie
+    )
 
 
 def loose_tensors(values: Mapping[str, object], options: Options) -> TensorSet:

@@ -18,6 +18,11 @@ class UsageError(TiedSaveError, ValueError):
 class UnsupportedError(TiedSaveError):
     """A tensor, engine or format cannot be handled exactly, so it is not handled at all."""
 
+    @property
+    def cause(self) -> str:
+        """The message without its remedy, which does not apply where a save steps down to the stock code."""
+        return str(self).split(". ")[0].removesuffix(".")
+
 
 class DamagedError(TiedSaveError):
     """A checkpoint is missing, incomplete, altered or malformed."""

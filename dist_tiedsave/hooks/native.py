@@ -12,6 +12,8 @@ import torch
 
 from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.hooks.handle import patched
+from dist_tiedsave.hooks.pretrained import SavePretrained
+from dist_tiedsave.storage.run_state import PLAIN
 
 
 def engine_name(accelerator: Any) -> str:
@@ -21,7 +23,24 @@ def engine_name(accelerator: Any) -> str:
         return f"DeepSpeed ZeRO-{accelerator.state.deepspeed_plugin.zero_stage}"
     if kind == "FSDP":
         return "FSDP2" if accelerator.is_fsdp2 else "FSDP1"
-    return "plain"
+    return PLAIN
+
+
+def gathers_its_slices(engine: Any) -> bool:
+    """Of DeepSpeed's kinds of model parallelism, stock code can put the whole model together only under AutoTP."""
+    return bool(engine.autotp_size() > 1 and not engine.has_moe_layers)
+
+
+@contextmanager
+def stock_save_pretrained(model: torch.nn.Module) -> Iterator[None]:
+    """Gives the models inside `model` their own save_pretrained back, for the length of one call."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            ours = vars(module).get("save_pretrained")
+            if isinstance(ours, SavePretrained):
+                stock = ours.replaced or functools.partial(type(module).save_pretrained, module)  # type: ignore[attr-defined]
+                stack.enter_context(patched(module, save_pretrained=stock))
+        yield
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def register(
     if isinstance(target, Accelerator):
         return registered.take_over(target, options, native=native, in_background=background)
     if "transformers.trainer" in sys.modules and isinstance(target, sys.modules["transformers.trainer"].Trainer):
-        from dist_tiedsave.hooks import trainer
+        from dist_tiedsave.hooks.trainer import registered as trainer
 
         return trainer.take_over(target, options, native=native, in_background=background)
     if isinstance(target, nn.Module) and any(is_transformers(m) or is_peft(m) for m in target.modules()):

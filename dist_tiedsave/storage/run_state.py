@@ -58,11 +58,6 @@ class RunState(msgspec.Struct, frozen=True):
     global_step: Count | None = None
 
     @property
-    def stock_loads_weights(self) -> bool:
-        """An engine's own files hold the weights too, and it loads them along with the optimizer state."""
-        return self.stock_weights is not None or (self.native is not None and self.engine != PLAIN)
-
-    @property
     def stock_loads_optimizers(self) -> bool:
         return self.native is not None and not self.per_rank
 
@@ -72,6 +67,14 @@ class RunState(msgspec.Struct, frozen=True):
 
 
 def read_run_state(folder: Folder) -> RunState | None:
+    """As `parse_run_state`, and checks that Trainer's own state belongs to it."""
+    state = parse_run_state(folder)
+    if state and state.only_model is not None:
+        check_trainer_state(folder, state.global_step)
+    return state
+
+
+def parse_run_state(folder: Folder) -> RunState | None:
     """The manifest's state, validated whole, or None for an export or a stock folder."""
     manifest = folder.manifest
     if manifest is None or manifest.state is None:
@@ -84,8 +87,6 @@ def read_run_state(folder: Folder) -> RunState | None:
             f"{folder.path / MANIFEST} has a malformed state ({error}). Restore it from a copy, "
             "or take the weights alone with load_model."
         ) from error
-    if state.only_model is not None:
-        check_trainer_state(folder, state.global_step)
     return state
 
 

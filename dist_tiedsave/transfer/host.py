@@ -114,15 +114,19 @@ def read_ahead(piece: Piece, low: int, count: int) -> None:
             _LIBC.madvise(ctypes.c_void_p(at), ctypes.c_size_t(min(_ADVICE_BYTES, stop - at)), mmap.MADV_WILLNEED)
 
 
-class _Arena:
+class HostMemory:
     """The memory of background saves. It is kept between them, because new pages cost more than the copy."""
 
     def __init__(self) -> None:
         self._bytes: torch.Tensor | None = None
         self._pinned = False
+        self._process = os.getpid()
+
+    def __del__(self) -> None:
+        self.release()
 
     def reserve(self, nbytes: int, pin: bool) -> torch.Tensor:
-        if self._bytes is None or len(self._bytes) < nbytes:
+        if self._bytes is None or self._process != os.getpid() or len(self._bytes) < nbytes:
             self.release()
             pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
             # Forking a data loader would make every page fault again at the next save.
@@ -137,19 +141,16 @@ class _Arena:
         return self._bytes
 
     def release(self) -> None:
-        if self._bytes is not None and self._pinned:
+        # A forked child has this object, but neither the pages nor a CUDA context.
+        if self._bytes is not None and self._pinned and self._process == os.getpid():
             torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())
-        self.forget()
-
-    def forget(self) -> None:
-        self._bytes, self._pinned = None, False
+        self._bytes, self._pinned, self._process = None, False, os.getpid()
 
 
-arena = _Arena()
-os.register_at_fork(after_in_child=arena.forget)
+arena = HostMemory()
 
 
-def snapshot(plan: Plan, supplied: Callable[[Tensor], bool], tick: Callable[[], None]) -> Plan:
+def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[Tensor], bool], tick: Callable[[], None]) -> Plan:
     """The same plan, reading from a host copy of the pieces that this rank supplies."""
     tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
     offsets: dict[tuple[Piece, torch.dtype], int] = {}
@@ -158,7 +159,7 @@ def snapshot(plan: Plan, supplied: Callable[[Tensor], bool], tick: Callable[[], 
         for piece in tensor.pieces:
             if offsets.setdefault((piece, tensor.dtype), total) == total:
                 total += -(-piece.span.size * tensor.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    memory, copier = arena.reserve(total, cuda_device(tensors) is not None), Copier()
+    memory, copier = host.reserve(total, cuda_device(tensors) is not None), Copier()
     copies = {}
     for (piece, dtype), offset in offsets.items():
         data, copy = piece.data, memory[offset : offset + piece.span.size * dtype.itemsize].view(dtype)

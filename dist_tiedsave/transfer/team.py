@@ -40,8 +40,8 @@ class ExcusedError(TiedSaveError):
     """Rank 0 saves alone, so this rank has nothing to do."""
 
 
-class _CutOffError(Exception):
-    """This rank is sound, but another has failed."""
+class _CutOffError(BaseException):
+    """This rank is sound, but another has failed. No `except Exception` on the way to `meet` may take it."""
 
 
 class Team:
@@ -159,13 +159,18 @@ class Team:
                 failures.append(error)
                 self.fail(error)
 
-        threads = [threading.Thread(target=run, args=(job,), name="dist_tiedsave") for job in jobs[1:]]
-        for thread in threads:
-            thread.start()
+        def run_in_thread(job: Callable[[], object], ended: threading.Event) -> None:
+            run(job)
+            ended.set()
+
+        # Not join(): once Ctrl-C has interrupted that, Python takes the thread for ended.
+        ends = [threading.Event() for _ in jobs[1:]]
+        for job, ended in zip(jobs[1:], ends, strict=True):
+            threading.Thread(target=run_in_thread, args=(job, ended), name="dist_tiedsave").start()
         run(jobs[0])
-        for thread in threads:
-            while thread.is_alive():
-                run(thread.join)
+        for ended in ends:
+            while not ended.is_set():
+                run(ended.wait)
         if failures:
             raise min(failures, key=lambda error: isinstance(error, _CutOffError))
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dist_tiedsave.checkpoint.export import export, load_model
-from dist_tiedsave.checkpoint.state import default_folders
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.training.run import model_folders
 from dist_tiedsave.transfer.team import meet
 
 _OPTIONS = ("max_shard_size", "ties", "writers", "trainable_only", "timeout", "progress", "dtype")
@@ -23,7 +23,7 @@ class SaveHook:
 
     def __call__(self, models: list[Any], weights: list[Any], output_dir: str) -> None:
         each_node = self.accelerator.project_configuration.save_on_each_node
-        for model, folder in zip(models, default_folders(len(models)), strict=True):
+        for model, folder in zip(models, model_folders(len(models)), strict=True):
             leads_node = self.accelerator.is_local_main_process if each_node else None
             export(model, as_path(output_dir) / folder, self.options, leads_node=leads_node)
         weights.clear()  # or Accelerate would write its own file over ours
@@ -42,7 +42,7 @@ class LoadHook:
             ours = team.lead(lambda: open_folder(path).manifest is not None)
         if ours:
             for model, folder in zip(
-                self.accelerator._models, default_folders(len(self.accelerator._models)), strict=True
+                self.accelerator._models, model_folders(len(self.accelerator._models)), strict=True
             ):
                 if any(model is waiting for waiting in models):
                     load_model(model, path / folder)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from dist_tiedsave.checkpoint.schedulers import Schedule
-from dist_tiedsave.checkpoint.state import Run
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.zero import engine_classes
@@ -14,6 +12,8 @@ from dist_tiedsave.hooks.accelerate.rank_files import rng_file
 from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training.run import Run
+from dist_tiedsave.training.schedulers import Schedule
 
 _SEAMS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "_save_model_state_pre_hook")
 

@@ -1,25 +1,24 @@
-"""The RNG files that ranks other than 0 add, outside the commit, when rank 0 saves alone.
+"""The RNG files that ranks other than 0 add after the commit, when they come too late for a save of rank 0's.
 
-No message passes between the ranks, so each file gets a stamp that all of them can work out from
+Each file gets a stamp that all of them can work out from
 the training state. A load compares it with the one in the manifest.
 """
 
 from __future__ import annotations
 
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint.resume import Found
-from dist_tiedsave.checkpoint.state import Run
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.views import copy_out
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
+from dist_tiedsave.training.finding import Resumable
+from dist_tiedsave.training.run import Run
 
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 256
 
@@ -44,25 +43,21 @@ def stamp(run: Run) -> int:
     return crc
 
 
-def add(source: Path, folder: Path, rank: int, run_stamp: int) -> None:
-    data = (source / rng_file(rank)).read_bytes()
-    record = disk.json_bytes({"stamp": run_stamp, "crc32": crc32(data)})
-    for name, content in ((rng_file(rank), data), (stamp_file(rank), record)):
-        for retry in (True, False):  # rank 0 removes the folder that it made, if its save fails
-            with suppress(*[FileNotFoundError] * retry):
-                os.makedirs(folder, exist_ok=True)
-                disk.write_synced(folder / name, content)
-                break
+def add(rng_state: bytes, folder: Path, rank: int, run_stamp: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    disk.write_synced(folder / rng_file(rank), rng_state)
+    disk.write_synced(folder / stamp_file(rank), disk.json_bytes({"stamp": run_stamp, "crc32": crc32(rng_state)}))
 
 
-def make_ready(found: Found, files: Path, rank: int) -> bool:
+def make_ready(found: Resumable, files: Path, rank: int) -> bool:
     """Whether `files` has this rank's RNG state. Stock loads any file of that name, and is silent if there is none."""
     state = found.state
     assert state
-    if rank == 0 or rank >= state["ranks"] or state.get("stamp") is None:
-        return bool(rank < state["ranks"])
-    fault = _fault(files, rank, state["stamp"])
-    if fault and files != found.path and _fault(found.path, rank, state["stamp"]) is None:
+    is_committed = found.opened.manifest is not None and rng_file(rank) in found.opened.manifest.files
+    if is_committed or rank >= state.ranks or state.stamp is None:
+        return rank < state.ranks
+    fault = _fault(files, rank, state.stamp)
+    if fault and files != found.path and _fault(found.path, rank, state.stamp) is None:
         # On a node-local disk the file never left this node.
         (files / rng_file(rank)).unlink(missing_ok=True)
         shutil.copyfile(found.path / rng_file(rank), files / rng_file(rank))

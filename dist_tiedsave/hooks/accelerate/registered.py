@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,24 +13,33 @@ from torch import nn
 from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.checkpoint.load import loading
-from dist_tiedsave.checkpoint.resume import find
-from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError
+from dist_tiedsave.checkpoint.stock_weights import export_by_stock
+from dist_tiedsave.core.errors import RankError, UnsupportedError, UsageError, our_errors
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.hooks.accelerate.live import check_seams, series_of, users_hooks
+from dist_tiedsave.engines.model import describe, is_sharded
+from dist_tiedsave.hooks.accelerate.live import check_seams, run_of, series_of, users_hooks
 from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock
-from dist_tiedsave.hooks.accelerate.saving import save_state
+from dist_tiedsave.hooks.accelerate.saving import Request, save_on_rank_0, save_together
 from dist_tiedsave.hooks.handle import Handle, patched
+from dist_tiedsave.hooks.native import gathers_its_slices
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.overwrite import stock_overwrites
+from dist_tiedsave.training.finding import find
+from dist_tiedsave.training.rungs import describe_run, needs_all_ranks
+from dist_tiedsave.training.saver import Saver
+
+_STOCK_SHARD_SIZE = "10GB"
 
 
 def take_over(accelerator: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
     check_seams(accelerator)
     handle = Handle(accelerator)
-    ours = _Registered(accelerator, options, native, in_background)
+    ours = _Registered(accelerator, Saver(options, native, in_background))
     for name in ("save_state", "load_state", "save_model", "end_training"):
         handle.patch(accelerator, name, getattr(ours, name))
+    handle.on_remove(ours.saver.release)
     watch_prepare(handle, accelerator, options)
     return handle
 
@@ -36,61 +47,72 @@ def take_over(accelerator: Any, options: Options, *, native: bool, in_background
 @dataclass
 class _Registered:
     accelerator: Any
-    options: Options
-    native: bool
-    in_background: bool
+    saver: Saver
     # Damaged checkpoints that load_state passed over, whose numbers may be used again.
     skipped: set[Path] = field(default_factory=set)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "saver" not in state:  # pickled by release 0.1.0
+            state["saver"] = Saver(state.pop("options"), state.pop("native"), state.pop("in_background"))
+        vars(self).update(state)
+
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
         accelerator, project = self.accelerator, self.accelerator.project_configuration
-        background.wait()
-        if not safe_serialization:
+        with self.saver.exclusively("save_state"):
+            automatic = project.automatic_checkpoint_naming
+            path = series_of(accelerator).path(project.iteration) if automatic else _given(output_dir, "save_state")
+            if safe_serialization:
+                self._save(path, kwargs)
+                return path
+            background.wait()
             logger.warning("safe_serialization=False: this save goes to the stock code, and is not atomic or portable.")
-            with patched(accelerator, _save_model_state_pre_hook=users_hooks(accelerator, "save")):
+            with (
+                self._overwriting(path),
+                patched(accelerator, _save_model_state_pre_hook=users_hooks(accelerator, "save")),
+            ):
                 return Path(type(accelerator).save_state(accelerator, output_dir, False, **kwargs))
-        path = self._given(output_dir, "save_state") if not project.automatic_checkpoint_naming else None
-        may_overwrite = path is not None
-        path = path or series_of(accelerator).path(project.iteration)
+
+    def _save(self, path: Path, kwargs: dict[str, Any]) -> None:
+        accelerator, project, saver = self.accelerator, self.accelerator.project_configuration, self.saver
         if not accelerator.sync_gradients:
             warn_once("save_state was called between two optimizer steps. The gradients so far are not saved.")
-        if kwargs.get("client_state") and not self.native:
+        if kwargs.get("client_state") and not saver.native:
             warn_once("client_state= goes only into DeepSpeed's own files. Use register_for_checkpointing.")
-        options = (
-            replace(self.options, trainable_only=True) if kwargs.get("exclude_frozen_parameters") else self.options
-        )
+        options = saver.options
+        if kwargs.get("exclude_frozen_parameters"):
+            options = replace(options, trainable_only=True)
+        with our_errors():
+            described = describe_run(run_of(accelerator), options, native=saver.native)
+            each_node = project.save_on_each_node and accelerator.num_processes > 1
+            together = each_node or needs_all_ranks(described)
+        may_overwrite = not project.automatic_checkpoint_naming or path in self.skipped
+        request = Request(accelerator, path, described, kwargs, may_overwrite)
+
+        # A save that fails uses up its number too: it may have been committed, and other ranks have counted it.
+        project.iteration += 1
         try:
-            save_state(
-                accelerator,
-                path,
-                options,
-                kwargs,
-                native=self.native,
-                in_background=self.in_background,
-                may_overwrite=may_overwrite or path in self.skipped,
-            )
-        except TiedSaveError as error:
-            # A save that began uses up its number: it may have been committed, and other ranks have counted it.
-            project.iteration += not isinstance(error, (UsageError, RankError))
+            (save_together if together else save_on_rank_0)(saver, request)
+        except (UsageError, RankError):
+            if together or accelerator.num_processes == 1:
+                project.iteration -= 1  # it was refused on every rank that called it
             raise
         self.skipped.discard(path)
-        project.iteration += 1
-        return path
 
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
         accelerator, project = self.accelerator, self.accelerator.project_configuration
         automatic, series = project.automatic_checkpoint_naming, series_of(accelerator)
-        path = None if automatic and input_dir is None else self._given(input_dir, "load_state")
+        path = None if automatic and input_dir is None else _given(input_dir, "load_state")
         kwargs["load_kwargs"] = load_kwargs
-        with loading("load_state", path or series.parent, self.options.timeout) as team:
-            found = find(team, path, series)
-            if found.state is not None:
-                load_ours(accelerator, team, found, kwargs)
-            if team.lead(lambda: automatic and series.number(found.path) is not None):
-                self.skipped = set(found.skipped)
-                project.iteration = team.lead(lambda: series.next_number(found.skipped))
-        if found.state is None:
-            load_stock(accelerator, found, kwargs)
+        with self.saver.exclusively("load_state"):
+            with loading("load_state", path or series.parent, self.saver.options.timeout) as team:
+                found = find(team, path, series)
+                if found.state is not None:
+                    load_ours(accelerator, team, found, kwargs)
+                if team.lead(lambda: automatic and series.number(found.path) is not None):
+                    self.skipped = set(found.skipped)
+                    project.iteration = team.lead(lambda: series.next_number(found.skipped))
+            if found.state is None:
+                load_stock(accelerator, found, kwargs)
 
     def save_model(
         self,
@@ -99,14 +121,31 @@ class _Registered:
         max_shard_size: int | str | None = None,
         safe_serialization: bool = True,
     ) -> None:
-        accelerator = self.accelerator
+        accelerator, path = self.accelerator, as_path(save_directory)
+        stock = functools.partial(type(accelerator).save_model, accelerator, model)
         if not safe_serialization:
             logger.warning("safe_serialization=False: this save goes to the stock code, which gathers the whole model.")
-            type(accelerator).save_model(accelerator, model, save_directory, max_shard_size or "10GB", False)
+            with self._overwriting(path):
+                stock(save_directory, max_shard_size or _STOCK_SHARD_SIZE, False)
             return
-        options = replace(self.options, max_shard_size=max_shard_size or self.options.max_shard_size)
+        options = replace(self.saver.options, max_shard_size=max_shard_size or self.saver.options.max_shard_size)
         leads_node = accelerator.is_local_main_process if accelerator.project_configuration.save_on_each_node else None
-        export(model, as_path(save_directory), options, leads_node=leads_node)
+        try:
+            export(model, path, options, leads_node=leads_node)
+        except UnsupportedError as error:
+            described = describe(model)
+            if described.parallelism and not any(map(gathers_its_slices, described.deepspeed)):
+                raise  # stock would write rank 0's share as if it were the model
+            alone = not (described.parallelism or is_sharded(model))
+            if not alone or accelerator.is_main_process:
+                write = functools.partial(stock, max_shard_size=max_shard_size or _STOCK_SHARD_SIZE)
+                export_by_stock("save_model", path, options, described, error.cause, write, alone=alone)
+
+    def _overwriting(self, path: Path) -> Any:
+        accelerator = self.accelerator
+        each_node = accelerator.project_configuration.save_on_each_node
+        writes = accelerator.is_local_main_process if each_node else accelerator.is_main_process
+        return stock_overwrites(path) if writes else nullcontext()
 
     def end_training(self) -> None:
         try:
@@ -114,8 +153,8 @@ class _Registered:
         finally:
             type(self.accelerator).end_training(self.accelerator)
 
-    @staticmethod
-    def _given(folder: str | None, call: str) -> Path:
-        if folder is None:
-            raise UsageError(f"Give {call} a folder, or turn on automatic_checkpoint_naming.")
-        return as_path(folder)
+
+def _given(folder: str | None, call: str) -> Path:
+    if folder is None:
+        raise UsageError(f"Give {call} a folder, or turn on automatic_checkpoint_naming.")
+    return as_path(folder)

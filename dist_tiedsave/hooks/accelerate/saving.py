@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dist_tiedsave.checkpoint.afterwards import copy_and_prune
-from dist_tiedsave.checkpoint.contents import Contents
+from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.draft import Draft
-from dist_tiedsave.checkpoint.save import save
-from dist_tiedsave.checkpoint.state import Run, State, default_folders, describe_run
-from dist_tiedsave.core.errors import UsageError, our_errors
-from dist_tiedsave.core.options import Options
+from dist_tiedsave.checkpoint.stock_weights import check_stock_weights
+from dist_tiedsave.core.errors import UsageError, as_ours, our_errors
+from dist_tiedsave.core.names import numbered
 from dist_tiedsave.hooks.accelerate import rank_files
-from dist_tiedsave.hooks.accelerate.live import run_of, series_of, users_hooks
+from dist_tiedsave.hooks.accelerate.live import series_of, users_hooks
 from dist_tiedsave.hooks.handle import patched
 from dist_tiedsave.hooks.native import write_errors_deferred
-from dist_tiedsave.storage.series import RANK_FILES
-from dist_tiedsave.transfer.team import Team, meet
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit import Staging
+from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.storage.run_state import PLAIN
+from dist_tiedsave.training.run import Run, model_folders
+from dist_tiedsave.training.rungs import DescribedRun, Rung
+from dist_tiedsave.training.saver import HostFiles, Saver, Target
+from dist_tiedsave.transfer.guests import Invitation, Occasion, find_invitation
+from dist_tiedsave.transfer.team import meet
 
-# What stock save_state writes. Left beside a newer checkpoint, a stock load would mix the two.
 _STOCK_FILES = re.compile(
     r"(optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin|model_\d+\.safetensors|scaler\.pt|latest|zero_to_\w+\.py"
     r"|pytorch_model(_fsdp)?(_\d+)?|pytorch_model_fsdp(_\d+)?\.bin|optimizer_\d+"
@@ -30,99 +36,174 @@ _STOCK_FILES = re.compile(
 _SMALL_FILES_ONLY = ("_models", "_optimizers", "_schedulers")
 
 
-def save_state(
-    accelerator: Any,
-    path: Path,
-    options: Options,
-    engine_kwargs: dict[str, Any],
-    *,
-    native: bool,
-    in_background: bool,
-    may_overwrite: bool,
-) -> None:
-    project, run, series = accelerator.project_configuration, run_of(accelerator), series_of(accelerator)
-    try:
+@dataclass(frozen=True)
+class Request:
+    """One call of save_state."""
+
+    accelerator: Any
+    path: Path
+    described: DescribedRun
+    # For DeepSpeed's save_checkpoint.
+    engine_kwargs: dict[str, Any]
+    may_overwrite: bool
+
+
+def save_together(saver: Saver, request: Request) -> None:
+    """Collective."""
+    saver.save(_target(request), request.described, functools.partial(_write_host_files, request, None))
+
+
+def save_on_rank_0(saver: Saver, request: Request) -> None:
+    """Where rank 0 holds everything. The other ranks need not call it, and if they do they add their own files."""
+    accelerator, timeout = request.accelerator, request.described.options.timeout
+    occasion = None
+    if accelerator.num_processes > 1:
+        occasion = Occasion.now(request.path.name, rank_files.stamp(request.described.run))
+    if occasion and not accelerator.is_main_process:
         with our_errors():
-            state = describe_run(run, options, native=native)
-    except Exception:
-        with meet("save_state", path.name, options.timeout, alone=run.engine == "plain"):
-            raise
-    each_node = project.save_on_each_node and accelerator.num_processes > 1
-    alone = not (state.needs_all_ranks or each_node)
-
-    def is_taken() -> bool:
-        return not may_overwrite and series.fault(path) is None
-
-    if alone and not accelerator.is_main_process:
-        # Rank 0 may have committed this very save already. Only an earlier one has this rank's file too.
-        if not ((path / rank_files.rng_file(accelerator.process_index)).exists() and is_taken()):
-            _add_rank_files(accelerator, path, run)
+            _visit(request, occasion)
         return
-
-    def compose(draft: Draft) -> Contents:
-        if draft.team.rank == 0 and is_taken():
-            raise UsageError(
-                f"{path} already exists. Call load_state() first, which goes on from the newest checkpoint, "
-                "or set accelerator.project_configuration.iteration."
-            )
-        contents = _compose(accelerator, draft, state, engine_kwargs)
-        contents.add_state(step=accelerator.step, stamp=rank_files.stamp(run) if alone else None)
-        contents.replaces = _STOCK_FILES
-        contents.spares = RANK_FILES if alone and accelerator.num_processes > 1 else None
-        return contents
-
-    rotation = series if project.automatic_checkpoint_naming else None
-    leads_node, limit = accelerator.is_local_main_process if each_node else None, project.total_limit
-
-    def then(team: Team) -> None:
-        copy_and_prune(team, path, options.timeout, leads_node, rotation, limit)
-
-    save("save_state", path, options, compose, alone=alone, in_background=in_background, then=then)
+    invitation = Invitation(occasion, timeout) if occasion else None
+    write_host_files = functools.partial(_write_host_files, request, invitation)
+    ended = invitation.end if invitation else None
+    saver.save(_target(request), request.described, write_host_files, alone=True, ended=ended)
 
 
-def _compose(accelerator: Any, draft: Draft, state: State, engine_kwargs: dict[str, Any]) -> Contents:
-    state.settle(draft.team)
-    hidden = _SMALL_FILES_ONLY if state.native is None else ("_models",) if state.run.engine == "plain" else ()
-    with draft.foreign_writes() as folder:
-        with write_errors_deferred(state.run.models):
-            _call_stock(accelerator, folder, hidden, {} if hidden else engine_kwargs)
-        draft.team.barrier()  # a hook may start a collective, which no rank should enter unless all will
-        folders, state_dicts = _run_hooks(accelerator, folder, state.run)
-    return state.contents(draft.team, state_dicts, folders)
+def _target(request: Request) -> Target:
+    accelerator = request.accelerator
+    project = accelerator.project_configuration
+    series = series_of(accelerator) if project.automatic_checkpoint_naming else None
+    each_node = project.save_on_each_node and accelerator.num_processes > 1
+    leads_node = accelerator.is_local_main_process if each_node else None
+    return Target("save_state", request.path, series, project.total_limit, leads_node)
 
 
-def _add_rank_files(accelerator: Any, path: Path, run: Run) -> None:
-    with our_errors(), tempfile.TemporaryDirectory() as scratch:
+def _write_host_files(request: Request, invitation: Invitation | None, draft: Draft, rung: Rung) -> HostFiles:
+    accelerator, run = request.accelerator, request.described.run
+    if draft.team.rank == 0 and not request.may_overwrite and series_of(accelerator).fault(request.path) is None:
+        raise UsageError(
+            f"{request.path} already exists. Call load_state() first, which goes on from the newest checkpoint, "
+            "or set accelerator.project_configuration.iteration."
+        )
+    hooks = _Hooks(accelerator, run, draft, invitation)
+    if rung.stock_weights and run.engine == PLAIN:
+        # Stock takes the weights that it writes from the hooks' hands, so they run in the middle of its call.
+        with draft.foreign_writes() as folder:
+            _call_stock(accelerator, folder, _hidden(rung), {}, hook=hooks.call)
+    else:
+        with draft.foreign_writes() as folder:
+            with write_errors_deferred(run.models):
+                _call_stock(accelerator, folder, _hidden(rung), request.engine_kwargs)
+            hooks.call(accelerator._models, _weights_for_hooks(accelerator, run), str(folder))
+    if rung.stock_weights:
+        models = request.described.models or [None] * len(run.models)
+        kept = [model for model, folder in zip(models, hooks.folders, strict=True) if folder is not None]
+        by_stem = {numbered("model", index): model for index, model in enumerate(kept)}
+        check_stock_weights(draft, by_stem, rung.stock_weights)
+
+    stamp = None
+    if invitation:
+        rng_states = invitation.close()
+        for rank, data in rng_states.items():
+            (draft.folder / rank_files.rng_file(rank)).write_bytes(data)
+        if len(rng_states) < accelerator.num_processes - 1:
+            stamp = rank_files.stamp(run)
+    return HostFiles(hooks.folders, hooks.changed, _STOCK_FILES, step=accelerator.step, stamp=stamp)
+
+
+def _hidden(rung: Rung) -> tuple[str, ...]:
+    """The Accelerator's lists that the stock method must find empty, because we save what is in them."""
+    stock_saves_weights = rung.stock_weights or (rung.native and rung.described.run.engine != PLAIN)
+    models = () if stock_saves_weights else ("_models",)
+    return models if rung.stock_saves_optimizers else (*models, "_optimizers", "_schedulers")
+
+
+def _visit(request: Request, occasion: Occasion) -> None:
+    """Adds this rank's RNG state, and what its hooks write, to rank 0's save."""
+    accelerator, path, rank = request.accelerator, request.path, request.accelerator.process_index
+    timeout = request.described.options.timeout
+    background.wait()
+    with tempfile.TemporaryDirectory() as scratch:
         _call_stock(accelerator, Path(scratch), _SMALL_FILES_ONLY, {})
-        rank_files.add(Path(scratch), path, accelerator.process_index, rank_files.stamp(run))
-        _run_hooks(accelerator, path, run)
+        rng_state = Path(scratch, rank_files.rng_file(rank)).read_bytes()
+    visit = find_invitation(occasion, timeout)
+    place = visit.enter() if visit else None
+    if visit and place:
+        try:
+            _run_hooks_as_guest(request, _draft_folder(path, place))
+        except BaseException as error:
+            visit.fail(str(as_ours(error)))
+            raise
+        visit.leave(rng_state)
+    elif visit.was_committed() if visit else not (path / MANIFEST).exists():
+        rank_files.add(rng_state, path, rank, occasion.stamp)
+        _run_hooks_as_guest(request, path)
 
 
-def _call_stock(accelerator: Any, folder: Path, hidden: tuple[str, ...], kwargs: dict[str, Any]) -> None:
-    """Has stock save_state write into `folder`, and delete, count and call nothing."""
+def _draft_folder(path: Path, place: list[str]) -> Path:
+    """Rank 0's draft if this rank sees it. On a disk of its own, its files stay on this node, as in stock."""
+    target, save_id = place
+    for staging in (Staging(path, save_id), Staging(Path(target), save_id)):
+        if staging.probe.exists():
+            return staging.folder
+    return path
+
+
+def _run_hooks_as_guest(request: Request, folder: Path) -> None:
+    accelerator, run = request.accelerator, request.described.run
+    hooks = users_hooks(accelerator, "save").values()
+    if not hooks:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = _weights_for_hooks(accelerator, run)
+    with (
+        meet("save_state", folder.name, request.described.options.timeout, alone=True) as team,
+        team.ticking_while(lambda: disk.size_under(folder)),
+    ):
+        for hook in hooks:
+            hook(accelerator._models, weights, str(folder))
+
+
+def _weights_for_hooks(accelerator: Any, run: Run) -> list[Any]:
+    """Under DeepSpeed and FSDP, stock gives hooks an empty list."""
+    if run.engine != PLAIN or not users_hooks(accelerator, "save"):
+        return []
+    return [model.state_dict() for model in run.models]
+
+
+def _call_stock(accelerator: Any, folder: Path, hidden: tuple[str, ...], kwargs: Any, hook: Any = None) -> None:
+    """Has stock save_state write into `folder`, and delete and count nothing. It calls no hook but `hook`."""
     project = accelerator.project_configuration
     with (
-        patched(accelerator, _save_model_state_pre_hook={}, **{name: [] for name in hidden}),
+        patched(accelerator, _save_model_state_pre_hook={0: hook} if hook else {}, **{name: [] for name in hidden}),
         patched(project, automatic_checkpoint_naming=False, save_on_each_node=False, iteration=project.iteration),
     ):
         type(accelerator).save_state(accelerator, str(folder), **kwargs)
 
 
-def _run_hooks(accelerator: Any, folder: Path, run: Run) -> tuple[list[str | None], dict[int, Any]]:
-    """Calls the user's hooks as stock does. Returns where each model goes, and the weights that they changed."""
-    folders: list[str | None] = [*default_folders(len(run.models))]
-    hooks = users_hooks(accelerator, "save").values()
-    given = [model.state_dict() for model in run.models] if hooks and run.engine == "plain" else []
-    weights, before = list(given), [dict(state_dict) for state_dict in given]
-    for hook in hooks:
-        hook(accelerator._models, weights, str(folder))
-    changed = {}
-    for index, state_dict in enumerate(given):
-        now = next((other for other in weights if other is state_dict), None)
-        if now is None and index < len(weights) and not any(weights[index] is other for other in given):
-            now = weights[index]
-        if now is None:
-            folders[index] = None
-        elif now.keys() != before[index].keys() or any(now[name] is not before[index][name] for name in now):
-            changed[index] = now
-    return folders, changed
+class _Hooks:
+    """Calls the user's hooks as stock does, and notes what they did to the weights."""
+
+    def __init__(self, accelerator: Any, run: Run, draft: Draft, invitation: Invitation | None) -> None:
+        self._hooks = list(users_hooks(accelerator, "save").values())
+        self._draft, self._invitation = draft, invitation
+        # Where each model goes. None for one that a hook has taken.
+        self.folders: list[str | None] = [*model_folders(len(run.models))]
+        self.changed: dict[int, Any] = {}
+
+    def call(self, models: list[Any], weights: list[Any], folder: str) -> None:
+        # A hook may start a collective, which no rank should enter unless all will.
+        self._draft.team.barrier()
+        if self._invitation:
+            self._invitation.admit([str(self._draft.staging.target), self._draft.staging.id])
+        given, before = list(weights), [dict(state_dict) for state_dict in weights]
+        for hook in self._hooks:
+            hook(models, weights, folder)
+        for index, state_dict in enumerate(given):
+            now = next((other for other in weights if other is state_dict), None)
+            if now is None and index < len(weights) and not any(weights[index] is other for other in given):
+                now = weights[index]
+            if now is None:
+                self.folders[index] = None
+            elif now.keys() != before[index].keys() or any(now[name] is not before[index][name] for name in now):
+                self.changed[index] = now

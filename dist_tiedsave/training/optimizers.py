@@ -8,26 +8,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from dist_tiedsave.checkpoint.load import Filling
-from dist_tiedsave.checkpoint.values import decode, encode
-from dist_tiedsave.core.errors import MismatchError, some
+from dist_tiedsave.core.errors import MismatchError, OptimizerMismatchError, some
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import natural
-from dist_tiedsave.core.stored import Listing, Stored, dtype_name
+from dist_tiedsave.core.stored import DTYPES, Listing, Stored, dtype_name
 from dist_tiedsave.core.tensors import Tensor, torch_dtype
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import Model
-from dist_tiedsave.engines.optimizer import Optimizer
+from dist_tiedsave.engines.optimizer import Optimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.training.schedulers import SavedGroups
+from dist_tiedsave.training.values import decode, encode
 from dist_tiedsave.transfer.team import Team
 
 GROUPS = "groups.json"
-STATE = "state"
 _MASTER = "master"
 # These choose a kernel or describe the live parameters. They are not part of the training.
 _NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
@@ -53,7 +53,39 @@ class Names:
         return self.all[key][0]
 
 
-def read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
+@dataclass(frozen=True)
+class PortableOptimizer:
+    optimizer: Optimizer
+    names: Names
+    groups: list[dict[str, Any]]
+    # For each parameter, what its state consists of.
+    states: dict[str, Any]
+
+
+def read_optimizer(live: Any, models: Sequence[Model]) -> PortableOptimizer:
+    """Raises NotPortableError. Local."""
+    optimizer = describe_optimizer(live, models)
+    basic, names = optimizer.basic, Names(models, optimizer)
+    has_hooks = any(hooks for name, hooks in vars(basic).items() if re.fullmatch(r"_optimizer_.*state_dict.*", name))
+    if has_hooks or type(basic).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+        raise NotPortableError(f"{type(basic).__name__} has code of its own for saving or loading its state")
+    return PortableOptimizer(optimizer, names, _read_groups(optimizer, names), _read_state(optimizer, names))
+
+
+def optimizer_record(portable: PortableOptimizer, scaler: Any) -> dict[str, Any]:
+    """What goes into groups.json."""
+    counters = portable.optimizer.counters()
+    if scaler is not None:
+        counters["cur_scale"] = scaler.get_scale()
+    return {
+        "class": type(portable.optimizer.basic).__name__,
+        "groups": portable.groups,
+        "counters": encode(counters, "a counter"),
+        "params": portable.states,
+    }
+
+
+def _read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     """What this rank knows of each parameter's state. Raises NotPortableError. Local."""
     states = {}
     for slot in optimizer.slots:
@@ -64,6 +96,8 @@ def read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
                 raise NotPortableError(f"{what} has a name that cannot be used")
             if not isinstance(value, torch.Tensor) or key == "step" or (value.ndim == 0 and slot.like.ndim > 0):
                 scalars[key] = encode(value, what)
+            elif not _is_plain(value):
+                raise NotPortableError(f"{what} is not a plain dense tensor")
             elif slot.is_whole or (value.shape == slot.like.shape and is_dtensor(value) == is_dtensor(slot.like)):
                 tensors[key] = dtype_name(value.dtype)
             else:
@@ -77,7 +111,15 @@ def read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     return states
 
 
-def read_groups(optimizer: Optimizer, names: Names) -> list[dict[str, Any]]:
+def _is_plain(value: torch.Tensor) -> bool:
+    """A subclass, such as a quantized moment, would come back as an ordinary tensor."""
+    local: Any = value.to_local() if is_dtensor(value) else value  # type: ignore[attr-defined]
+    if type(local) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return local.layout == torch.strided and dtype_name(local.dtype) in DTYPES and not local.is_meta
+
+
+def _read_groups(optimizer: Optimizer, names: Names) -> list[dict[str, Any]]:
     members: dict[int, list[str]] = {}
     for slot in optimizer.slots:
         members.setdefault(slot.group, []).extend(names[tensor.key] for tensor in slot.members)
@@ -90,8 +132,9 @@ def read_groups(optimizer: Optimizer, names: Names) -> list[dict[str, Any]]:
     ]
 
 
-def merge_states(team: Team, optimizer: Optimizer, names: Names, states: dict[str, Any]) -> dict[str, Any] | None:
+def merge_states(team: Team, portable: PortableOptimizer) -> dict[str, Any] | None:
     """One record for all ranks, or None if their scalars differ, as those of state that is not element-wise do."""
+    optimizer, names, states = portable.optimizer, portable.names, portable.states
     patchy = {names[t.key] for slot in optimizer.slots if slot.is_patchy for t in slot.members}
     common = {name: state for name, state in states.items() if name not in patchy}
     if not team.same(common):
@@ -106,16 +149,16 @@ def merge_states(team: Team, optimizer: Optimizer, names: Names, states: dict[st
     return None if rest is None else dict(sorted({**common, **rest}.items(), key=lambda item: natural(item[0])))
 
 
-def describe_state(optimizer: Optimizer, names: Names, states: dict[str, Any]) -> list[Tensor]:
-    tensors = []
-    for slot in optimizer.slots:
-        members = slot.members
-        for master in members if slot.is_master else ():
-            weight = names.weight.get(master.key)
-            if weight is None or weight.dtype != master.dtype:
-                tensors.append(replace(master, name=f"{_MASTER}/{names[master.key]}"))
+def describe_state(portable: PortableOptimizer) -> list[Tensor]:
+    optimizer, names, tensors = portable.optimizer, portable.names, []
+    for slot in (slot for slot in optimizer.slots if slot.members):
+        if slot.is_master:
+            for master in slot.members:
+                weight = names.weight.get(master.key)
+                if weight is None or weight.dtype != master.dtype:
+                    tensors.append(replace(master, name=f"{_MASTER}/{names[master.key]}"))
         live = optimizer.basic.state.get(slot.holder, {})
-        for key, dtype in states.get(names[members[0].key], {}).get("tensors", {}).items() if members else ():
+        for key, dtype in portable.states.get(names[slot.members[0].key], {}).get("tensors", {}).items():
             value = live[key] if key in live else slot.like[:0].to(torch_dtype(dtype))
             tensors += [replace(t, name=f"{key}/{names[t.key]}", kind="buffer") for t in slot.cut(value)]
     return tensors
@@ -132,7 +175,7 @@ def saved_masters(listing: Listing, names: Names) -> dict[Hashable, Stored]:
 
 def match_optimizer(
     filling: Filling, optimizer: Optimizer, names: Names, record: dict[str, Any], listing: Listing, *, warn: bool
-) -> None:
+) -> SavedGroups:
     """Adds an optimizer to `filling`, or refuses it. Nothing live changes here."""
     kind = type(optimizer.basic).__name__
     is_known = type(optimizer.basic).__module__.startswith(("torch.optim.", "deepspeed."))
@@ -147,7 +190,7 @@ def match_optimizer(
     new = [names[k] for k in keys if saved_name[k] is None and (k not in names.weight or names.weight[k].trainable)]
     gone = sorted(record["params"].keys() - {saved_name[key] for key in keys})
     if new or gone:
-        raise MismatchError(
+        raise OptimizerMismatchError(
             f"The optimizer does not have the parameters that were saved. Missing: [{some(new)}]. "
             f"Unexpected: [{some(gone)}]. Nothing was loaded. Train the same parameters, or use load_model."
         )
@@ -161,7 +204,7 @@ def match_optimizer(
         saved = {tensor.key: name for tensor in tensors if (name := saved_name[tensor.key])}
         for name in saved.values():
             if options.setdefault(slot.group, group_of[name]["options"]) != group_of[name]["options"]:
-                raise MismatchError(
+                raise OptimizerMismatchError(
                     f"{name} is now in one parameter group with parameters that were saved under other options. "
                     "Nothing was loaded. Build the groups as before; under FSDP1, set use_orig_params=True."
                 )
@@ -188,6 +231,11 @@ def match_optimizer(
         optimizer.restored({"global_steps": int(steps), **decode(record["counters"])})
 
     filling.after.append(install)
+    numbers = {
+        group: next(number for number, saved in enumerate(record["groups"]) if saved["options"] is saved_options)
+        for group, saved_options in options.items()
+    }
+    return SavedGroups(len(record["groups"]), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
 
 
 def _slot_state(

@@ -1,0 +1,127 @@
+"""Trainer's step checkpoints, and their rehearsal."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_tiedsave.checkpoint import background
+from dist_tiedsave.checkpoint.draft import Draft
+from dist_tiedsave.checkpoint.stock_weights import check_stock_weights
+from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.hooks.handle import patched
+from dist_tiedsave.hooks.native import write_errors_deferred
+from dist_tiedsave.hooks.trainer.base import Checkpointing
+from dist_tiedsave.hooks.trainer.exports import ExportMixin
+from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.run_state import PLAIN, TRAINER_STATE
+from dist_tiedsave.training.rungs import DescribedRun, Rung, describe_run
+from dist_tiedsave.training.saver import HostFiles, Target
+
+_CALL = "Trainer's checkpoint"
+_STOCK_FILES = re.compile(
+    r"optimizer\.(pt|bin)|optimizer_0|scheduler\.pt|scaler\.pt|rng_state(_\d+)?\.pth|latest|zero_to_\w+\.py|global_step\d+"
+    r"|pytorch_model_fsdp(_0|\.bin)"
+)
+
+
+class CheckpointMixin(ExportMixin):
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        stock = self.callback_handler.on_train_begin
+
+        # This is the first point, in every version of Trainer, at which the engine and the optimizer are there.
+        def on_train_begin(*arguments: Any) -> Any:
+            self._tiedsave_begin(kwargs.get("trial"))
+            return stock(*arguments)
+
+        with patched(self.callback_handler, on_train_begin=on_train_begin):
+            return super()._inner_training_loop(*args, **kwargs)
+
+    def _tiedsave_begin(self, trial: Any) -> None:
+        if self.args.save_strategy == "no":
+            return
+        saver = self._tiedsave.saver
+        with saver.exclusively(_CALL):
+            folder = self._tiedsave_series(trial).parent
+            saver.rehearse(f"the rehearsal of {_CALL}", folder, self._tiedsave_describe(), self._tiedsave_foresee)
+
+    def _tiedsave_foresee(self, rung: Rung) -> None:
+        """Raises now what the stock save would raise at the first checkpoint, where that can be told."""
+        described = rung.described
+        if rung.stock_weights is None or described.run.engine != PLAIN or self._tiedsave_saves_in_own_way():
+            return
+        values = {name: value for model in described.models for name, value in model.bare.state_dict().items()}
+        if "peft_config" in dir(self.model):
+            return  # stock writes only the adapter
+        for name, value in values.items():
+            if value is not None and (not isinstance(value, torch.Tensor) or value.is_sparse):
+                raise UnsupportedError(
+                    f"The first checkpoint would fail, with or without dist_tiedsave: {name} is not a dense tensor, "
+                    'and safetensors holds only those. Encode it as one, or set save_strategy="no".'
+                )
+
+    def _tiedsave_describe(self) -> DescribedRun:
+        saver, only_model = self._tiedsave.saver, self.args.save_only_model
+        run = self._tiedsave_run(weights_only=only_model)
+        return describe_run(run, saver.options, native=saver.native and not only_model)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        saver, series = self._tiedsave.saver, self._tiedsave_series(trial)
+        path, limit = series.path(self.state.global_step), max(self.args.save_total_limit or 0, 0)
+        with saver.exclusively(_CALL):
+            target = Target(_CALL, path, series, limit, self._tiedsave_leads_node())
+            saver.save(target, self._tiedsave_describe(), functools.partial(self._tiedsave_host_files, model, trial))
+        if self.args.push_to_hub:
+            background.wait()
+            self._push_from_checkpoint(str(path))
+
+    def _tiedsave_host_files(self, model: Any, trial: Any, draft: Draft, rung: Rung) -> HostFiles:
+        """Lets the stock method write its small files, into a run folder that holds only the draft."""
+        team, checkpointing = draft.team, Checkpointing(draft, rung)
+        best = self.state.best_model_checkpoint
+        with (
+            draft.foreign_writes() as folder,
+            patched(self._tiedsave, checkpointing=checkpointing),
+            patched(self, _get_output_dir=lambda trial: str(folder.parent), _push_from_checkpoint=lambda folder: None),
+            write_errors_deferred([self.model_wrapped]),
+        ):
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self.state.best_model_checkpoint = best
+        if rung.stock_weights:
+            check_stock_weights(draft, {"model": next(iter(rung.described.models), None)}, rung.stock_weights)
+
+        # Stock looked for the best checkpoint beside the draft.
+        step, series = self.state.best_global_step, self._tiedsave_series(trial)
+        if step and team.lead(lambda: step == self.state.global_step or series.path(step).exists()):
+            self.state.best_model_checkpoint = str(Path(self._get_output_dir(trial=trial), series.path(step).name))
+        weights_folder = team.decide(checkpointing.folder, lambda folders: folders[0])
+        if team.rank == 0:
+            self.state.save_to_json(str(folder / TRAINER_STATE))
+        best = self.state.best_model_checkpoint
+        return HostFiles(
+            [weights_folder],
+            stock_names=_STOCK_FILES,
+            keep=[as_path(best)] if best else [],
+            only_model=bool(self.args.save_only_model),
+            global_step=self.state.global_step,
+        )
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        checkpointing = self._tiedsave.checkpointing
+        if checkpointing is None or checkpointing.rung.stock_saves_optimizers:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        background.wait()  # stock deletes checkpoints here
+        return super()._finalize_training(*args, **kwargs)
+
+    def _sorted_checkpoints(self, *args: Any, **kwargs: Any) -> Any:
+        if self._tiedsave.checkpointing is None:
+            background.wait()  # the same, in transformers 4
+        return super()._sorted_checkpoints(*args, **kwargs)

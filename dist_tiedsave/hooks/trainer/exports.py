@@ -1,0 +1,173 @@
+"""Trainer's save_model, called by the user or from within a checkpoint."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_tiedsave.checkpoint.export import export
+from dist_tiedsave.checkpoint.stock_weights import export_by_stock
+from dist_tiedsave.core.errors import UnsupportedError, UsageError
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.engines.model import describe, is_sharded
+from dist_tiedsave.engines.modules import unwrap
+from dist_tiedsave.hooks.handle import patched
+from dist_tiedsave.hooks.native import gathers_its_slices, stock_save_pretrained, write_errors_deferred
+from dist_tiedsave.hooks.pretrained import (
+    DeferredExport,
+    deferred_exports,
+    overrides_save_pretrained,
+    take_over_save_pretrained,
+)
+from dist_tiedsave.hooks.trainer.base import TrainerBase
+from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.overwrite import stock_overwrites
+from dist_tiedsave.transfer.team import meet
+
+
+class ExportMixin(TrainerBase):
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
+        checkpointing = settings.checkpointing
+        take_over_save_pretrained(settings.handle, self.model, settings.saver.options)
+        if checkpointing and checkpointing.rung.stock_weights:
+            self._tiedsave_stock_save_model(path, is_all_there_is=self.args.save_only_model)
+        elif self._tiedsave_saves_in_own_way():
+            self._tiedsave_own_save_model(path)
+        else:
+            self._save(output_dir)
+        if checkpointing:
+            # Stock goes on to a barrier of the job's, which no rank should enter unless all will.
+            checkpointing.draft.team.barrier()
+        elif self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
+        checkpointing, is_whole = settings.checkpointing, self._tiedsave_is_whole_model()
+        model = self.model_wrapped if is_whole else self.model
+        if settings.stock_saves_weights or not self._tiedsave_uses_safetensors() or overrides_save_pretrained(model):
+            super()._save(output_dir, state_dict)
+        elif checkpointing and not state_dict and path == checkpointing.draft.folder and is_whole:
+            checkpointing.folder = ""
+            if checkpointing.draft.team.rank == 0:
+                self._tiedsave_side_files(path)
+        elif settings.deferred is None:
+            self._tiedsave_export(model, path, state_dict)
+        elif self.args.should_save:
+            # Stock calls the subclass's _save on this rank alone, or with weights that only this rank has.
+            if state_dict or not is_sharded(model):
+                options = settings.saver.options
+                export(model, path, options, state_dict or None, writes=True, add_files=self._tiedsave_side_files)
+            else:
+                path.mkdir(parents=True, exist_ok=True)
+                self._tiedsave_side_files(path)
+                settings.deferred.append(DeferredExport(model, path, settings.saver.options))
+
+    def _tiedsave_export(self, model: Any, path: Path, state_dict: Any) -> None:
+        options, leads_node = self._tiedsave.saver.options, self._tiedsave_leads_node()
+        try:
+            export(model, path, options, state_dict, leads_node=leads_node, add_files=self._tiedsave_side_files)
+        except UnsupportedError as error:
+            if state_dict is not None:
+                raise
+            described = describe(model)
+            alone = not (described.parallelism or is_sharded(model))
+            if not alone or self.args.should_save:
+                export_by_stock(
+                    "save_model",
+                    path,
+                    options,
+                    described,
+                    f"it uses {described.parallelism}" if described.parallelism else error.cause,
+                    lambda folder: self._tiedsave_stock_save_model(folder, is_all_there_is=True),
+                    alone=alone,
+                )
+
+    def _tiedsave_stock_save_model(self, folder: Path, *, is_all_there_is: bool) -> None:
+        """The last rung. Unless it `is_all_there_is`, the engine's own files are written afterwards."""
+        engine = self.model_wrapped if self.is_deepspeed_enabled else None
+        is_autotp = engine is not None and gathers_its_slices(engine)
+        with ExitStack() as stack:
+            stack.enter_context(write_errors_deferred([self.model_wrapped]))
+            if engine is not None and describe(engine).parallelism and not is_autotp:
+                # Stock would write rank 0's experts, stage or slices as if they were the model.
+                if is_all_there_is:
+                    engine.save_checkpoint(str(folder))
+                if self.args.should_save:
+                    self._tiedsave_side_files(folder)
+                return
+            if is_autotp and is_all_there_is:
+                stack.enter_context(patched(engine, zero_gather_16bit_weights_on_model_save=lambda: True))
+            elif engine is not None and not is_all_there_is:
+                stack.enter_context(patched(engine, save_checkpoint=_save_nothing))
+            stack.enter_context(patched(self._tiedsave, stock_saves_weights=True))
+            stack.enter_context(stock_save_pretrained(self.model))
+            super().save_model(str(folder), _internal_call=True)
+
+    def _tiedsave_own_save_model(self, path: Path) -> None:
+        """Runs the stock method, so that the user's code gets what it expects, and then fills in what it lacked."""
+        settings = self._tiedsave
+        with ExitStack() as stack:
+            if not self._tiedsave_uses_safetensors():
+                logger.warning("save_safetensors=False: the model goes to the stock code, which gathers all of it.")
+                stack.enter_context(stock_overwrites(path) if self.args.should_save else nullcontext())
+            if settings.checkpointing and self.is_deepspeed_enabled:
+                # Where stock cannot gather, it writes DeepSpeed's own checkpoint. Ours has all of that.
+                stack.enter_context(patched(self.model_wrapped, save_checkpoint=_save_nothing))
+            deferred = stack.enter_context(deferred_exports())
+            stack.enter_context(patched(settings, deferred=deferred))
+            super().save_model(str(path), _internal_call=True)
+        if is_sharded(self.model_wrapped):
+            self._tiedsave_run_deferred(deferred, path)
+
+    def _tiedsave_run_deferred(self, deferred: list[DeferredExport], path: Path) -> None:
+        """Every rank makes the exports that rank 0 has listed. Collective."""
+        checkpointing, modules = self._tiedsave.checkpointing, dict(self.model_wrapped.named_modules())
+
+        def by_name() -> list[tuple[str, Path, Any]]:
+            names = {id(module): name for name, module in modules.items()}
+            if stranger := next((item for item in deferred if id(item.model) not in names), None):
+                raise UsageError(
+                    f"save_pretrained was called on a sharded {type(stranger.model).__name__} that is not part of "
+                    "the Trainer's model. Call dist_tiedsave.save_model on every rank in its place."
+                )
+            return [(names[id(item.model)], item.path, item.options) for item in deferred]
+
+        if checkpointing:
+            exports = checkpointing.draft.team.lead(by_name)
+        else:
+            with meet("save_model", path.name, self._tiedsave.saver.options.timeout, alone=False) as team:
+                exports = team.lead(by_name)
+        for name, target, options in exports:
+            is_whole = unwrap(modules[name]) is unwrap(self.model_wrapped)
+            if checkpointing and is_whole and target == checkpointing.draft.staging.folder:
+                checkpointing.folder = ""
+            else:
+                export(modules[name], target, options)
+
+    def _tiedsave_saves_in_own_way(self) -> bool:
+        has_own_save = type(self)._save is not ExportMixin._save
+        return has_own_save or overrides_save_pretrained(self.model) or not self._tiedsave_uses_safetensors()
+
+    def _tiedsave_uses_safetensors(self) -> bool:
+        return bool(getattr(self.args, "save_safetensors", True))  # transformers 5 has no such argument
+
+    def _tiedsave_is_whole_model(self) -> bool:
+        """Some subclasses point `model` at one part of what they train while they save."""
+        return unwrap(self.model) is unwrap(self.model_wrapped)
+
+    def _tiedsave_side_files(self, folder: Path) -> None:
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(str(folder))
+        torch.save(self.args, folder / "training_args.bin")
+
+
+def _save_nothing(save_dir: str, exclude_frozen_parameters: bool = False) -> None:
+    """Trainer reads this signature to learn whether DeepSpeed can leave out frozen parameters."""

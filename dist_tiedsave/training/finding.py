@@ -1,0 +1,166 @@
+"""Finds the checkpoint to resume from, and verifies it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from dist_tiedsave.checkpoint.opened import Opened, open_checkpoint
+from dist_tiedsave.core.errors import DamagedError, NoCheckpointError
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.storage.folder import Folder, open_folder
+from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.storage.run_state import (
+    PLAIN,
+    TRAINER_STATE,
+    RunState,
+    check_trainer_state,
+    parse_run_state,
+    read_run_state,
+)
+from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training.optimizers import GROUPS
+from dist_tiedsave.transfer.team import Team
+
+# Ours, the optimizer's own, FSDP's and DeepSpeed's. People delete these from old checkpoints to get space back.
+_OPTIMIZER_FILES = re.compile(r"optimizer(_\d+)?(/.*|\.pt|\.bin)|.*_optim_states\.pt")
+
+
+@dataclass(frozen=True)
+class Resumable:
+    path: Path
+    opened: Opened
+    # None for a folder that stock code wrote.
+    state: RunState | None
+    optimizer_deleted: bool = False
+    # Newer checkpoints that are damaged or unfinished.
+    skipped: tuple[Path, ...] = ()
+
+    @property
+    def weights_only(self) -> bool:
+        return self.optimizer_deleted or bool(self.state and self.state.only_model)
+
+    @property
+    def stock_loads_weights(self) -> bool:
+        """An engine's own files hold the weights too, and it loads them along with the optimizer state."""
+        state = self.state
+        if state is None or state.stock_weights is not None:
+            return True
+        if state.native is None or state.engine == PLAIN:
+            return False
+        return not self.weights_only or None in state.models
+
+    def is_read_by_pieces(self, name: str) -> bool:
+        """Whether this is one of the files that no rank needs a copy of."""
+        if self.state and self.state.stock_weights:
+            return False
+        return any(name in listing.files for listing in self.opened.listings.values())
+
+
+def find(team: Team, path: Path | None, series: Series) -> Resumable:
+    """Opens and verifies `path`, or else the newest checkpoint of `series` that is sound. Collective.
+
+    One whose optimizer state was deleted is taken only by name, or if no other is left.
+    """
+    if path is not None:
+        found = _open(team, path, series)
+        if isinstance(found, DamagedError):
+            raise found
+        return found
+
+    candidates = [series.parent / name for name in team.lead(lambda: _in_order_of_choice(series))]
+    faults: dict[Path, DamagedError] = {}
+    for candidate in candidates:
+        found = _open(team, candidate, series)
+        if isinstance(found, Resumable):
+            return Resumable(found.path, found.opened, found.state, found.optimizer_deleted, tuple(faults))
+        faults[candidate] = found
+        if team.rank == 0:
+            logger.warning("Skipping %s: %s", candidate, found)
+    if damage := next((fault for fault in faults.values() if not isinstance(fault, NoCheckpointError)), None):
+        # Not the class that scripts catch to start anew: the new run would prune what may yet be rescued.
+        raise DamagedError(f"There is no complete checkpoint in {series.parent}. {damage}")
+    raise NoCheckpointError(f"There is no complete checkpoint in {series.parent}. Start the run without resuming.")
+
+
+def find_weights(team: Team, path: Path) -> Resumable | None:
+    """Opens and verifies only the weights of one of our checkpoints. None if they are not ours. Collective."""
+    state = team.lead(lambda: parse_run_state(open_folder(path)))
+    if state is None or None in state.models:
+        return None
+    opened = open_checkpoint(team, path, _model_stems)
+    if isinstance(opened, DamagedError):
+        raise opened
+    return Resumable(path, opened, state, optimizer_deleted=True)
+
+
+def _in_order_of_choice(series: Series) -> list[str]:
+    def lacks_optimizer(path: Path) -> bool:
+        try:
+            return _optimizer_was_deleted(open_folder(path))
+        except DamagedError:
+            return False
+
+    newest_first = series.newest_first()
+    lacking = [path for path in newest_first if lacks_optimizer(path)]
+    whole = [path for path in newest_first if path not in lacking]
+    if lacking and whole and lacking[0] == newest_first[0]:
+        logger.warning("Skipping %s: its optimizer state was deleted.", lacking[0])
+    return [path.name for path in whole + lacking]
+
+
+def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
+    """Damage is returned and not raised, so that the team can go on to another checkpoint."""
+
+    def survey() -> tuple[RunState | None, bool] | DamagedError:
+        try:
+            if not os.path.lexists(path):
+                raise NoCheckpointError(f"{path} does not exist. Check the path.")
+            folder = open_folder(path)
+            state = read_run_state(folder)
+            if state is None:
+                _check_stock_folder(folder, series)
+            return state, _optimizer_was_deleted(folder)
+        except DamagedError as error:
+            return error
+
+    surveyed = team.lead(survey)
+    if isinstance(surveyed, DamagedError):
+        return surveyed
+    state, deleted = surveyed
+    opened = open_checkpoint(team, path, functools.partial(_stems_to_resume, deleted), whole=True)
+    return opened if isinstance(opened, DamagedError) else Resumable(path, opened, state, deleted)
+
+
+def _check_stock_folder(folder: Folder, series: Series) -> None:
+    if (folder.path / "optimizer" / GROUPS).exists():
+        raise DamagedError(f"{folder.path / MANIFEST} is missing or was replaced. Restore it, or use load_model.")
+    if not (folder.path / series.stock_marker).exists():
+        held = "holds weights alone: use load_model" if folder.has_set("model") else "was never finished"
+        raise NoCheckpointError(f"{folder.path} has no {series.stock_marker} to resume from. It {held}.")
+    if series.stock_marker == TRAINER_STATE:
+        check_trainer_state(folder, None)
+
+
+def _optimizer_was_deleted(folder: Folder) -> bool:
+    names = [name for name in (folder.manifest.files if folder.manifest else ()) if _OPTIMIZER_FILES.fullmatch(name)]
+    return bool(names) and not any(os.path.lexists(folder.locate(name)) for name in names)
+
+
+def _model_stems(folder: Folder) -> list[str]:
+    assert folder.manifest
+    return [stem for stem in folder.manifest.sets if not _OPTIMIZER_FILES.fullmatch(stem)]
+
+
+def _stems_to_resume(optimizer_deleted: bool, folder: Folder) -> list[str]:
+    if folder.manifest is None or folder.manifest.state is None:
+        return []
+    if not optimizer_deleted:
+        return list(folder.manifest.sets)
+    for name in folder.other_files():
+        if not os.path.lexists(folder.locate(name)):
+            del folder.manifest.files[name]
+    return _model_stems(folder)

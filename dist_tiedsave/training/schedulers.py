@@ -1,0 +1,286 @@
+"""Resumes a scheduler so that the learning rate does not jump.
+
+Accelerate steps a prepared scheduler once per process: that is its *pace*. Some scripts stretch their
+schedule to match and some do not, so on another number of ranks the live schedule has to be asked.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import math
+import random
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from dist_tiedsave.core.errors import MismatchError
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.storage.run_state import SchedulerRecord
+
+# The entries of a scheduler's state that have one value for each parameter group.
+_PER_GROUP = re.compile(r".*(_lrs?|lambdas|momentums|moms)")
+_STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR")
+# Optimizer steps at which a schedule is sampled, to tell two apart where they agree at the saved step.
+_PROBES = tuple(2**power for power in range(24))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    file: str
+    scheduler: Any
+    # Accelerate's wrapper, where that steps the scheduler once per process, and the number of processes.
+    wrapper: Any = None
+    processes: int = 1
+
+    @property
+    def processes_per_step(self) -> int:
+        """The pace that Accelerate would keep by itself."""
+        return self.processes if self.wrapper else 1
+
+    @property
+    def pace(self) -> int:
+        return int(vars(self.wrapper).get("_tiedsave_pace", self.processes)) if self.wrapper else 1
+
+    def record(self, batch_size: int | None) -> SchedulerRecord:
+        position = _position(self.scheduler)
+        return SchedulerRecord(
+            class_name=type(self.scheduler).__name__,
+            position=position,
+            pace=self.pace,
+            batch_size=batch_size,
+            here=_curve(self.scheduler, [position]),
+            curve=_curve(self.scheduler, [step * self.pace for step in _PROBES]),
+        )
+
+
+@dataclass(frozen=True)
+class SavedGroups:
+    """How an optimizer's parameter groups were numbered. DeepSpeed drops empty ones, so that depends on the engine."""
+
+    count: int
+    # For each live group, the saved one. None for a group that is empty.
+    numbers: list[int | None]
+
+
+@dataclass(frozen=True)
+class MatchedSchedule:
+    schedule: Schedule
+    state: dict[str, Any]
+    saved: SchedulerRecord
+
+
+def match(
+    schedule: Schedule, state: dict[str, Any], saved: SchedulerRecord, groups: Mapping[int, SavedGroups]
+) -> MatchedSchedule:
+    """Refuses a scheduler that cannot take the saved one's place. `groups` is by the id of `param_groups`."""
+    scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
+    if name != saved.class_name:
+        fault = _replay_fault(scheduler, saved.position // saved.pace * schedule.processes_per_step)
+    else:
+        live = scheduler.state_dict()
+        param_groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+        if id(param_groups) in groups:
+            state = _regrouped(state, live, groups[id(param_groups)])
+        fault = _shape_fault(state, live)
+    if fault:
+        raise MismatchError(
+            f"The scheduler is a {name}, and cannot go on from the {saved.class_name} that was saved: {fault}. "
+            "Nothing was loaded. Build the scheduler as before."
+        )
+    return MatchedSchedule(schedule, state, saved)
+
+
+def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> None:
+    """Call it after the optimizer's groups have their saved rates.
+
+    the live schedule is                     it resumes
+    of another class                         stepped to the same point
+    stepped at the same pace                 as saved
+    stretched to the new pace                at the rescaled position
+    the same, under another global batch     at the saved position and the new pace
+    the same otherwise                       at the saved position and the saved pace
+    neither                                  at the saved position, with a warning
+    """
+    schedule, state, saved = matched.schedule, matched.state, matched.saved
+    scheduler, old, new = schedule.scheduler, saved.pace, schedule.processes_per_step
+    warn: Callable[..., None] = logger.warning if say else lambda *_: None
+    _set_pace(schedule, None)
+    if type(scheduler).__name__ != saved.class_name:
+        _replay(scheduler, saved.position // old * new, saved.class_name, warn)
+        return
+    lengths = _lengths(scheduler.state_dict())
+    scheduler.load_state_dict(state)
+    if old == new:
+        now = _curve(scheduler, [saved.position])
+        if saved.here and now and not _close(now, saved.here):
+            warn("The schedule is not the one that was saved: its factor here goes from %s to %s.", saved.here, now)
+        return
+
+    position, rescaled = saved.position, saved.position * new // old
+    if saved.here:
+        fits = {
+            pace: (
+                _close(_curve(scheduler, [at]), saved.here),
+                _close(_curve(scheduler, [step * pace for step in _PROBES]), saved.curve),
+            )
+            for pace, at in ((old, position), (new, rescaled))
+        }
+        if fits[new][0] and fits[new] >= fits[old] and hasattr(scheduler, "lr_lambdas"):
+            scheduler.last_epoch = rescaled
+            return
+        if not fits[old][0] or (not fits[old][1] and not hasattr(scheduler, "lr_lambdas")):
+            warn(
+                "The scheduler was stepped %d times per optimizer step and is now stepped %d times, and its schedule "
+                "is not the saved one at either scale. It resumes at position %d: check the learning rate.",
+                old, new, position,
+            )  # fmt: skip
+            return
+    # A schedule of the same length under another global batch counts samples, and Accelerate's pace is right.
+    counts_samples = None not in (batch_size, saved.batch_size) and batch_size != saved.batch_size
+    if counts_samples and lengths == _lengths(state):
+        return
+    _set_pace(schedule, old)
+    warn("The scheduler goes on at %d steps per optimizer step, as when it was saved, and not %d.", old, new)
+
+
+def _regrouped(state: dict[str, Any], live: dict[str, Any], groups: SavedGroups) -> dict[str, Any]:
+    """The saved state, with its values for each group in the order of the live groups."""
+    if groups.count == len(groups.numbers) and all(n in (None, i) for i, n in enumerate(groups.numbers)):
+        return state
+    result = dict(state)
+    for key, values in state.items():
+        now = live.get(key)
+        if not isinstance(values, list) or not isinstance(now, list):
+            continue
+        if key == "_schedulers" and len(values) == len(now):
+            result[key] = [_regrouped(inner, other, groups) for inner, other in zip(values, now, strict=True)]
+        elif _PER_GROUP.fullmatch(key) and (len(values), len(now)) == (groups.count, len(groups.numbers)):
+            result[key] = [now[i] if number is None else values[number] for i, number in enumerate(groups.numbers)]
+    return result
+
+
+def _shape_fault(state: dict[str, Any], live: dict[str, Any]) -> str | None:
+    for key, values in state.items():
+        now = live.get(key)
+        if not isinstance(values, list) or not isinstance(now, list):
+            continue
+        if key == "_schedulers":
+            if len(values) != len(now):
+                return f"that had {len(values)} schedulers inside, and this has {len(now)}"
+            if fault := next(filter(None, map(_shape_fault, values, now)), None):
+                return fault
+        elif key in ("base_lrs", "min_lrs") and len(values) != len(now):
+            return f"that had {len(values)} parameter groups, and this has {len(now)}"
+    return None
+
+
+def _replay_fault(scheduler: Any, position: int) -> str | None:
+    if position > getattr(scheduler, "total_steps", math.inf):
+        return f"that was at step {position}, and this has only {scheduler.total_steps}"
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        return "it needs a metric for each step, so it cannot be stepped to the same point"
+    return None
+
+
+def _position(scheduler: Any) -> int:
+    if hasattr(scheduler, "last_batch_iteration"):  # DeepSpeed's start at -1
+        return int(scheduler.last_batch_iteration) + 1
+    return int(getattr(scheduler, "last_epoch", 0))
+
+
+def _lengths(state: dict[str, Any]) -> dict[str, int]:
+    return {k: v for k, v in state.items() if type(v) is int and k not in ("last_epoch", "_step_count", "T_cur")}
+
+
+def _curve(scheduler: Any, positions: list[int]) -> list[float | None]:
+    """The factors of a schedule that is code. Others are all in their state, which a load replaces."""
+    values: list[float | None] = []
+    for inner in getattr(scheduler, "_schedulers", ()):
+        values += _curve(inner, positions)
+    functions = getattr(scheduler, "lr_lambdas", ())
+    if functions and not _keeps_state(functions[0]):
+        with _random_states_kept():
+            values += [_factor(functions[0], position) for position in positions]
+    return values
+
+
+def _factor(function: Callable[[int], Any], position: int) -> float | None:
+    try:
+        value = float(function(position))
+    except Exception:  # a table of rates, say, need not reach that far
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _keeps_state(function: Any) -> bool:
+    """Asking a schedule that counts its calls, or draws from an iterator, would change the training."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return True
+    if {"next", "pop", "popleft", "append"}.intersection(code.co_names):
+        return True
+    return any(instruction.opname in _STORES for instruction in dis.get_instructions(code))
+
+
+@contextmanager
+def _random_states_kept() -> Iterator[None]:
+    python, numpys = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        numpy.random.set_state(numpys)
+
+
+def _close(a: list[float | None], b: list[float | None]) -> bool:
+    return len(a) == len(b) and all(
+        x == y or (x is not None and y is not None and math.isclose(x, y, rel_tol=1e-6, abs_tol=1e-12))
+        for x, y in zip(a, b, strict=True)
+    )
+
+
+def _replay(scheduler: Any, position: int, saved_class: str, warn: Callable[..., None]) -> None:
+    """Another kind of scheduler cannot take the state, so it is stepped to the same point."""
+    groups = scheduler.optimizer.param_groups
+    saved_rates = [float(group["lr"]) for group in groups]
+    for group, rate in zip(groups, getattr(scheduler, "_last_lr", saved_rates), strict=False):
+        group["lr"] = rate
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about stepping before the optimizer
+        for _ in range(position - _position(scheduler)):
+            scheduler.step()
+    rates = [float(group["lr"]) for group in groups]
+    warn("The scheduler was a %s and is now a %s. The learning rate goes from %s to %s.",
+         saved_class, type(scheduler).__name__, saved_rates, rates)  # fmt: skip
+
+
+def _set_pace(schedule: Schedule, pace: int | None) -> None:
+    if schedule.wrapper is None:
+        return
+    if "_tiedsave_pace" in vars(schedule.wrapper):
+        del schedule.wrapper.step, schedule.wrapper._tiedsave_pace
+    if pace is not None:
+        vars(schedule.wrapper).update(step=functools.partial(_paced_step, schedule.wrapper), _tiedsave_pace=pace)
+
+
+def _paced_step(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    wrapper.split_batches = True  # so that it steps once per call
+    try:
+        for _ in range(wrapper._tiedsave_pace if wrapper.gradient_state.sync_gradients else 1):
+            if getattr(wrapper.scheduler, "_step_count", 0) <= getattr(wrapper.scheduler, "total_steps", math.inf):
+                type(wrapper).step(wrapper, *args, **kwargs)
+    finally:
+        wrapper.split_batches = False

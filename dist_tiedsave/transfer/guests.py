@@ -1,0 +1,143 @@
+"""Lets the other ranks add files to a save that rank 0 makes alone, if they come.
+
+Under DDP a script may save on every rank, or under `if is_main_process:`, and rank 0 cannot know which. So it posts
+an invitation in the job's store, and waits a moment before it closes its draft. A guest is in one of three cases:
+
+on time    its files go into the draft, and are committed with the rest
+late       it waits for the outcome, and adds its files only to a checkpoint that was committed
+uninvited  rank 0 is not making this save
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from dist_tiedsave.core.errors import RankError, TiedSaveError
+from dist_tiedsave.transfer.store import Pulse, job_store, name_ranks, poll, world
+
+_PATIENCE_SECONDS = 5.0
+_JOINED, _CLOSED = "joined", "closed"
+_DELIVERED, _FAILED = b"+", b"-"
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """Tells one save from another, in terms that each rank can work out by itself."""
+
+    folder_name: str
+    # A checksum of the training state, and the number of collectives so far. Either marks a point in the program.
+    stamp: int
+    collectives: int
+
+    @classmethod
+    def now(cls, folder_name: str, stamp: int) -> Occasion:
+        group: Any = dist.group.WORLD
+        return cls(folder_name, stamp, group._get_sequence_number_for_group())
+
+    def is_at_the_point_of(self, other: Occasion) -> bool:
+        return self.stamp == other.stamp or self.collectives == other.collectives
+
+
+class Invitation:
+    """Rank 0's side."""
+
+    def __init__(self, occasion: Occasion, timeout: float) -> None:
+        self._store, self._timeout = job_store("guests"), timeout
+        self._number = self._store.add("invitations", 1)
+        self._store.set(f"{self._number}/occasion", json.dumps(vars(occasion)))
+
+    def admit(self, place: list[str]) -> None:
+        """Tells the guests where the draft is."""
+        self._store.set(f"{self._number}/place", json.dumps(place))
+
+    def close(self) -> dict[int, bytes]:
+        """Waits for the guests that have come, and returns what each has handed over."""
+        store, number, guests = self._store, self._number, range(1, world()[1])
+        # A script that saved on rank 0 alone the last time is not kept waiting again.
+        if number == 1 or store.add(f"{number - 1}/came", 0) == len(guests):
+            deadline = time.monotonic() + min(_PATIENCE_SECONDS, self._timeout)
+            poll(lambda: store.add(f"{number}/came", 0) == len(guests) or time.monotonic() > deadline)
+        joined = [
+            rank for rank in guests if store.compare_set(f"{number}/door/{rank}", "", _CLOSED).decode() == _JOINED
+        ]
+        keys = {rank: f"{number}/parcel/{rank}" for rank in joined}
+        pulse, began = Pulse(job_store(), self._timeout), time.monotonic()
+        poll(lambda: not keys or store.check(list(keys.values())) or pulse.stalled(began))
+        if silent := [rank for rank, key in keys.items() if not store.check([key])]:
+            raise RankError(
+                f"{name_ranks(silent).capitalize()} died, or made no progress for {self._timeout:g} s. "
+                "See its log, or raise timeout=."
+            )
+        parcels = {}
+        for rank, key in keys.items():
+            parcel = store.get(key)
+            store.delete_key(key)
+            if parcel.startswith(_FAILED):
+                raise TiedSaveError(f"On rank {rank}: {parcel.removeprefix(_FAILED).decode()}")
+            parcels[rank] = parcel.removeprefix(_DELIVERED)
+        return parcels
+
+    def end(self, committed: bool) -> None:
+        """Only the first outcome counts."""
+        self._store.compare_set(f"{self._number}/outcome", "", json.dumps(committed))
+
+
+class Visit:
+    """Another rank's side."""
+
+    def __init__(self, number: int, timeout: float) -> None:
+        self._store, self._number, self._rank = job_store("guests"), number, world()[0]
+        self._pulse = Pulse(job_store(), timeout)
+
+    def enter(self) -> list[str] | None:
+        """Where the draft is. None if this rank is late, or the save has failed. Otherwise call `leave` or `fail`."""
+        door = self._store.compare_set(f"{self._number}/door/{self._rank}", "", _JOINED).decode()
+        self._store.add(f"{self._number}/came", 1)
+        if door == _CLOSED or self._first_of("outcome", "place") != "place":
+            return None
+        place: list[str] = json.loads(self._store.get(f"{self._number}/place"))
+        return place
+
+    def leave(self, parcel: bytes) -> None:
+        self._store.set(f"{self._number}/parcel/{self._rank}", _DELIVERED + parcel)
+
+    def fail(self, message: str) -> None:
+        self._store.set(f"{self._number}/parcel/{self._rank}", _FAILED + message.encode())
+
+    def was_committed(self) -> bool:
+        return self._first_of("outcome") is not None and json.loads(self._store.get(f"{self._number}/outcome"))
+
+    def _first_of(self, *names: str) -> str | None:
+        """Waits until rank 0 has posted one of these, or has stopped making progress."""
+
+        def posted() -> str | None:
+            return next((name for name in names if self._store.check([f"{self._number}/{name}"])), None)
+
+        began = time.monotonic()
+        poll(lambda: posted() is not None or self._pulse.stalled(began))
+        return posted()
+
+
+def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
+    """Waits for rank 0 to reach this save. None if it does not."""
+    store, seen_key = job_store("guests"), f"seen/{world()[0]}"
+    pulse, began = Pulse(job_store(), timeout), time.monotonic()
+    give_up = float("inf")
+    while True:
+        number = store.add(seen_key, 0) + 1
+        key = f"{number}/occasion"
+        poll(lambda key=key, limit=give_up: store.check([key]) or pulse.stalled(began) or time.monotonic() > limit)  # type: ignore[misc]
+        if not store.check([key]):
+            return None
+        store.add(seen_key, 1)
+        posted = Occasion(**json.loads(store.get(key)))
+        if posted.is_at_the_point_of(occasion):
+            if posted.folder_name == occasion.folder_name:
+                return Visit(number, timeout)
+            # Rank 0 has made a save of its own first, or the ranks name the folder differently.
+            give_up = time.monotonic() + _PATIENCE_SECONDS
