@@ -178,7 +178,7 @@ def _lead(team: Team, work: Callable[[], Any]) -> Any:
     return result
 
 
-def _first_of_each(rows: list[tuple[str | None, ...]]) -> tuple[str | None, ...]:
+def _first_of_each(rows: list[Any]) -> tuple[str | None, ...]:
     return tuple(next(filter(None, column), None) for column in zip(*rows, strict=True))
 
 

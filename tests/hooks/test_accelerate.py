@@ -239,7 +239,7 @@ def test_a_new_run_does_not_overwrite_an_earlier_runs_checkpoint(tmp_path):
 def test_main_process_alone_under_ddp_and_the_other_ranks_rng_files(tmp_path):
     def work(rank):
         live = job("ddp", register={"timeout": 20})
-        for step, callers, message in ((0, [0], "is missing"), (1, [0, 1], None), (2, [0], "is from another save")):
+        for step, callers, message in ((0, [0], "is missing"), (1, [0, 1], None), (2, [0], "is missing")):
             live.train([step])
             if rank in callers:
                 live.accelerator.save_state(tmp_path)

@@ -89,13 +89,15 @@ class _Registered:
         request = Request(accelerator, path, described, kwargs, may_overwrite)
 
         # A save that fails uses up its number too: it may have been committed, and other ranks have counted it.
-        project.iteration += 1
+        counts = True
         try:
             (save_together if together else save_on_rank_0)(saver, request)
         except (UsageError, RankError):
-            if together or accelerator.num_processes == 1:
-                project.iteration -= 1  # it was refused on every rank that called it
+            counts = not together and accelerator.num_processes > 1  # or it was refused on every rank that called it
             raise
+        finally:
+            if counts:
+                project.iteration += 1
         self.skipped.discard(path)
 
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.stock_weights import check_stock_weights
 from dist_tiedsave.core.errors import UsageError, as_ours, our_errors
 from dist_tiedsave.core.names import numbered
+from dist_tiedsave.engines.model import Model
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import series_of, users_hooks
 from dist_tiedsave.hooks.handle import patched
@@ -96,7 +98,7 @@ def _write_host_files(request: Request, invitation: Invitation | None, draft: Dr
                 _call_stock(accelerator, folder, _hidden(rung), request.engine_kwargs)
             hooks.call(accelerator._models, _weights_for_hooks(accelerator, run), str(folder))
     if rung.stock_weights:
-        models = request.described.models or [None] * len(run.models)
+        models: Sequence[Model | None] = request.described.models or [None for _ in run.models]
         kept = [model for model, folder in zip(models, hooks.folders, strict=True) if folder is not None]
         by_stem = {numbered("model", index): model for index, model in enumerate(kept)}
         check_stock_weights(draft, by_stem, rung.stock_weights)

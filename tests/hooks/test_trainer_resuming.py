@@ -1,0 +1,170 @@
+"""Trainer's resumes from checkpoints that people have changed, or that other runs wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM, Trainer
+
+from tests.hooks.test_trainer import BestAtTwo
+from tests.support import engines
+from tests.support.models import assert_same, llama, stock_model, weights
+from tests.support.ranks import run, warnings
+from tests.support.trainers import make, train
+
+EVALUATED = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+
+
+def resumed(engine, ranks, out, resume, **options):
+    """The weights at the end, and the warnings."""
+
+    def work(rank):
+        trainer = make(engine, out, llama(1), **options)
+        trainer.train(resume_from_checkpoint=resume)
+        return engines.gathered(trainer.model_wrapped), list(warnings)
+
+    return run(work, ranks)[0]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, train("single", 1, folder)
+
+
+@pytest.mark.parametrize("register", [None, {}])
+def test_an_empty_folder_raises_the_class_that_stock_raises(tmp_path, register):
+    def work(rank):
+        trainer = make("single", tmp_path, llama(), register=register)
+        with pytest.raises(ValueError, match=r"(?i)no (valid|complete) checkpoint"):
+            trainer.train(resume_from_checkpoint=True)
+        return trainer.train().global_step
+
+    assert run(work, 1) == [6]
+
+
+@pytest.mark.parametrize("damage", ["missing", "empty", "another step's"])
+def test_a_bad_trainer_state_is_passed_over(tmp_path, finished, damage):
+    folder = shutil.copytree(finished[0], tmp_path / "run")
+    path = folder / "checkpoint-6/trainer_state.json"
+    path.unlink()
+    if damage != "missing":
+        path.write_text("" if damage == "empty" else (folder / "checkpoint-3" / path.name).read_text())
+    found, said = resumed("single", 1, folder, True)
+    assert_same(found, finished[1])
+    assert len(said) == 1 and "Skipping" in said[0] and "trainer_state.json" in said[0]
+
+
+def test_a_trainer_state_that_was_edited_by_hand_resumes(tmp_path, finished):
+    path = shutil.copytree(finished[0] / "checkpoint-3", tmp_path / "renamed") / "trainer_state.json"
+    edited = json.dumps(json.loads(path.read_text()) | {"logging_steps": 7}, indent=4)
+    path.write_bytes(edited.replace("\n", "\r\n").encode())
+    found, said = resumed("single", 1, tmp_path / "run", str(path.parent))
+    assert_same(found, finished[1])
+    assert not said
+
+
+def test_a_resume_by_name_from_a_checkpoint_whose_optimizer_was_deleted(tmp_path, finished):
+    ours = shutil.copytree(finished[0] / "checkpoint-3", tmp_path / "checkpoint-3")
+    shutil.rmtree(ours / "optimizer")
+    train("single", 1, tmp_path / "stock", register=None)
+    (tmp_path / "stock/checkpoint-3/optimizer.pt").unlink()
+    expected, _ = resumed("single", 1, tmp_path / "a", str(tmp_path / "stock/checkpoint-3"), register=None)
+    found, said = resumed("single", 1, tmp_path / "b", str(ours))
+    assert_same(found, expected)
+    assert len(said) == 1 and "optimizer state deleted: the optimizer and scheduler start anew" in said[0]
+
+
+class Thrifty(BestAtTwo):
+    def on_save(self, args, state, control, **_):
+        if state.is_world_process_zero:
+            shutil.rmtree(Path(args.output_dir, f"checkpoint-{state.global_step - 1}/optimizer"), ignore_errors=True)
+
+
+def test_the_best_weights_load_after_old_optimizer_folders_are_deleted(tmp_path):
+    best = train("zero2", 2, tmp_path, callbacks=[Thrifty], max_steps=4, **EVALUATED)
+    assert not (tmp_path / "checkpoint-2/optimizer").exists()
+    assert_same(best, weights(stock_model(LlamaForCausalLM, tmp_path / "checkpoint-2")))
+
+
+def test_the_best_weights_load_after_a_deepspeed_resume_where_stock_wrote_them(tmp_path):
+    options = {"callbacks": [BestAtTwo], **EVALUATED}
+    train("zero2", 2, tmp_path, max_steps=3, register=None, **options)
+    train("zero2", 2, tmp_path, max_steps=4, resume=True, **options)
+    best = train("zero2", 2, tmp_path, max_steps=5, resume=True, **options)
+    assert not (tmp_path / "checkpoint-2/tiedsave.json").exists() and (tmp_path / "checkpoint-4/optimizer").exists()
+    assert_same(best, weights(stock_model(LlamaForCausalLM, tmp_path / "checkpoint-2")))
+
+    _, said = resumed("single", 1, tmp_path / "elsewhere", str(tmp_path / "checkpoint-3"))
+    assert len(said) == 1 and "DeepSpeed's own files" in said[0] and "so does the warm-up" in said[0]
+
+
+@pytest.mark.parametrize(("engine", "ranks"), [("single", 1), ("zero2", 2)])
+def test_a_checkpoint_with_a_gradient_scaler_resumes_in_a_run_without_one(tmp_path, engine, ranks):
+    def with_scaler(rank):
+        trainer = make("single", tmp_path / "a", llama())
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # Accelerate makes one only on a GPU
+        trainer.train()
+        return weights(trainer.model)
+
+    unbroken = run(with_scaler, 1)[0]
+    assert (tmp_path / "a/checkpoint-3/scaler.pt").exists()
+    found, _ = resumed(engine, ranks, tmp_path / "b", str(tmp_path / "a/checkpoint-3"))
+    torch.testing.assert_close(found, unbroken, atol=1e-4, rtol=0)
+
+
+class NewOptimizer(Trainer):
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        pass
+
+
+def test_a_subclass_that_skips_the_optimizer_still_gets_the_weights(tmp_path, finished):
+    found, _ = resumed("single", 1, tmp_path, str(finished[0] / "checkpoint-6"), cls=NewOptimizer, learning_rate=0.0)
+    assert_same(found, finished[1])
+
+
+class SavesAPart(Trainer):
+    """As sentence-transformers does, it drops the state dict that it is given."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        self.model.model.save_pretrained(Path(output_dir, "backbone"))
+
+
+class AddsAFile(Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            Path(output_dir, "own.txt").write_text("mine")
+
+
+@pytest.mark.parametrize(("engine", "cls"), [("zero3", SavesAPart), ("zero3", AddsAFile), ("fsdp2", AddsAFile)])
+def test_a_subclasses_own_save_gets_whole_weights_from_a_sharded_model(tmp_path, engine, cls):
+    options = {"cls": cls}
+    unbroken = train(engine, 2, tmp_path / "a", **options)
+    assert_same(train(engine, 2, tmp_path / "b", seed=1, resume=str(tmp_path / "a/checkpoint-3"), **options), unbroken)
+    for folder in ("checkpoint-6", "final"):
+        path = tmp_path / "a" / folder
+        assert cls is SavesAPart or (path / "own.txt").exists()
+        found = LlamaForCausalLM.from_pretrained(path / "backbone" if cls is SavesAPart else path)
+        assert_same(weights(found), unbroken)
+
+
+class WritesMore(LlamaForCausalLM):
+    def save_pretrained(self, where, **kwargs):
+        super().save_pretrained(where, **kwargs)
+        Path(where, "more.txt").write_text("mine")
+
+
+@pytest.mark.parametrize(("engine", "ranks"), [("single", 1), ("zero3", 2)])
+def test_a_models_own_save_pretrained_runs_in_checkpoints_and_in_save_model(tmp_path, engine, ranks):
+    def build(seed):
+        model = llama(seed)
+        model.__class__ = WritesMore
+        return model
+
+    unbroken = train(engine, ranks, tmp_path, build)
+    for folder in ("checkpoint-6", "final"):
+        assert (tmp_path / folder / "more.txt").exists()
+        assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / folder)), unbroken)

@@ -1,0 +1,229 @@
+"""What cannot be saved by parameter name steps down a rung, with one warning, and never loses the weights."""
+
+import json
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from transformers import LlamaForCausalLM, Trainer, TrainerCallback
+
+import dist_tiedsave as dts
+from tests.checkpoint.test_resume import AFTER, BEFORE, resumed_run, saved_run
+from tests.support import engines
+from tests.support.models import TiedNet, assert_same, digests, llama, stock_model, weights
+from tests.support.ranks import run, warnings
+from tests.support.trainers import make, train
+from tests.support.training import Job, job
+
+
+def state_of(folder):
+    return json.loads((folder / "tiedsave.json").read_text())["state"]
+
+
+def adamw_8bit(model):
+    from torchao.optim import AdamW8bit
+
+    torch._dynamo.config.disable = True  # its step is compiled, which takes a minute
+    return AdamW8bit(model.parameters(), lr=0.01)
+
+
+class SparseMomentum(torch.optim.SGD):
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            state = self.state[param]
+            state["sum"] = param.grad.to_sparse() + state["sum"] if state else param.grad.to_sparse()
+            param.data -= 0.01 * state["sum"].to_dense()
+
+
+def hooked_adam(model):
+    """Keeps part of its state outside `state`, through torch's hooks."""
+    optimizer, outside = torch.optim.Adam(model.parameters(), lr=0.01), {"scale": 1.0}
+
+    def shrink(optimizer, *_):
+        outside["scale"] *= 0.5
+        optimizer.param_groups[0]["lr"] = 0.01 * outside["scale"]
+
+    optimizer.register_step_pre_hook(shrink)
+    optimizer.register_state_dict_post_hook(lambda _, state: state | {"outside": dict(outside)})
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: outside.update(state["outside"]))
+    return optimizer
+
+
+@pytest.mark.parametrize("optimizer", [adamw_8bit, lambda model: SparseMomentum(model.parameters()), hooked_adam])
+def test_optimizer_state_that_is_not_plain_tensors_resumes_exactly(tmp_path, optimizer):
+    options = {"optimizer": optimizer, "model": lambda seed: llama(seed, hidden_size=64, intermediate_size=64)}
+    unbroken = saved_run(tmp_path, "single", 1, **options)
+    assert resumed_run(tmp_path, "single", 1, **options) == unbroken
+    assert state_of(tmp_path)["native"] and stock_model(LlamaForCausalLM, tmp_path)
+
+
+def test_dtensors_with_no_plugin_keep_every_ranks_optimizer_state(tmp_path):
+    def work(rank, resume):
+        accelerator = engines.start("ddp")
+        dts.register(accelerator)
+        model = accelerator.prepare_model(fully_shard(llama(resume)), device_placement=False, evaluation_mode=True)
+        live = Job(accelerator, None, model, accelerator.prepare(torch.optim.Adafactor(model.parameters())))
+        if resume and accelerator.num_processes == 3:
+            with pytest.raises(dts.MismatchError, match="on 2 ranks, and this is plain on 3"):
+                accelerator.load_state(tmp_path)
+            return None
+        if resume:
+            accelerator.load_state(tmp_path)
+        else:
+            live.train(BEFORE)
+            accelerator.save_state(tmp_path)
+        return live.train(AFTER)
+
+    assert run(lambda rank: work(rank, 0)) == run(lambda rank: work(rank, 1))
+    run(lambda rank: work(rank, 1), 3)
+
+
+class Counting(TiedNet):
+    """Its extra state is a dict, which safetensors cannot hold and the engines' own files can."""
+
+    calls = 0
+
+    def forward(self, input_ids, labels=None, attention_mask=None):
+        self.calls += 1
+        return {"loss": super().forward(input_ids, labels)["loss"] * (1 + 1 / self.calls)}
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize("engine", ["zero0", "zero3"])
+def test_weights_that_cannot_be_described_are_in_the_engines_files(tmp_path, engine):
+    stock = saved_run(tmp_path / "stock", engine, 2, model=Counting, register=None)
+    assert saved_run(tmp_path / "ours", engine, 2, model=Counting) == stock
+    assert resumed_run(tmp_path / "ours", engine, 2, model=Counting) == stock
+    assert "_extra_state is a dict" in state_of(tmp_path / "ours")["stock_weights"]
+
+
+class Opaque(LlamaForCausalLM):
+    """Its state_dict() works only on the very object, so no copy of it can be described."""
+
+    def state_dict(self, *args, **kwargs):
+        if vars(self).get("identity", id(self)) != id(self):
+            raise RuntimeError("this is a copy")
+        return super().state_dict(*args, **kwargs)
+
+
+def opaque(seed):
+    model = llama(seed)
+    model.__class__ = Opaque
+    model.identity = id(model)
+    return model
+
+
+def test_stocks_own_weights_are_committed_and_checksummed(tmp_path):
+    def work(rank):
+        live = job("single", model=opaque)
+        live.train(BEFORE)
+        for _ in range(2):
+            live.accelerator.save_state(tmp_path)
+        return live.train(AFTER), list(warnings)
+
+    unbroken, said = run(work, 1)[0]
+    assert len(said) == 1 and "this is a copy" in said[0]
+    assert resumed_run(tmp_path, "single", 1, model=opaque) == unbroken
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-4] + b"\x7f" * 4)
+    with pytest.raises(dts.DamagedError, match="was altered"):
+        dts.load_model(llama(), tmp_path)
+
+
+def test_trainer_with_a_model_that_only_stock_can_save(tmp_path):
+    stock = train("single", 1, tmp_path / "stock", opaque, register=None)
+    assert_same(train("single", 1, tmp_path / "a", opaque), stock)
+    assert_same(train("single", 1, tmp_path / "b", opaque, seed=1, resume=str(tmp_path / "a/checkpoint-3")), stock)
+    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "b/final")), stock)
+    assert (tmp_path / "b/final/tiedsave.json").exists()
+
+
+AUTOTP = {"deepspeed": {"tensor_parallel": {"autotp_size": 2}}}
+
+
+def test_save_only_model_and_save_model_under_autotp_write_the_model(tmp_path):
+    def work(rank):
+        model = llama(intermediate_size=24, tied=False)
+        trainer = make("zero1", tmp_path, model, save_only_model=True, save_total_limit=1, learning_rate=0.0, **AUTOTP)
+        trainer.train()
+        assert trainer.model_wrapped.autotp_size() == 2
+        trainer.save_model(str(tmp_path / "final"))
+
+    run(work)
+    for folder in ("checkpoint-6", "final"):
+        found = stock_model(LlamaForCausalLM, tmp_path / folder)
+        assert_same(weights(found), weights(llama(intermediate_size=24, tied=False)))
+
+
+@pytest.mark.parametrize("loses", ["everything", "one tensor"])
+def test_a_stock_save_that_loses_weights_is_not_committed_and_prunes_nothing(tmp_path, loses):
+    class Lossy(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            values = {name: value.clone() for name, value in self.model.state_dict().items() if "odd" not in name}
+            if self.state.global_step == 3:
+                super()._save(output_dir, values | {"odd": torch.eye(2)})
+            elif loses == "one tensor":
+                del values["model.norm.weight"]
+                super()._save(output_dir, values | {"odd": torch.eye(2)})
+
+    def work(rank):
+        model = llama()
+        model.register_buffer("odd", torch.eye(2).to_sparse())
+        trainer = make("single", tmp_path, model, cls=Lossy, save_only_model=True, save_total_limit=1)
+        fault = "it wrote none" if loses == "everything" else "did not write the whole of model.norm.weight"
+        with pytest.raises(dts.UnsupportedError, match=f"{fault}.*Nothing was saved"):
+            trainer.train()
+
+    run(work, 1)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-3"]
+    assert (tmp_path / "checkpoint-3/model.safetensors").exists()
+
+
+class Steps(TrainerCallback):
+    def __init__(self):
+        self.warned_before = []
+
+    def on_step_begin(self, *_, **__):
+        self.warned_before.append(len(warnings))
+
+
+def test_the_rehearsal_says_at_step_0_that_a_run_steps_down_and_leaves_nothing(tmp_path):
+    def work(rank):
+        steps = Steps()
+        make("single", tmp_path, opaque(0), callbacks=[steps], max_steps=2).train()
+        return steps.warned_before, list(warnings)
+
+    counts, said = run(work, 1)[0]
+    assert counts == [1, 1] and len(said) == 1 and "this is a copy" in said[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("trouble", ["folder", "extra state", "ranks differ"])
+def test_what_would_stop_the_first_checkpoint_stops_the_run_at_step_0(tmp_path, trouble):
+    def work(rank):
+        model = Counting() if trouble == "extra state" else llama()
+        options = {"ties": "copy"} if trouble == "ranks differ" and rank else {}
+        trainer = make("ddp", tmp_path / "run", model, register=options)
+        if trouble == "folder":
+            trainer.args.output_dir = str(tmp_path / "file/run")
+        message = {"folder": "Not a directory", "extra state": "_extra_state is not a dense", "ranks differ": "ties"}
+        with pytest.raises(dts.TiedSaveError, match=message[trouble]):
+            trainer.train()
+        return trainer.state.global_step
+
+    (tmp_path / "file").write_text("in the way")
+    assert run(work) == [0, 0]
+    assert list(digests(tmp_path, "*")) == ["file"]
+
+
+def test_no_rehearsal_where_checkpoints_are_off(tmp_path):
+    def work(rank):
+        trainer = make("single", tmp_path, Counting(), save_strategy="no")
+        return trainer.train().global_step
+
+    assert run(work, 1) == [6]
