@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from dist_tiedsave.checkpoint.contents import Contents, Report
+from dist_tiedsave.checkpoint.contents import Contents
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.save import save
-from dist_tiedsave.core.errors import UnsupportedError, some
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, some
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.ties import find_ties
-from dist_tiedsave.engines.model import Model
+from dist_tiedsave.engines.model import Model, describe, is_sharded
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
@@ -42,20 +43,35 @@ class _Needed:
     is_packed: bool
 
 
-def export_by_stock(
-    call: str, path: Path, options: Options, model: Model, reason: str, write: Callable[[Path], None], *, alone: bool
-) -> Report:
-    """Commits what `write` puts into the folder that it is given. Collective unless `alone`."""
+def step_down(
+    error: TiedSaveError, model: nn.Module, path: Path, options: Options, write: Callable[[Path], None], *, writes: bool
+) -> None:
+    """After an export has raised `error`, commits what the stock code `write`s into the folder that it is given.
+
+    Raises `error` if the stock code could do no better. Collective if the model is sharded; otherwise only a rank
+    that `writes` does anything.
+    """
+    try:
+        described = describe(model)
+    except Exception:
+        described, reason = None, f"describing the model raised {error}"
+    else:
+        if not isinstance(error, UnsupportedError):
+            raise error
+        reason = f"it uses {described.parallelism}" if described.parallelism else error.cause
+    alone = not (is_sharded(model) or (described and described.parallelism))
+    if alone and not writes:
+        return
 
     def compose(draft: Draft) -> Contents:
         if draft.team.rank == 0:
-            warn_once(f"{call} leaves the weights to the stock code, because {reason}.")
+            warn_once(f"save_model leaves the weights to the stock code, because {reason}.")
         with draft.foreign_writes() as folder:
             write(folder)
-        check_stock_weights(draft, {"model": model}, reason)
+        check_stock_weights(draft, {"model": described}, reason)
         return Contents()
 
-    return save(call, path, options, compose, alone=alone)
+    save("save_model", path, options, compose, alone=alone)
 
 
 def check_stock_weights(draft: Draft, models: Mapping[str, Model | None], reason: str) -> None:

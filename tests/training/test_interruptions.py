@@ -22,11 +22,11 @@ from tests.support.training import job
 
 def signal_in(owner, name, number):
     """The next call of `owner.name` first sends this process a signal."""
-    stock = getattr(owner, name)
+    stock, waiting = getattr(owner, name), [number]
 
     def signalling(*args, **kwargs):
-        setattr(owner, name, stock)
-        signal.raise_signal(number)
+        if waiting:
+            signal.raise_signal(waiting.pop())
         return stock(*args, **kwargs)
 
     setattr(owner, name, signalling)

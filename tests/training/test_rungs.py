@@ -23,7 +23,7 @@ def state_of(folder):
 def adamw_8bit(model):
     from torchao.optim import AdamW8bit
 
-    torch._dynamo.config.disable = True  # its step is compiled, which takes a minute
+    torch.compiler.set_stance("force_eager")  # its step is compiled, which takes a minute
     return AdamW8bit(model.parameters(), lr=0.01)
 
 
@@ -62,7 +62,7 @@ def test_dtensors_with_no_plugin_keep_every_ranks_optimizer_state(tmp_path):
         accelerator = engines.start("ddp")
         dts.register(accelerator)
         model = accelerator.prepare_model(fully_shard(llama(resume)), device_placement=False, evaluation_mode=True)
-        live = Job(accelerator, None, model, accelerator.prepare(torch.optim.Adafactor(model.parameters())))
+        live = Job(accelerator, None, model, accelerator.prepare(hooked_adam(model)))
         if resume and accelerator.num_processes == 3:
             with pytest.raises(dts.MismatchError, match="on 2 ranks, and this is plain on 3"):
                 accelerator.load_state(tmp_path)

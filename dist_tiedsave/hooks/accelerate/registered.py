@@ -13,11 +13,11 @@ from torch import nn
 from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.checkpoint.load import loading
-from dist_tiedsave.checkpoint.stock_weights import export_by_stock
-from dist_tiedsave.core.errors import RankError, UnsupportedError, UsageError, our_errors
+from dist_tiedsave.checkpoint.stock_weights import step_down
+from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError, our_errors
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.engines.model import describe, is_sharded
+from dist_tiedsave.engines.zero import find_engines, parallelism
 from dist_tiedsave.hooks.accelerate.live import check_seams, run_of, series_of, users_hooks
 from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock
 from dist_tiedsave.hooks.accelerate.saving import Request, save_on_rank_0, save_together
@@ -134,14 +134,11 @@ class _Registered:
         leads_node = accelerator.is_local_main_process if accelerator.project_configuration.save_on_each_node else None
         try:
             export(model, path, options, leads_node=leads_node)
-        except UnsupportedError as error:
-            described = describe(model)
-            if described.parallelism and not any(map(gathers_its_slices, described.deepspeed)):
+        except TiedSaveError as error:
+            if any(parallelism(engine) and not gathers_its_slices(engine) for engine in find_engines(model)):
                 raise  # stock would write rank 0's share as if it were the model
-            alone = not (described.parallelism or is_sharded(model))
-            if not alone or accelerator.is_main_process:
-                write = functools.partial(stock, max_shard_size=max_shard_size or _STOCK_SHARD_SIZE)
-                export_by_stock("save_model", path, options, described, error.cause, write, alone=alone)
+            write = functools.partial(stock, max_shard_size=max_shard_size or _STOCK_SHARD_SIZE)
+            step_down(error, model, path, options, write, writes=accelerator.is_main_process)
 
     def _overwriting(self, path: Path) -> Any:
         accelerator = self.accelerator

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 
 from dist_tiedsave.checkpoint.export import export
-from dist_tiedsave.checkpoint.stock_weights import export_by_stock
-from dist_tiedsave.core.errors import UnsupportedError, UsageError
+from dist_tiedsave.checkpoint.stock_weights import step_down
+from dist_tiedsave.core.errors import TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.engines.model import describe, is_sharded
+from dist_tiedsave.engines.model import is_sharded
 from dist_tiedsave.engines.modules import unwrap
+from dist_tiedsave.engines.zero import parallelism
 from dist_tiedsave.hooks.handle import patched
 from dist_tiedsave.hooks.native import gathers_its_slices, stock_save_pretrained, write_errors_deferred
 from dist_tiedsave.hooks.pretrained import (
@@ -71,21 +73,11 @@ class ExportMixin(TrainerBase):
         options, leads_node = self._tiedsave.saver.options, self._tiedsave_leads_node()
         try:
             export(model, path, options, state_dict, leads_node=leads_node, add_files=self._tiedsave_side_files)
-        except UnsupportedError as error:
+        except TiedSaveError as error:
             if state_dict is not None:
                 raise
-            described = describe(model)
-            alone = not (described.parallelism or is_sharded(model))
-            if not alone or self.args.should_save:
-                export_by_stock(
-                    "save_model",
-                    path,
-                    options,
-                    described,
-                    f"it uses {described.parallelism}" if described.parallelism else error.cause,
-                    lambda folder: self._tiedsave_stock_save_model(folder, is_all_there_is=True),
-                    alone=alone,
-                )
+            write = functools.partial(self._tiedsave_stock_save_model, is_all_there_is=True)
+            step_down(error, model, path, options, write, writes=self.args.should_save)
 
     def _tiedsave_stock_save_model(self, folder: Path, *, is_all_there_is: bool) -> None:
         """The last rung. Unless it `is_all_there_is`, the engine's own files are written afterwards."""
@@ -93,7 +85,7 @@ class ExportMixin(TrainerBase):
         is_autotp = engine is not None and gathers_its_slices(engine)
         with ExitStack() as stack:
             stack.enter_context(write_errors_deferred([self.model_wrapped]))
-            if engine is not None and describe(engine).parallelism and not is_autotp:
+            if engine is not None and parallelism(engine) and not is_autotp:
                 # Stock would write rank 0's experts, stage or slices as if they were the model.
                 if is_all_there_is:
                     engine.save_checkpoint(str(folder))
