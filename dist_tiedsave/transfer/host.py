@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -119,13 +120,11 @@ class HostMemory:
 
     def __init__(self) -> None:
         self._bytes: torch.Tensor | None = None
-        self._pinned = False
+        self._unpin: weakref.finalize[..., HostMemory] | None = None
         self._process = os.getpid()
 
-    def __del__(self) -> None:
-        self.release()
-
     def reserve(self, nbytes: int, pin: bool) -> torch.Tensor:
+        # A forked child has this object, but not its pages.
         if self._bytes is None or self._process != os.getpid() or len(self._bytes) < nbytes:
             self.release()
             pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
@@ -133,18 +132,23 @@ class HostMemory:
             for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
                 with suppress(AttributeError, OSError):
                     pages.madvise(getattr(mmap, advice))
-            self._bytes = torch.frombuffer(pages, dtype=torch.uint8)
-        if pin and not self._pinned:
+            self._bytes, self._process = torch.frombuffer(pages, dtype=torch.uint8), os.getpid()
+        if pin and self._unpin is None:
             # torch's pinned allocator would round this up to a power of two.
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), len(self._bytes), 0))
-            self._pinned = True
+            self._unpin = weakref.finalize(self, _unpin, self._bytes, self._process)
+            self._unpin.atexit = False  # a save may still be reading it then
         return self._bytes
 
     def release(self) -> None:
-        # A forked child has this object, but neither the pages nor a CUDA context.
-        if self._bytes is not None and self._pinned and self._process == os.getpid():
-            torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())
-        self._bytes, self._pinned, self._process = None, False, os.getpid()
+        if self._unpin:
+            self._unpin()
+        self._bytes = self._unpin = None
+
+
+def _unpin(pages: torch.Tensor, process: int) -> None:
+    if process == os.getpid():
+        torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
 
 
 arena = HostMemory()
