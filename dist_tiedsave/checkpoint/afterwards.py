@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dist_tiedsave.checkpoint.draft import download
-from dist_tiedsave.core.errors import TiedSaveError, as_ours
+from dist_tiedsave.core.errors import StorageError, as_ours
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
@@ -37,9 +37,9 @@ def copy_and_prune(
                 series.prune(path, limit, spare, team.tick)
             team.barrier()
     except OSError as error:
-        raise TiedSaveError(
-            f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}"
-        ) from error
+        failure = StorageError(f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}")
+        failure.errno = error.errno
+        raise failure from error
 
 
 def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:

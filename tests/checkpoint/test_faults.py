@@ -14,6 +14,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.checkpoint.draft import Draft
+from dist_tiedsave.core.errors import StorageError
 from dist_tiedsave.storage import writer
 from tests.support import faults
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -27,6 +28,10 @@ MODES = {
     "native": {"native": True},
 }
 COMMITTED = ("move", "prune")
+ERRORS = {
+    "exception": (dts.TiedSaveError, "RuntimeError: injected"),
+    "full disk": (StorageError, "No space left.*The disk is full. Free some space"),
+}
 
 
 def rotating(path):
@@ -53,10 +58,22 @@ def arm(path, phase, rank, kind):
 
 
 def assert_no_mixture(path, versions):
-    for folder in (path / "checkpoints").iterdir():
-        with contextlib.suppress(OSError, ValueError):
-            found = weights(stock_model(LlamaForCausalLM, folder))
-            assert any(all(torch.equal(found[name], version[name]) for name in version) for version in versions)
+    """Wherever the stock loader would find weights, they are all of one version. It finds some."""
+    entries = ("model.safetensors", "model.safetensors.index.json")
+    folders = [folder for folder in (path / "checkpoints").iterdir() if any((folder / e).exists() for e in entries)]
+    assert folders
+    for folder in folders:
+        found = weights(stock_model(LlamaForCausalLM, folder))
+        assert any(all(torch.equal(found[name], version[name]) for name in version) for version in versions)
+
+
+@contextlib.contextmanager
+def fails_with(kind, message, rank, culprit):
+    """Every rank raises this very class, and the others are told where it happened."""
+    with pytest.raises(kind, match=message) as caught:
+        yield
+    assert caught.type is kind
+    assert rank == culprit or f"rank {culprit}" in str(caught.value).lower()
 
 
 @pytest.mark.parametrize("kind", ["exception", "full disk"])
@@ -75,7 +92,7 @@ def test_an_error_in_any_phase_is_raised_on_all_and_training_goes_on(tmp_path, m
             new = live.weights()
             struck = arm(path, phase, rank, kind) if rank == culprit else [True]
             dist.barrier()
-            with pytest.raises(dts.TiedSaveError, match="injected" if kind == "exception" else "No space left.*Free"):
+            with fails_with(*ERRORS[kind], rank, culprit):
                 save(live)
             assert struck
             live.train([step])
@@ -138,7 +155,7 @@ def test_a_write_that_the_kernel_refuses(tmp_path, culprit, native):
         if rank == culprit:
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, -1))
         live.train([1])
-        with pytest.raises(dts.TiedSaveError):
+        with fails_with(StorageError, "File too large", rank, culprit):
             live.accelerator.save_state(tmp_path)
         resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
         live.train([2])
