@@ -167,5 +167,5 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def json_bytes(value: object) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
+def json_bytes(value: object, *, sort_keys: bool = False) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()

@@ -172,8 +172,10 @@ def _is_same_json(path: Path, record: FileRecord) -> bool:
     """Editors and Git change line ends and indentation, so the bytes are also compared as we would write them."""
     if path.stat().st_size == record.size and crc32(path.read_bytes()) == record.crc32:
         return True
-    rebuilt = json_bytes(_parsed(path))
-    return FileRecord(len(rebuilt), crc32(rebuilt)) == record
+    values = _parsed(path)
+    # An index is written with sorted keys, so its order can be restored too.
+    rebuilt = (json_bytes(values, sort_keys=sort_keys) for sort_keys in (False, True))
+    return any(FileRecord(len(data), crc32(data)) == record for data in rebuilt)
 
 
 def _parsed(path: Path) -> object:

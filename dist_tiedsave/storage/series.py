@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Callable, Collection
@@ -19,7 +20,8 @@ from dist_tiedsave.storage.run_state import TRAINER_STATE, check_trainer_state, 
 
 # What ranks other than 0 add to a folder outside its commit.
 RANK_FILES = re.compile(r"random_states_[1-9]\d*\.pkl|tiedsave\.rank[1-9]\d*\.json")
-_OPTIMIZER_FOLDER = re.compile(r"optimizer(_\d+)?")
+# Ours, the optimizer's own, FSDP's and DeepSpeed's. People delete these from old checkpoints to get space back.
+OPTIMIZER_FILES = re.compile(r"optimizer(_\d+)?(/.*|\.pt|\.bin)|.*_optim_states\.pt")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class Series:
         """
         try:
             folder = open_folder(path)
-            folder.check_sizes(_not_discarded(folder))
+            names = list(folder.manifest.files) if folder.manifest else []
+            if optimizer_was_deleted(folder):
+                names = [name for name in names if not OPTIMIZER_FILES.fullmatch(name)]
+            folder.check_sizes(names)
             check_run_state(folder)
         except UnsupportedError:
             return None
@@ -102,16 +107,11 @@ def check_run_state(folder: Folder) -> None:
         check_trainer_state(folder, None)
 
 
-def _not_discarded(folder: Folder) -> list[str]:
-    """The manifest's files, but for those in an optimizer folder that was deleted whole, to save space."""
-    if folder.manifest is None:
-        return []
-    names = []
-    for name in folder.manifest.files:
-        top = name.partition("/")[0]
-        if not _OPTIMIZER_FOLDER.fullmatch(top) or folder.locate(top).exists():
-            names.append(name)
-    return names
+def optimizer_was_deleted(folder: Folder) -> bool:
+    """Whether all of the optimizer state is gone. The loss of only some of it is damage."""
+    listed = folder.manifest.files if folder.manifest else {}
+    names = [name for name in listed if OPTIMIZER_FILES.fullmatch(name)]
+    return bool(names) and not any(os.path.lexists(folder.locate(name)) for name in names)
 
 
 def _is_whole_checkpoint(path: Path) -> bool:

@@ -194,5 +194,7 @@ def test_the_first_releases_json_may_be_saved_again(tmp_path):
     shutil.copytree(FORMAT_1 / "checkpoint", tmp_path, dirs_exist_ok=True)
     for path in tmp_path.rglob("*.json"):
         path.write_bytes(RESAVED["CRLF"](path.read_text()))
+    index = tmp_path / "optimizer/state.safetensors.index.json"
+    index.write_text(json.dumps(dict(reversed(json.loads(index.read_text()).items()))))
     verdict = cli("verify", tmp_path)
     assert verdict["checksums"] and not verdict["findings"]
