@@ -13,6 +13,7 @@ import torch
 from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.opened import Opened
 from dist_tiedsave.checkpoint.own_code import OwnCode
+from dist_tiedsave.checkpoint.reentry import not_reentrant
 from dist_tiedsave.checkpoint.weights import UNLISTED
 from dist_tiedsave.core.errors import MismatchError, TiedSaveError, some
 from dist_tiedsave.core.log import logger
@@ -151,7 +152,7 @@ def loading(call: str, path: Path, timeout: float) -> Iterator[Team]:
         background.wait()
     except TiedSaveError as error:
         failure = error  # it may be rank 0's alone, so it is raised where all ranks hear of it
-    with meet(call, path.name, timeout, alone=False) as team:
+    with not_reentrant(call), meet(call, path.name, timeout, alone=False) as team:
         if failure:
             raise failure
         yield team

@@ -28,7 +28,6 @@ from dist_tiedsave.storage.header import encode_header, encode_index
 from dist_tiedsave.storage.manifest import MANIFEST, FileRecord, Manifest, SetRecord
 from dist_tiedsave.transfer.gather import Gather
 from dist_tiedsave.transfer.host import HostMemory, snapshot, wait_for_devices
-from dist_tiedsave.transfer.store import Excuse
 from dist_tiedsave.transfer.team import Team, meet
 
 
@@ -39,7 +38,6 @@ def save(
     compose: Callable[[Draft], Contents],
     *,
     alone: bool,
-    excuse: Excuse | None = None,
     memory: HostMemory | None = None,
     then: Callable[[Team], None] = lambda team: None,
     ended: Callable[[bool], None] | None = None,
@@ -54,7 +52,7 @@ def save(
         if ended:
             stack.push(lambda kind, *_: ended(kind is None))
         background.wait()
-        draft = _begin(stack, call, path, options, alone=alone, excuse=excuse)
+        draft = _begin(stack, call, path, options, alone=alone)
         team, contents = draft.team, compose(draft)
         plan, routes = _prepare(draft, contents, options)
         wait_for_devices(plan.sources())
@@ -88,13 +86,11 @@ def rehearse(call: str, path: Path, options: Options, compose: Callable[[Draft],
             raise _Rehearsed
 
 
-def _begin(stack: ExitStack, call: str, path: Path, options: Options, *, alone: bool, excuse: Excuse | None) -> Draft:
+def _begin(stack: ExitStack, call: str, path: Path, options: Options, *, alone: bool) -> Draft:
     # The team ends first: if the staging folder went first, peers would report its loss and not the cause.
     stack.enter_context(our_errors())
     cleanup = stack.enter_context(ExitStack())
-    team = stack.enter_context(
-        meet(call, path.name, options.timeout, alone=alone, excuse=excuse, facts=options.shared())
-    )
+    team = stack.enter_context(meet(call, path.name, options.timeout, alone=alone, facts=options.shared()))
     return Draft(team, path, options.timeout, cleanup)
 
 

@@ -139,6 +139,11 @@ def _fault(shapes: Mapping[str, Shape], needed: list[_Needed], model: Model | No
     meant_empty = {name for name, tensor in model.tensors.items() if not tensor.numel} if model else set()
     if empty := [name for name, shape in shapes.items() if shape == (0,) and name not in meant_empty]:
         return f"it wrote placeholders for {some(empty, 3)}"
+    if model:
+        try:
+            model.check_gathered(shapes)
+        except UnsupportedError as error:
+            return f"it wrote what is not the whole model ({error.cause})"
     if is_adapter:
         return None  # only PEFT knows which tensors an adapter has
     missing = [need for need in needed if not _is_stored(need, shapes)]

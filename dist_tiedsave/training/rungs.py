@@ -18,7 +18,7 @@ from dist_tiedsave.core.errors import RankError, UnsupportedError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.plan import check
-from dist_tiedsave.engines.model import Model, describe, is_sharded
+from dist_tiedsave.engines.model import Model, describe, describe_values, is_sharded
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.optimizers import PortableOptimizer, merge_states, read_optimizer
@@ -148,6 +148,8 @@ def announce(team: Team, rung: Rung) -> None:
 
 def model_files(team: Team, described: DescribedRun, model: Model, state_dict: Any = None) -> ModelFiles:
     """What a checkpoint holds of one model. Raises if any of it cannot be written. Collective."""
+    if state_dict:
+        model.check_gathered({tensor.name: tensor.shape for tensor in describe_values(state_dict)})
     weights = choose_weights(model, described.options, state_dict, _trained(described))
     files = arrange_files(team, weights, described.options, functools.partial(_lead, team), to_resume=True)
     for tensor in (tensor for tensor_set in files.sets for tensor in tensor_set.tensors):

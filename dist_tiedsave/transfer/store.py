@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,11 +12,11 @@ from typing import Any
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from dist_tiedsave.core.errors import RankError, some
+from dist_tiedsave.core import errors
+from dist_tiedsave.core.errors import RankError, TiedSaveError, some
 
 # Added to the count of arrivals by a rank that has no connections to reuse.
 _UNCONNECTED = 1 << 32
-_excuses_used: Counter[str] = Counter()
 
 
 def world() -> tuple[int, int]:
@@ -87,13 +87,15 @@ def poll(done: Callable[[], bool]) -> None:
         pause = min(pause * 1.2, 0.05)
 
 
-def roll_call(
-    store: Any, channel: str, call: str, timeout: float, connected: bool, excused: Callable[[], bool]
-) -> tuple[str, bool] | None:
+def roll_call(store: Any, channel: str, call: str, timeout: float, connected: bool) -> tuple[str, bool]:
     """Waits for all ranks. Returns this meeting's key, and whether every rank is still connected.
 
-    Meetings are numbered in the store and not by each rank, so one that some ranks missed leaves
-    nobody out of step. Returns None if `excused()` comes true first.
+    Meetings are numbered in the store and not by each rank, so one that some ranks missed leaves nobody out of
+    step. The first rank to close a meeting gives its verdict:
+
+    the last to arrive         "reuse", or "connect" if a rank has no connections
+    one whose timeout is up    the ranks that are absent
+    one that is interrupted    that it was
     """
     rank, size = world()
     number = int(store.compare_set(f"{channel}/meeting", "", "0"))
@@ -103,42 +105,32 @@ def roll_call(
         store.compare_set(f"{channel}/meeting", str(number), str(number + 1))
         store.compare_set(f"{key}/verdict", "", verdict)
 
-    store.set(f"{key}/here/{rank}", "")
-    unconnected, arrived = divmod(store.add(f"{key}/count", 1 if connected else 1 + _UNCONNECTED), _UNCONNECTED)
-    if arrived == size:
-        close("connect" if unconnected else "reuse")
-    pulse, began = Pulse(store, timeout), time.monotonic()
-    poll(lambda: store.check([f"{key}/verdict"]) or excused() or pulse.stalled(began))
-    if not store.check([f"{key}/verdict"]):
-        absent = [other for other in range(size) if not store.check([f"{key}/here/{other}"])]
-        if absent:
-            close(absence(absent, call, timeout))
-    verdict = store.get(f"{key}/verdict").decode()
-    store.delete_key(f"{key}/here/{rank}")
-    if verdict in ("connect", "reuse"):
-        return key, verdict == "reuse"
-    if excused():
-        return None
-    raise RankError(verdict)
+    try:
+        store.set(f"{key}/here/{rank}", "")
+        unconnected, arrived = divmod(store.add(f"{key}/count", 1 if connected else 1 + _UNCONNECTED), _UNCONNECTED)
+        if arrived == size:
+            close("connect" if unconnected else "reuse")
+        pulse, began = Pulse(store, timeout), time.monotonic()
+        poll(lambda: store.check([f"{key}/verdict"]) or pulse.stalled(began))
+        if not store.check([f"{key}/verdict"]):
+            absent = [other for other in range(size) if not store.check([f"{key}/here/{other}"])]
+            if absent:
+                close(absence(absent, call, timeout))
+        verdict = store.get(f"{key}/verdict").decode()
+        store.delete_key(f"{key}/here/{rank}")
+    except (KeyboardInterrupt, SystemExit):
+        # Left open, the meeting would count this rank twice at its next call.
+        message = f"Rank {rank} was interrupted in {call}."
+        close(message)
+        report_failure(store, key, RankError, message)  # for ranks that have already gone on
+        raise
+    if verdict not in ("connect", "reuse"):
+        raise RankError(verdict)
+    return key, verdict == "reuse"
 
 
-class Excuse:
-    """Lets rank 0 tell the others that it saves alone.
-
-    Under ZeRO-3 `get_state_dict` returns None on all ranks but 0, which looks to them like a call with
-    no `state_dict=`. The count of the job's collectives ties the excuse to this point of the program.
-    """
-
-    def __init__(self, folder_name: str) -> None:
-        self._store = job_store()
-        group: Any = dist.group.WORLD
-        self._key = f"alone/{group._get_sequence_number_for_group()}/{folder_name}"
-
-    def give(self) -> None:
-        self._store.add(self._key, 1)
-
-    def given(self) -> bool:
-        return bool(self._store.check([self._key]) and self._store.add(self._key, 0) > _excuses_used[self._key])
-
-    def use(self) -> None:
-        _excuses_used[self._key] += 1
+def report_failure(store: Any, key: str, kind: type[TiedSaveError], message: str) -> TiedSaveError:
+    """Records the failure of a meeting, unless one is recorded already. Returns the one that stands."""
+    name, message = json.loads(store.compare_set(f"{key}/failure", "", json.dumps([kind.__name__, message])))
+    error: TiedSaveError = getattr(errors, name, TiedSaveError)(message)
+    return error

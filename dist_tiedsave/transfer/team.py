@@ -21,9 +21,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dist_tiedsave.core import errors
 from dist_tiedsave.core.errors import RankError, TiedSaveError, as_ours, our_errors
-from dist_tiedsave.transfer.store import Excuse, Pulse, job_store, name_ranks, poll, roll_call, world
+from dist_tiedsave.transfer.store import (
+    Pulse,
+    channel_for,
+    job_store,
+    name_ranks,
+    poll,
+    report_failure,
+    roll_call,
+    world,
+)
 
 T = TypeVar("T")
 
@@ -34,10 +42,6 @@ _CONTROL_TAG, _HANG_UP_TAG, _FIRST_DATA_TAG = 0, 16, 64
 
 # The main thread's group, kept between saves, with the job's own group that it was made under.
 _kept: tuple[object, Any] | None = None
-
-
-class ExcusedError(TiedSaveError):
-    """Rank 0 saves alone, so this rank has nothing to do."""
 
 
 class _CutOffError(BaseException):
@@ -220,7 +224,7 @@ class _Ranks(Team):
             ours = as_ours(error)
             message = str(ours) if isinstance(ours, RankError) else f"On rank {self.rank}: {ours}"
             with suppress(RuntimeError):
-                first = self._report(type(ours), message)
+                first = report_failure(self._store, self._key, type(ours), message)
                 self.earlier = None if str(first).endswith(str(ours)) else first
         self._failed = True
         if _kept and _kept[1] is self._group:
@@ -246,18 +250,10 @@ class _Ranks(Team):
             suspects = () if self._store.check([failure]) else range(self.size)
             silent = [rank for rank in suspects if not self._store.check([f"{self._key}/alive/{rank}"])]
             who = name_ranks(silent).capitalize() if silent else "A rank"
-            return self._report(
-                RankError, f"{who} died, or made no progress for {self._timeout:g} s. See its log, or raise timeout=."
-            )
+            message = f"{who} died, or made no progress for {self._timeout:g} s. See its log, or raise timeout=."
+            return report_failure(self._store, self._key, RankError, message)
         except RuntimeError:
             return RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.")
-
-    def _report(self, kind: type[TiedSaveError], message: str) -> TiedSaveError:
-        """Records a failure unless one is recorded already. Returns the one that stands."""
-        record = self._store.compare_set(f"{self._key}/failure", "", json.dumps([kind.__name__, message]))
-        name, message = json.loads(record)
-        error: TiedSaveError = getattr(errors, name, TiedSaveError)(message)
-        return error
 
     def _pass(self, value: Any, sending: bool, move: Callable[[torch.Tensor], None]) -> Any:
         """A receiver has to know a message's size. Most objects fit in the first, beside their length."""
@@ -304,7 +300,6 @@ def meet(
     timeout: float,
     *,
     alone: bool,
-    excuse: Excuse | None = None,
     facts: Mapping[str, str] | None = None,
 ) -> Iterator[Team]:
     """All ranks, or this one `alone`. Whatever is raised inside comes out as a TiedSaveError on every member."""
@@ -313,11 +308,11 @@ def meet(
         with our_errors():
             yield Team(Pulse(job_store(), timeout) if size > 1 else None)
         return
-    team = _connect(call, folder_name, timeout, excuse)
-    team.watchdog.start()
+    team = _connect(call, folder_name, timeout)
     try:
         with our_errors():
             try:
+                team.watchdog.start()
                 team.agree({"the call": call, **(facts or {})})
                 yield team
                 team.barrier()
@@ -332,23 +327,18 @@ def meet(
                 raise
     finally:
         team.ended.set()
-        team.watchdog.join()
+        if team.watchdog.is_alive():
+            team.watchdog.join()
 
 
-def _connect(call: str, folder_name: str, timeout: float, excuse: Excuse | None) -> _Ranks:
+def _connect(call: str, folder_name: str, timeout: float) -> _Ranks:
     global _kept
     rank, size = world()
-    # Threads come in any order, so each meets the threads that have the same folder in mind.
     main = threading.current_thread() is threading.main_thread()
     group = _kept[1] if main and _kept and _kept[0] is dist.group.WORLD else None
-    store, channel = job_store(), "main" if main else f"thread/{folder_name}"
+    store = job_store()
     try:
-        met = roll_call(store, channel, call, timeout, group is not None, excuse.given if excuse else bool)
-        if met is None:
-            assert excuse
-            excuse.use()
-            raise ExcusedError
-        key, reuse = met
+        key, reuse = roll_call(store, channel_for(folder_name), call, timeout, group is not None)
         if not reuse:
             limit = timedelta(seconds=min(max(timeout, 30), _FOREVER.total_seconds()))
             group = dist.ProcessGroupGloo(job_store(f"gloo/{key}", may_block=True), rank, size, limit)

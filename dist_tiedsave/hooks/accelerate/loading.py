@@ -62,6 +62,7 @@ def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, 
         team.barrier()
         with loading_more("Accelerate's own files", f"some or all of {loaded}"):
             _call_stock(accelerator, files, hidden, kwargs)
+        found.opened.confirm_unchanged(team)
         if not has_rng:
             seed_new_rank(files / rank_files.rng_file(0), team.rank)
     accelerator.step = state.step

@@ -115,6 +115,8 @@ class _Registered:
                     project.iteration = team.lead(lambda: series.next_number(found.skipped))
             if found.state is None:
                 load_stock(accelerator, found, kwargs)
+                with loading("load_state", found.path, self.saver.options.timeout) as team:
+                    found.opened.confirm_unchanged(team)
 
     def save_model(
         self,

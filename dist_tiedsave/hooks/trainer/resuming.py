@@ -88,6 +88,9 @@ class TrainerMixin(CheckpointMixin):
         if resuming and not resuming.is_restored and self._tiedsave_restores_weights():
             # A subclass has loaded the optimizer in its own way, and the weights would have been loaded with it.
             self._tiedsave_restore(resuming, weights_only=True)
+        if resuming:
+            with loading(_CALL, resuming.found.path, self._tiedsave.saver.options.timeout) as team:
+                resuming.found.opened.confirm_unchanged(team)  # stock has read files of its own by now
         super()._tiedsave_begin(trial)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
