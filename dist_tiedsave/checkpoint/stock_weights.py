@@ -51,14 +51,15 @@ def step_down(
     Raises `error` if the stock code could do no better. Collective if the model is sharded; otherwise only a rank
     that `writes` does anything.
     """
-    try:
+    described = None
+    with suppress(Exception):
         described = describe(model)
-    except Exception:
-        described, reason = None, f"describing the model raised {error}"
-    else:
-        if not isinstance(error, UnsupportedError):
-            raise error
+    if described is None:
+        reason = f"describing the model raised {error}"
+    elif isinstance(error, UnsupportedError):
         reason = f"it uses {described.parallelism}" if described.parallelism else error.cause
+    else:
+        raise error
     alone = not (is_sharded(model) or (described and described.parallelism))
     if alone and not writes:
         return
