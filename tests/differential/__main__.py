@@ -30,7 +30,7 @@ def parse():
     parser.add_argument("--records", type=Path, default=ROOT / "runs/differential.jsonl", help="one line for each case")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the cases' files and logs")
     parser.add_argument("--jobs", type=int, default=2, help="how many cases run at a time")
-    parser.add_argument("--limit", type=int, default=60, help="the seconds after which a launch counts as hanging")
+    parser.add_argument("--limit", type=int, default=90, help="the most seconds that one launch may take")
     options = parser.parse_args()
     for pattern in options.patterns:
         if not fnmatch.filter([case.name for case in CASES], pattern):

@@ -23,7 +23,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from tests.differential import scripts
+from tests.differential import scripts, watchdog
 from tests.support import engines, models, ranks
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
@@ -83,7 +83,7 @@ def _read(notes, outcome, logs):
         vars(outcome).update(note)
     if logs is None:
         return None
-    outcome.errors[step] = "it hangs" if "Timeout (" in logs else f"a rank died, with {logs.splitlines()[0]}"
+    outcome.errors[step] = "it runs out of time" if "Timeout (" in logs else f"a rank died, with {logs.splitlines()[0]}"
     return step
 
 
@@ -127,6 +127,7 @@ class _Rank(transformers.TrainerCallback):
         huggingface_hub.constants.HF_HUB_OFFLINE = True
         torch.compiler.set_stance("force_eager")  # torchao would take a minute to compile its step
         self.distributed_type = engines.start_process_group(self.case.engine).distributed_type
+        watchdog.watch(self.folder / "busy", lambda: self.note(error="it hangs"))
         try:
             if "train" in steps:
                 self.export(self.train("checkpoint" in steps))
