@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +13,12 @@ from dist_tiedsave.engines.upstream import loaded
 
 # Gets a module, its name prefix and its copy, whose parameters and buffers it may replace.
 Visit = Callable[[nn.Module, str, nn.Module], None]
+
+_IS_COPY = "_tiedsave_is_copy"
+# Set on an instance, these are bound to the live module.
+_BOUND = ("state_dict", "save_pretrained", "forward", "_compiled_call_impl")
+_TREE = ("_modules", "_parameters", "_buffers")
+_SILENCED = ("_state_dict_pre_hooks", "_forward_pre_hooks", "_forward_hooks")
 
 
 def _wrapper_attributes() -> list[tuple[tuple[type[Any], ...], str]]:
@@ -34,24 +40,113 @@ def unwrap(module: nn.Module, wrappers: list[tuple[tuple[type[Any], ...], str]] 
 
 
 def bare_copy(model: nn.Module, visit: Visit) -> nn.Module:
-    """The copy's state_dict() has clean names, honours the model's own hooks, and starts no collective."""
-    wrappers = _wrapper_attributes()
+    """The copy's state_dict() has clean names, honours the model's own hooks, and starts no collective.
 
-    def copy(module: nn.Module, prefix: str) -> nn.Module:
-        module = unwrap(module, wrappers)
-        # FSDP2 reshards in these hooks, which swaps the parameters, so they run before the copy is made.
-        for hook in module._state_dict_pre_hooks.values():
-            hook(module, prefix, True)
-        bare = object.__new__(dtensor.original_class(module))
-        vars(bare).update(vars(module))
-        for patched in ("state_dict", "save_pretrained", "forward", "_compiled_call_impl"):
-            vars(bare).pop(patched, None)
-        for hooks in ("_state_dict_pre_hooks", "_forward_pre_hooks", "_forward_hooks"):
-            vars(bare)[hooks] = OrderedDict()
-        vars(bare).update(_parameters=dict(module._parameters.items()), _buffers=dict(module._buffers.items()))
-        visit(module, prefix, bare)
+    The copy is inert. It has no finalizers, and its dicts, lists and sets are its own, so that neither using it nor
+    dropping it reaches the live model. A copy of a copy runs no state-dict hooks: they have had their turn.
+    """
+    copier = _Copier(visit)
+    root = copier.copy(model, "")
+    copier.unshare()
+    return root
+
+
+class _Copier:
+    def __init__(self, visit: Visit) -> None:
+        self._visit, self._wrappers = visit, _wrapper_attributes()
+        self._classes: dict[type[nn.Module], type[nn.Module]] = {}
+        self._pairs: list[tuple[nn.Module, nn.Module]] = []
+
+    def copy(self, module: nn.Module, prefix: str) -> nn.Module:
+        module = unwrap(module, self._wrappers)
+        is_copy = _IS_COPY in vars(module)
+        if not is_copy:
+            # These hooks can swap parameters, as FSDP2's do to reshard, so they run before the copy is made.
+            _run_pre_hooks(module, prefix)
+        cls = dtensor.original_class(module)
+        if cls not in self._classes:
+            self._classes[cls] = _without_finalizer(cls)
+        bare = object.__new__(self._classes[cls])
+        attributes = vars(bare)
+        attributes.update({name: value for name, value in vars(module).items() if name not in _BOUND})
+        attributes.update({name: OrderedDict() for name in _SILENCED})
+        attributes.update(_parameters=dict(module._parameters.items()), _buffers=dict(module._buffers.items()))
+        attributes[_IS_COPY] = True
+        if is_copy:
+            attributes["_state_dict_hooks"] = OrderedDict()
+        elif has_own_pre_hooks(module):
+            hooks = _LiveHooks(module)
+            attributes.update(_state_dict_pre_hooks={0: hooks.before}, _state_dict_hooks={0: hooks.after})
+        self._pairs.append((module, bare))
+        self._visit(module, prefix, bare)
         children = module._modules.items()
-        vars(bare)["_modules"] = {n: None if m is None else copy(m, f"{prefix}{n}.") for n, m in children}
+        attributes["_modules"] = {n: None if m is None else self.copy(m, f"{prefix}{n}.") for n, m in children}
         return bare
 
-    return copy(model, "")
+    def unshare(self) -> None:
+        """Comes last, because an attribute can refer to any module of the tree."""
+        copies: dict[int, Any] = {id(module): bare for module, bare in self._pairs}
+        # A container's id stands for it only while it lives, so none is replaced until all are copied.
+        replacements = [
+            {name: _unshared(value, copies) for name, value in vars(bare).items() if name not in _TREE}
+            for _, bare in self._pairs
+        ]
+        for (_, bare), attributes in zip(self._pairs, replacements, strict=True):
+            vars(bare).update(attributes)
+
+
+def has_own_pre_hooks(module: nn.Module) -> bool:
+    """Whether state_dict() first runs code of the user's, as opposed to FSDP's."""
+    owners = (getattr(hook, "__module__", None) or "" for hook in module._state_dict_pre_hooks.values())
+    return any(not owner.startswith("torch.distributed.") for owner in owners)
+
+
+def _run_pre_hooks(module: nn.Module, prefix: str) -> None:
+    for hook in module._state_dict_pre_hooks.values():
+        hook(module, prefix, True)
+
+
+class _LiveHooks:
+    """Runs a copy's state-dict hooks on the live module, and in pairs.
+
+    A post-hook may undo what a pre-hook did, such as swapping in averaged weights. Run on the copy, or twice, it
+    would leave the live module changed.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._pre_hooks_have_run = True
+
+    def before(self, _: nn.Module, prefix: str, __: bool) -> None:
+        if not self._pre_hooks_have_run:
+            _run_pre_hooks(self._module, prefix)
+
+    def after(self, _: nn.Module, values: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> dict[str, Any]:
+        self._pre_hooks_have_run = False
+        for hook in self._module._state_dict_hooks.values():
+            result = hook(self._module, values, prefix, metadata)
+            values = values if result is None else result
+        return values
+
+
+def _without_finalizer(cls: type[nn.Module]) -> type[nn.Module]:
+    """A finalizer releases what the live module still uses: PEFT's OSF layers remove their gradient hooks."""
+    if not hasattr(cls, "__del__"):
+        return cls
+    return type(cls.__name__, (cls,), {"__module__": cls.__module__, "__del__": lambda self: None})
+
+
+def _unshared(value: Any, copies: dict[int, Any]) -> Any:
+    """`value` with containers of its own, and with the copies in place of the modules that it refers to."""
+    if id(value) in copies:
+        return copies[id(value)]
+    kind = type(value)
+    if kind not in (dict, OrderedDict, defaultdict, list, set):
+        return value
+    own = copies[id(value)] = value.copy()
+    if kind is list:
+        own[:] = [_unshared(item, copies) for item in value]
+    elif kind is not set:
+        for key, item in value.items():
+            own[key] = _unshared(item, copies)
+    return own

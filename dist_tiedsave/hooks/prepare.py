@@ -13,6 +13,7 @@ from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.engines.model import describe
+from dist_tiedsave.engines.modules import has_own_pre_hooks
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 
@@ -48,6 +49,8 @@ class _Prepare:
 
 
 def _tied_names(model: nn.Module) -> list[set[str]]:
+    if any(has_own_pre_hooks(module) for module in model.modules()):
+        return []  # describing the model would run them, and the stock prepare() does not
     try:
         parameters = [tensor for tensor in describe(model, only_ties=True).tensors.values() if tensor.is_parameter]
     except Exception:  # this only looks for something to warn of, and must not stop prepare()
