@@ -11,7 +11,7 @@ from dist_tiedsave.layouts.plain import Layout
 
 def layout_for(skeleton: nn.Module) -> Layout:
     """`skeleton` is the model with no wrappers, on the meta device. The layout may change it."""
-    if is_peft(skeleton) or vars(skeleton).get("_hf_peft_config_loaded"):
+    if has_adapters(skeleton):
         from dist_tiedsave.layouts.peft import PeftLayout
 
         return PeftLayout(skeleton)
@@ -30,3 +30,8 @@ def is_transformers(module: object) -> bool:
 def is_peft(module: object) -> bool:
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(module, peft.PeftModel)
+
+
+def has_adapters(module: object) -> bool:
+    """A PEFT model, or a transformers model after add_adapter(). Both save their adapters alone."""
+    return is_peft(module) or bool(vars(module).get("_hf_peft_config_loaded"))

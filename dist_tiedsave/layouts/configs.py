@@ -18,6 +18,7 @@ from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.stored import dtype_name
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 TIE_FLAG = "tie_word_embeddings"
 
 
@@ -42,15 +43,18 @@ def write_configs(model: Any, dtype: torch.dtype | None, folder: Path, *, cast: 
         for name, value in config._get_non_default_generation_parameters().items():
             setattr(generation, name, value)
             setattr(config, name, None)
-    for part, name in ((config, CONFIG), (generation, "generation_config.json")):
-        if part is None:
-            continue
-        try:
-            part.save_pretrained(folder)
-        except ValueError as error:
-            # Stock refuses, say, a temperature without do_sample. That is no reason to lose the weights.
-            warn_once(f"{name} is written as it stands, though transformers objects to it: {error}")
-            part.to_json_file(folder / name)
+    write_config(config, folder, CONFIG)
+    if generation is not None:
+        write_config(generation, folder, GENERATION_CONFIG)
+
+
+def write_config(config: Any, folder: Path, name: str) -> None:
+    try:
+        config.save_pretrained(folder)
+    except ValueError as error:
+        # Stock refuses, say, a temperature without do_sample. That is no reason to lose the weights.
+        warn_once(f"{name} is written as it stands, though transformers objects to it: {error}")
+        config.to_json_file(folder / name)
 
 
 def set_untied(config: dict[str, Any], live: Any) -> None:

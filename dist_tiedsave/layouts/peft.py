@@ -5,22 +5,22 @@ from __future__ import annotations
 import copy
 import functools
 import posixpath
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import PeftModel, get_peft_model_state_dict
-from torch import nn
+from peft import PeftModel
 
-from dist_tiedsave.core.errors import UsageError, some
+from dist_tiedsave.core.errors import MismatchError, UsageError, some
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.core.tensors import Conversion, Source, Tensor, TensorSet, Values
+from dist_tiedsave.core.stored import Listing, Stored
+from dist_tiedsave.core.tensors import Conversion, Source, Tensor, TensorSet, Values, whole
 from dist_tiedsave.core.ties import Tie
-from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, Matched, stem_of
+from dist_tiedsave.layouts import configs
+from dist_tiedsave.layouts.peft_restore import PROMPT, restored
+from dist_tiedsave.layouts.peft_survey import Survey, Surveyor, make_safe_to_ask
+from dist_tiedsave.layouts.plain import Arranged, Layout, LayoutError, Lead, Matched, asking
 
 _WEIGHTS = "adapter_model"
 _PREFIX = "base_model.model."
@@ -31,84 +31,58 @@ class PeftLayout(Layout):
 
     def __init__(self, skeleton: Any) -> None:
         super().__init__(skeleton)
-        # PEFT runs a prompt encoder to get what it saves, and dropout must be off for that. Calling eval() would
-        # run the model's own train(), in which transformers picks kernels for the device, and fails on meta.
-        for module in skeleton.modules():
-            module.training = False
         self._is_peft_model = isinstance(skeleton, PeftModel)
+        with asking("PEFT"):
+            make_safe_to_ask(skeleton)
+            self._at_root = "default" if self._is_peft_model else skeleton.active_adapters()[0]
 
     def _folders(self, selected: Sequence[str] | None = None) -> dict[str, str]:
         """The subfolder of each adapter."""
         known = list(self.model.peft_config)
         if unknown := set(selected or ()) - set(known):
             raise UsageError(f"There is no adapter {some(unknown)}. The model has {some(known)}.")
-        at_root = "default" if self._is_peft_model else self.model.active_adapters()[0]
-        return {name: "" if name == at_root else name for name in (known if selected is None else selected)}
+        return {name: "" if name == self._at_root else name for name in (known if selected is None else selected)}
 
     def stems(self) -> list[str]:
         return [posixpath.join(folder, _WEIGHTS) for folder in self._folders().values()]
 
-    def _pick(self, adapter: str, values: Values, embeddings: bool | str, *, prefixed: bool = True) -> Values:
-        """PEFT's own choice of one adapter's tensors, under their names on disk."""
-        for name, value in values.items():
-            if name.startswith("prompt_encoder."):  # PEFT runs this small module to get what it saves
-                owner, _, attribute = name.rpartition(".")
-                self.model.get_submodule(owner)._parameters[attribute] = nn.Parameter(value, requires_grad=False)
-        with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")
-            picked: Values = get_peft_model_state_dict(
-                self.model, dict(values), adapter, save_embedding_layers=embeddings
-            )
-        prefix = _PREFIX if prefixed and not self._is_peft_model else ""
-        return {prefix + name: value for name, value in picked.items()}
-
-    def _stand_ins(self, tensors: Mapping[str, Tensor]) -> Values:
-        return {
-            name: torch.zeros(t.shape, dtype=t.dtype, device="cpu")
-            if name.startswith("prompt_encoder.")
-            else t.on_meta()
-            for name, t in tensors.items()
-        }
-
-    def _survey(
-        self, adapter: str, stand_ins: Values, embeddings: bool | str, *, prefixed: bool = True
-    ) -> tuple[dict[str, str], dict[str, tuple[torch.dtype, tuple[int, ...]]]]:
-        """The live name behind each name on disk, and the dtype and shape of those that PEFT computes."""
-        names = {id(value): name for name, value in stand_ins.items()}
-        picked = self._pick(adapter, stand_ins, embeddings, prefixed=prefixed)
-        return (
-            {name: names[id(value)] for name, value in picked.items() if id(value) in names},
-            {name: (value.dtype, tuple(value.shape)) for name, value in picked.items() if id(value) not in names},
-        )
+    def reads(self, tensors: Mapping[str, Tensor], options: Options) -> set[str]:
+        surveyor, names = Surveyor(self.model, tensors), set[str]()
+        for adapter in self._folders(options.selected_adapters):
+            survey = surveyor.survey(adapter, options.save_embedding_layers)
+            names.update(survey.direct.values())
+            if survey.computed:
+                names.update(surveyor.own_names(adapter))
+        return names
 
     def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
         tensors = {tensor.name: tensor for tie in ties for tensor in tie}
-        stand_ins = self._stand_ins(tensors)
-        folders = self._folders(options.selected_adapters)
-        sets, covered = [], set()
+        surveyor, folders = Surveyor(self.model, tensors), self._folders(options.selected_adapters)
+        prefix = _PREFIX if options.save_peft_format and not self._is_peft_model else ""
+        sets, left_out, own = [], set(tensors), set[str]()
         for adapter, folder in folders.items():
-            # PEFT may ask the hub whether the embeddings were resized, and all ranks need one answer.
-            survey = functools.partial(self._survey, adapter, stand_ins, options.save_embedding_layers)
-            direct, computed = lead(functools.partial(survey, prefixed=options.save_peft_format))
-            written = [replace(tensors[live], name=name) for name, live in direct.items()]
-            if computed:
-                inputs = {name: tensor for name, tensor in tensors.items() if adapter in name.split(".")}
-                run = functools.partial(self._computed, adapter, stand_ins, options.save_peft_format)
-                conversion = Conversion(inputs, run)
-                written += [
-                    Tensor(name, dtype, shape, conversion=conversion) for name, (dtype, shape) in computed.items()
-                ]
-            covered |= set(direct.values())
-            stem = posixpath.join(folder, stem_of(_WEIGHTS, options))
-            sets.append(TensorSet(stem, tuple(written), splittable=False))
-        return Arranged(sets, tensors.keys() - covered, functools.partial(self._write_configs, folders))
-
-    def _computed(self, adapter: str, stand_ins: Values, prefixed: bool, values: Values) -> Values:
-        return self._pick(adapter, {**stand_ins, **values}, False, prefixed=prefixed)
+            survey = _survey_on_rank_0(surveyor, adapter, options.save_embedding_layers, lead)
+            inputs = {name: tensors[name] for name in surveyor.own_names(adapter)}
+            conversion = Conversion(inputs, functools.partial(_compute, surveyor, adapter, prefix))
+            written = [replace(tensors[live], name=prefix + name) for name, live in survey.direct.items()]
+            if inputs:
+                for name, (dtype, shape) in survey.computed.items():
+                    written.append(Tensor(prefix + name, dtype, shape, conversion=conversion))
+            elif survey.computed:
+                # With no inputs, what PEFT gave is final. So it is for an adaption prompt that is not active.
+                picked = surveyor.pick(adapter, {}, False)
+                written += [whole(prefix + name, picked[name].detach()) for name in survey.computed]
+            sets.append(TensorSet(posixpath.join(folder, _WEIGHTS), tuple(written), splittable=False))
+            left_out -= set(survey.direct.values())
+            own |= inputs.keys()
+        write_configs = functools.partial(self._write_configs, folders)
+        return Arranged(sets, left_out, write_configs, needed_to_resume=own & left_out)
 
     def _write_configs(self, folders: Mapping[str, str], root: Path) -> None:
         if self._is_peft_model:
             self.model.create_or_update_model_card(str(root))
+        elif self.model.can_generate():
+            configs.write_config(copy.deepcopy(self.model.generation_config), root, configs.GENERATION_CONFIG)
         for adapter, folder in folders.items():
             config, auto_mapping = copy.deepcopy(self.model.peft_config[adapter]), None
             if self._is_peft_model:
@@ -121,22 +95,62 @@ class PeftLayout(Layout):
             config.save_pretrained(str(root / folder), auto_mapping_dict=auto_mapping)
 
     def match(self, listings: Mapping[str, Listing], live: Mapping[str, Tensor]) -> Matched:
-        stand_ins = self._stand_ins(live)
+        surveyor, prefix = Surveyor(self.model, live), "" if self._is_peft_model else _PREFIX
         sources: dict[str, Source] = {}
-        unexpected, required = [], set()
+        unnamed: list[tuple[Source, Tensor]] = []
+        unexpected, required = [], set[str]()
         for adapter, stem in zip(self._folders(), self.stems(), strict=True):
-            needed, computed = self._survey(adapter, stand_ins, False)
-            known = {**self._survey(adapter, stand_ins, True)[0], **needed}
-            required |= set(needed.values())
-            if computed:
-                own = [name for name in live if adapter in name.split(".") and name not in needed.values()]
-                required |= set(own)
-                # A prompt with no encoder is its embedding. Other computed tensors cannot be taken apart.
-                if len(own) == len(computed) == 1:
-                    known[next(iter(computed))] = own[0]
-            for name, source in listings[stem].by_any_name().items():
-                if name in known:
-                    sources[known[name]] = source
-                elif name not in computed:
-                    unexpected.append(name)
-        return Matched(sources, unexpected, live.keys() - required)
+            stored = {name.removeprefix(prefix): source for name, source in listings[stem].by_any_name().items()}
+            survey = surveyor.survey(adapter, False)
+            # A file may have the embeddings or not.
+            live_names = {**surveyor.survey(adapter, True).direct, **survey.direct}
+            required.update(survey.direct.values())
+            elsewhere = surveyor.held_elsewhere(adapter) if survey.computed else {}
+            unnamed += _unnamed_pairs(elsewhere, stored)
+            if computed := [name for name in survey.computed if name not in elsewhere]:
+                inputs = [name for name in surveyor.own_names(adapter) if name not in survey.direct.values()]
+                required.update(name for name in inputs if live[name].trainable or PROMPT in computed)
+                # A prompt with no encoder is its embedding. An encoder's output cannot be taken apart.
+                if len(inputs) == len(computed) == 1:
+                    live_names[computed[0]] = inputs[0]
+                if self.model.peft_config[adapter].peft_type == "ADALORA":
+                    live_names |= {name: f"{name}.{adapter}" for name in computed}
+            for name, source in stored.items():
+                if name in live_names:
+                    sources[live_names[name]] = source
+                elif name not in survey.computed:
+                    unexpected.append(source.name)
+            sources |= restored(self.model.peft_config[adapter], adapter, stored, live)
+        return Matched(sources, unexpected, live.keys() - required, unnamed)
+
+
+def _survey_on_rank_0(surveyor: Surveyor, adapter: str, embeddings: bool | str, lead: Lead) -> Survey:
+    """PEFT may ask the hub whether the embeddings were resized, and all ranks need one answer.
+
+    A failure travels as a value. Raised on rank 0 alone, it would end the save with no chance to fall back.
+    """
+
+    def survey() -> Survey | str:
+        try:
+            return surveyor.survey(adapter, embeddings)
+        except LayoutError as error:
+            return str(error)
+
+    found: Survey | str = lead(survey)
+    if isinstance(found, str):
+        raise LayoutError(found)
+    return found
+
+
+def _compute(surveyor: Surveyor, adapter: str, prefix: str, values: Values) -> Values:
+    return {prefix + name: value for name, value in surveyor.pick(adapter, values, False).items()}
+
+
+def _unnamed_pairs(held: Values, stored: Mapping[str, Stored]) -> list[tuple[Source, Tensor]]:
+    unfit = [name for name, value in held.items() if name not in stored or stored[name].shape != tuple(value.shape)]
+    if unfit:
+        raise MismatchError(
+            f"The adapter's file lacks {some(unfit)}, or has another shape. Nothing was loaded. "
+            "Build the adapter as it was saved."
+        )
+    return [(stored[name], whole(name, value.detach())) for name, value in held.items()]

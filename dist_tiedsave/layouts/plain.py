@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.core.tensors import Source, Tensor, TensorSet
@@ -21,6 +22,20 @@ Lead = Callable[[Callable[[], Any]], Any]
 
 class LayoutError(UnsupportedError):
     """The layout cannot tell what this model's files hold. Its library's own save may still work."""
+
+
+@contextmanager
+def asking(library: str) -> Iterator[None]:
+    """Around a library's code that runs on a skeleton, where it may miss the values or the device that it expects."""
+    try:
+        yield
+    except TiedSaveError:
+        raise
+    except Exception as error:
+        raise LayoutError(
+            f"{library} cannot say what this model's files hold without its weights at hand "
+            f"({type(error).__name__}: {error}). Use the model's own save_pretrained."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,8 @@ class Matched:
     unexpected: list[str] = field(default_factory=list)
     # Live names that the files need not have.
     optional: Collection[str] = ()
+    # Live tensors that state_dict() does not name, such as SHiRA's indices, each with what fills it.
+    unnamed: list[tuple[Source, Tensor]] = field(default_factory=list)
 
 
 def stem_of(name: str, options: Options) -> str:
@@ -72,6 +89,10 @@ class Layout:
     def declared_ties(self) -> dict[str, str]:
         """The aliases that the stock loader restores by itself, each with its source."""
         return {}
+
+    def reads(self, tensors: Mapping[str, Tensor], options: Options) -> set[str]:
+        """The live names that the files are made from. Local."""
+        return set(tensors)
 
     def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
         embeddings = {

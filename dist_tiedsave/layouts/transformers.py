@@ -20,7 +20,7 @@ from dist_tiedsave.core.tensors import Conversion, Converted, Source, Tensor, Te
 from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
 from dist_tiedsave.layouts.conversions import rules_of
-from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, Matched, stem_of
+from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, Matched, asking, stem_of
 
 # What a converter raises when its inputs are not the ones that it was written for.
 _CONVERTER_ERRORS = (RuntimeError, ValueError, KeyError, IndexError, AttributeError, NotImplementedError, TypeError)
@@ -62,6 +62,7 @@ class TransformersLayout(Layout):
         }
         return {alias: source for alias, source in after.items() if alias != source and alias in before}
 
+    @asking("transformers")
     def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
         ignored = set(self.model._keys_to_ignore_on_save or ())
         tie_of = {tensor.name: tie for tie in ties for tensor in tie if tensor.name not in ignored}

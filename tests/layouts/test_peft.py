@@ -87,6 +87,34 @@ def test_lora_on_a_pretrained_base_in_train_mode(tmp_path):
     assert torch.equal(logits(PeftModel.from_pretrained(llama(), tmp_path / "out")), logits(model))
 
 
+@pytest.mark.parametrize("through", ["peft", "add_adapter"])
+def test_lora_in_train_mode_goes_through_every_call(tmp_path, through):
+    def build(seed):
+        torch.manual_seed(seed)
+        model, config = llama(), LoraConfig(**LORA, init_lora_weights=False, lora_dropout=0.5)
+        if through == "peft":
+            return get_peft_model(model, config).train()
+        model.add_adapter(config)
+        return model.train()
+
+    def work(rank):
+        live = job("single", model=build)
+        build(0).save_pretrained(tmp_path / "stock", variant="fp16")
+        live.model.save_pretrained(tmp_path / "ours", variant="fp16")
+        live.accelerator.save_state(tmp_path / "state")
+        losses = live.train(range(2))
+        live.accelerator.load_state(tmp_path / "state")
+        assert live.train(range(2)) == losses
+        dts.load_model(live.model, tmp_path / "ours")
+        assert all(module.training for module in live.model.modules())
+        assert_same(weights(live.model), weights(build(0)))
+
+    run(work, 1)
+    ours, stock = ({path.name for path in (tmp_path / name).iterdir()} for name in ("ours", "stock"))
+    assert ours == stock | {"tiedsave.json"}
+    assert_same(stock_read(tmp_path / "ours"), stock_read(tmp_path / "stock"))
+
+
 def test_several_adapters(tmp_path):
     model = adapted()
     model.add_adapter("second", LoraConfig(**LORA, init_lora_weights=False, modules_to_save=["norm"]))
