@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -46,10 +47,13 @@ class Handle:
         return {"_undo": []}
 
     def patch(self, target: object, name: str, value: object) -> None:
+        """Sets an attribute until `remove`. A handle that is kept does not keep the target or the value alive."""
         before = vars(target).get(name, _ABSENT)
+        weak_target, weak_value = weakref.ref(target), weakref.ref(value)
 
         def undo() -> None:
-            if vars(target).get(name) is value:
+            target, value = weak_target(), weak_value()
+            if target is not None and value is not None and vars(target).get(name) is value:
                 _put(target, name, before)
 
         _put(target, name, value)

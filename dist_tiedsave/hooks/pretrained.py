@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import shutil
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,22 +15,26 @@ from typing import Any
 
 from torch import nn
 
+from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.tensors import Tensor
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.overrides import class_overrides, redirected, stock_method
-from dist_tiedsave.layouts import is_peft, is_transformers, layout_for
+from dist_tiedsave.layouts import has_adapters, is_peft, is_transformers, layout_for
 from dist_tiedsave.layouts.plain import LayoutError
 from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.transfer.store import world
 
 _METHOD = "save_pretrained"
+_MODEL_CARD = "README.md"
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
 # Given a true value, these ask for files that only stock code writes.
 _STOCK_ONLY = ("distributed_checkpoint", "path_initial_model_for_weight_conversion")
@@ -144,17 +149,20 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
     given = dict(signature.bind(model, *args, **kwargs).arguments)
     given |= given.pop("kwargs", {})
     path = as_path(given["save_directory"])
-    reason = _stock_only(model, given, signature)
-    if reason is None:
-        try:
+    try:
+        reason = _stock_only(model, given, signature)
+        if reason is None:
             _export(model, path, _with_arguments(options, given), given)
             return
-        except LayoutError as error:
-            if _needs_other_ranks(model, given.get("state_dict")):
-                raise  # the stock code would write placeholders, or one rank's shards
-            reason = str(error).rstrip(".")
+    except LayoutError as error:
+        if is_sharded(model) and not _stock_is_collective(model) and not _is_whole(model, given.get("state_dict")):
+            raise  # the stock code would write placeholders, or one rank's shards
+        reason = str(error).rstrip(".")
     logger.warning("This save_pretrained call goes to the stock code, which may drop tied weights: %s.", reason)
-    stock(model, *args, **kwargs)
+    background.wait()  # a save in flight may be to the same folder
+    writes = given.get("is_main_process", True) and world()[0] == 0
+    with stock_overwrites(path) if writes else nullcontext():
+        stock(model, *args, **kwargs)
 
 
 def _stock_only(model: nn.Module, given: dict[str, Any], signature: inspect.Signature) -> str | None:
@@ -175,63 +183,88 @@ def _with_arguments(options: Options, given: dict[str, Any]) -> Options:
 
 
 def _export(model: nn.Module, path: Path, options: Options, given: dict[str, Any]) -> None:
-    """Who writes, where the model is sharded and the call has no whole state dict:
+    """Where the model is sharded and no state dict is given, the first row that holds says who writes.
 
-    inside deferred_exports()             nobody yet
-    stock's call is collective too        all ranks
-    the caller has gathered the weights   rank 0
-    otherwise                             rank 0 raises
+    this rank has all that the files need   rank 0, as inside GatheredParameters
+    inside deferred_exports()               nobody yet
+    stock's call is collective too          all ranks
+    otherwise                               nobody: rank 0 raises
     """
     rank, size = world()
     writes, state_dict = given.get("is_main_process", rank == 0), given.get("state_dict")
     deferred = _deferred.get()
-    if deferred is not None and _needs_other_ranks(model, state_dict):
-        if writes:
-            path.mkdir(parents=True, exist_ok=True)
-            deferred.append(DeferredExport(model, path, options))
-        return
-    if state_dict is None and size > 1 and is_sharded(model):
-        if _stock_is_collective(model):
-            writes = rank == 0
-        elif rank or not writes:
+    if is_sharded(model) and (deferred is not None or (state_dict is None and size > 1)):
+        values = _needed_values(model, options, state_dict)
+        if values and all(value is not None for value in values.values()):
+            # Only rank 0 is sure to have them, and scripts leave is_main_process at True on all ranks.
+            state_dict, writes = values, writes and (rank == 0 or state_dict is not None)
+        elif deferred is not None:
+            if writes:
+                path.mkdir(parents=True, exist_ok=True)
+                deferred.append(DeferredExport(model, path, options))
             return
-        elif _needs_other_ranks(model, None):
+        elif _stock_is_collective(model):
+            writes = rank == 0
+        elif rank == 0 and writes:
             raise UsageError(
                 "save_pretrained cannot gather a sharded model, because it cannot know whether the other ranks will "
                 "call it. Call dist_tiedsave.save_model(model, path) on every rank, or pass "
                 "state_dict=accelerator.get_state_dict(model)."
             )
         else:
-            state_dict = describe(model).bare.state_dict()
+            return
     # FSDP gives the other ranks an empty dict, and scripts pass is_main_process=True on all of them.
     if rank and state_dict is not None and not state_dict:
         writes = False
-    report = export(model, path, options, state_dict, writes=writes)
+    add_files = functools.partial(_keep_model_card, model, path) if is_peft(model) else None
+    report = export(model, path, options, state_dict, writes=writes, add_files=add_files)
     if given.get("push_to_hub") and writes:
         _push(path, report.files, given)
 
 
 def _stock_is_collective(model: Any) -> bool:
-    """transformers gathers inside save_pretrained what it sharded itself, so such scripts call it on every rank."""
-    if is_peft(model):
-        return False
+    """Scripts call save_pretrained on every rank where it gathers: PEFT any DTensor, transformers its own shards."""
+    if has_adapters(model):
+        return any(map(is_dtensor, model.parameters()))
     return getattr(model.config, "distributed_config", None) is not None or (vars(model).get("_tp_size") or 1) > 1
 
 
-def _needs_other_ranks(model: nn.Module, state_dict: Mapping[str, Any] | None) -> bool:
-    """Whether this rank lacks some values. With no dict, the caller may have gathered the model itself."""
-    if not is_sharded(model):
-        return False
+def _needed_values(model: nn.Module, options: Options, state_dict: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The entries that the files are made from, with None for each that this rank does not have whole.
+
+    With no `state_dict` they are the model's own, which the caller may have gathered.
+    """
     described = describe(model)
     values = described.bare.state_dict() if state_dict is None else state_dict
     names = model_names_for(values, described.tensors)
-    for name, value in values.items():
-        tensor = described.tensors.get(names[name])
-        if tensor is None or not tensor.is_parameter:
-            continue
-        if value.is_meta or is_dtensor(value) or value.numel() != tensor.numel:
-            return True
-    return not values
+    unread = described.tensors.keys() - layout_for(described.skeleton()).reads(described.tensors, options)
+    return {
+        name: None if _is_part(value, described.tensors.get(names[name])) else value
+        for name, value in values.items()
+        if names[name] not in unread
+    }
+
+
+def _is_whole(model: nn.Module, state_dict: Mapping[str, Any] | None) -> bool:
+    if not state_dict:
+        return False
+    tensors = describe(model).tensors
+    names = model_names_for(state_dict, tensors)
+    return not any(_is_part(value, tensors.get(names[name])) for name, value in state_dict.items())
+
+
+def _is_part(value: Any, tensor: Tensor | None) -> bool:
+    """Whether `value` is a shard of `tensor`, or a placeholder for it."""
+    if is_dtensor(value):
+        return True
+    return tensor is not None and tensor.is_parameter and (value.is_meta or value.numel() != tensor.numel)
+
+
+def _keep_model_card(model: Any, path: Path, staged: Path) -> None:
+    """PEFT adds to a card that is already there, and the staging folder has none."""
+    if (path / _MODEL_CARD).is_file():
+        shutil.copyfile(path / _MODEL_CARD, staged / _MODEL_CARD)
+        model.create_or_update_model_card(str(staged))
 
 
 def _push(folder: Path, files: tuple[str, ...], given: dict[str, Any]) -> None:
