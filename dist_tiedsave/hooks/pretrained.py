@@ -87,12 +87,13 @@ def _is_taken(module: nn.Module, options: Options) -> bool:
 
 def _give_back(reference: weakref.ref[SavePretrained]) -> None:
     ours = reference()
-    if ours is None or vars(ours.model).get(_METHOD) is not ours:
+    if ours is None:
         return
-    if ours.replaced is None:
-        del vars(ours.model)[_METHOD]
-    else:
-        vars(ours.model)[_METHOD] = ours.replaced
+    attributes = vars(ours.model)
+    if attributes.get(_METHOD) is ours:
+        replaced = attributes.pop(_METHOD).replaced
+        if replaced is not None:
+            attributes[_METHOD] = replaced
 
 
 def _users_method(method: Callable[..., Any] | None) -> Callable[..., Any] | None:
