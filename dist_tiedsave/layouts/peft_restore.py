@@ -27,8 +27,6 @@ def restored(
         return _vblora(adapter, stored, live)
     if config.peft_type == "CARTRIDGE" and PROMPT in stored:
         return _cartridge(f"prompt_encoder.{adapter}.", stored[PROMPT], live)
-    if config.peft_type == "CPT" and PROMPT in stored:
-        return _cpt(f"prompt_encoder.{adapter}.", stored[PROMPT])
     return {}
 
 
@@ -96,14 +94,3 @@ def _cartridge(encoder: str, prompt: Stored, live: Mapping[str, Tensor]) -> dict
     conversion = Conversion({PROMPT: prompt}, run)
     shapes = {frozen: (cut, *rest), trainable: (rows - cut, *rest)}
     return {name: Converted(conversion, name, prompt.dtype, shape) for name, shape in shapes.items()}
-
-
-def _cpt(encoder: str, prompt: Stored) -> dict[str, Converted]:
-    """The file has the sum of the starting prompt and its trained change. That sum becomes the new start."""
-    start, change = f"{encoder}embedding.weight", f"{encoder}delta_embedding.weight"
-
-    def run(values: Values) -> Values:
-        return {start: values[PROMPT], change: torch.zeros_like(values[PROMPT])}
-
-    conversion = Conversion({PROMPT: prompt}, run)
-    return {name: Converted(conversion, name, prompt.dtype, prompt.shape) for name in (start, change)}
