@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.base import loaded
 from dist_tiedsave.core.sharding import Cut, Grid, Seat, Sharding, Striped
 from dist_tiedsave.core.tensors import Piece, Tensor, whole
 from dist_tiedsave.engines import plain, wrappers
-from dist_tiedsave.engines.upstream import loaded
 
 
 def is_dtensor(value: object) -> bool:

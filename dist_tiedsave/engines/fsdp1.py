@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_tiedsave.compat.base import instances, loaded
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.sharding import Seat
 from dist_tiedsave.core.tensors import Piece, Tensor, in_stripe
 from dist_tiedsave.engines import plain
 from dist_tiedsave.engines.slots import Slot
-from dist_tiedsave.engines.upstream import instances, loaded
 
 
 def wrapper_classes() -> tuple[type[Any], ...]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from dist_tiedsave.compat.base import loaded
 from dist_tiedsave.engines import dtensor, fsdp1, zero
-from dist_tiedsave.engines.upstream import loaded
 
 # Gets a module, its name prefix and its copy, whose parameters and buffers it may replace.
 Visit = Callable[[nn.Module, str, nn.Module], None]

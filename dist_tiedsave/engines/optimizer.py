@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.base import loaded
 from dist_tiedsave.core.tensors import Tensor
 from dist_tiedsave.engines import dtensor, fsdp1, zero
 from dist_tiedsave.engines.model import Model, describe_value
 from dist_tiedsave.engines.slots import NotPortableError, Slot
-from dist_tiedsave.engines.upstream import loaded
 
 
 @dataclass(frozen=True)

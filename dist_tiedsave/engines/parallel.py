@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from dist_tiedsave.compat.base import instances, loaded
 from dist_tiedsave.engines import dtensor
-from dist_tiedsave.engines.upstream import instances, loaded
 
 # The user may keep these parameters equal by other means, and can say so by passing a state dict.
 OUTSIDE_DDP = "DDP with trained parameters that it is told to ignore"

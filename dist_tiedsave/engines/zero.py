@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from dist_tiedsave.compat.base import instances, loaded
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.sharding import Seat
 from dist_tiedsave.core.tensors import Tensor, in_stripe
 from dist_tiedsave.engines.slots import NotPortableError, Slot
-from dist_tiedsave.engines.upstream import instances, loaded
 
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALE_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

@@ -1,0 +1,109 @@
+"""Reaches upstream's names, so that one which was renamed raises and is never taken for a "no"."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from dist_tiedsave.core.errors import UnsupportedError
+
+
+class VersionError(UnsupportedError):
+    """An installed library lacks a name that we rely on."""
+
+
+def version(library: str) -> str:
+    """The version of the code that runs, or else of what is installed. It imports nothing."""
+    module = sys.modules.get(library)
+    if module is not None:
+        return str(module.__version__)
+    return importlib.metadata.version(library)
+
+
+def at_least(library: str, floor: str) -> bool:
+    """Compares release numbers only, so that a pre-release such as 2.13.0a0 counts as 2.13."""
+    return _release(version(library)) >= _release(floor)
+
+
+def _release(text: str) -> tuple[int, ...]:
+    numbers = re.split(r"[^\d.]", text)[0]
+    return tuple(int(number) for number in numbers.split(".") if number)
+
+
+def missing(library: str, name: str) -> VersionError:
+    return VersionError(
+        f"{library} {version(library)} has no {name}, which dist-tiedsave relies on. "
+        f"Upgrade dist-tiedsave, or install a release of {library} that its README lists as supported."
+    )
+
+
+def need(owner: object, name: str, *, library: str) -> Any:
+    """An attribute of one of the library's objects, classes or modules."""
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        label = owner.__name__ if isinstance(owner, type | ModuleType) else type(owner).__name__
+        raise missing(library, f"{label}.{name}") from error
+
+
+def imported(module: str, name: str) -> Any:
+    """What `from module import name` gives. A library that is not installed at all raises ImportError as usual."""
+    library = module.partition(".")[0]
+    importlib.import_module(library)
+    try:
+        home = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the module is there, and something that it imports is not
+        raise missing(library, module) from error
+    return need(home, name, library=library)
+
+
+def loaded(module: str, *names: str) -> tuple[type[Any], ...]:
+    """The named classes if their module is imported, ready for isinstance. It imports nothing.
+
+    If the library is imported and has no such module or class, this raises: to answer "none" would
+    pass its shards off as whole tensors.
+    """
+    home = sys.modules.get(module)
+    if home is None:
+        _require_findable(module)
+        return ()
+    return tuple(need(home, name, library=module.partition(".")[0]) for name in names)
+
+
+def _require_findable(module: str) -> None:
+    """Looks one step below the innermost package that is imported, which imports nothing."""
+    package = module.rpartition(".")[0]
+    if package and sys.modules.get(package) is None:
+        _require_findable(package)
+    elif package and not _exists(module):
+        raise missing(module.partition(".")[0], module)
+
+
+@functools.cache
+def _exists(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def instances(classes: tuple[type[Any], ...], wanted: Callable[[Any], bool]) -> list[Any]:
+    """Live instances. A wrapped module has no pointer back to its wrapper, and users often pass it bare."""
+    family = list(classes)
+    for cls in family:
+        family += type.__subclasses__(cls)
+
+    def search() -> list[Any]:
+        return [found for found in gc.get_referrers(*family) if type(found) in family and wanted(found)]
+
+    if (found := search()) or not gc.get_freeze_count():
+        return found
+    gc.unfreeze()  # gc.freeze() hides objects from the search, and a missed engine would undo a load
+    return search()
