@@ -13,10 +13,8 @@ from __future__ import annotations
 import json
 import time
 from dataclasses import dataclass
-from typing import Any
 
-import torch.distributed as dist
-
+from dist_tiedsave.compat.distributed import collectives_so_far
 from dist_tiedsave.core.errors import RankError, TiedSaveError
 from dist_tiedsave.transfer.store import Pulse, job_store, name_ranks, poll, world
 
@@ -36,8 +34,7 @@ class Occasion:
 
     @classmethod
     def now(cls, folder_name: str, stamp: int) -> Occasion:
-        group: Any = dist.group.WORLD
-        return cls(folder_name, stamp, group._get_sequence_number_for_group())
+        return cls(folder_name, stamp, collectives_so_far())
 
     def is_at_the_point_of(self, other: Occasion) -> bool:
         return self.stamp == other.stamp or self.collectives == other.collectives

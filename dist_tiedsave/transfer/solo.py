@@ -23,10 +23,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch.distributed as dist
-
+from dist_tiedsave.compat.distributed import collectives_so_far
 from dist_tiedsave.core.errors import RankError
 from dist_tiedsave.transfer.store import Pulse, absence, channel_for, is_waiting, job_store, poll, world
 
@@ -66,8 +65,7 @@ class SoloSaves:
         self._call = Call(zlib.crc32(repr(stack).encode()), os.path.abspath(path))
         self._store, self._channel = job_store(), channel_for(path.name)
         # With the count of the job's collectives in the key, a notice lapses when the ranks go on together.
-        group: Any = dist.group.WORLD
-        self._key = f"solo/{self._channel}/{group._get_sequence_number_for_group()}"
+        self._key = f"solo/{self._channel}/{collectives_so_far()}"
 
     @contextmanager
     def alone(self) -> Iterator[None]:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
+from dist_tiedsave.compat.distributed import another_connection, default_store, prefixed, root_of
 from dist_tiedsave.core import errors
 from dist_tiedsave.core.errors import RankError, TiedSaveError, some
 
@@ -28,8 +28,8 @@ def world() -> tuple[int, int]:
 
 def job_store(prefix: str = "", *, may_block: bool = False) -> Any:
     """A caller that `may_block` gets a connection of its own, so that it holds up no other thread."""
-    store: Any = dist.distributed_c10d._get_default_store()
-    return PrefixStore(f"dist_tiedsave/{prefix}", store.clone() if may_block else store)
+    store = another_connection(root_of(default_store())) if may_block else default_store()
+    return prefixed(f"dist_tiedsave/{prefix}", store)
 
 
 def name_ranks(ranks: list[int]) -> str:

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from dist_tiedsave.compat.distributed import set_timeout
 from dist_tiedsave.core.errors import RankError, TiedSaveError, as_ours, our_errors
 from dist_tiedsave.transfer.store import (
     Pulse,
@@ -342,7 +343,7 @@ def _connect(call: str, folder_name: str, timeout: float) -> _Ranks:
         if not reuse:
             limit = timedelta(seconds=min(max(timeout, 30), _FOREVER.total_seconds()))
             group = dist.ProcessGroupGloo(job_store(f"gloo/{key}", may_block=True), rank, size, limit)
-            group.set_timeout(_FOREVER)
+            set_timeout(group, _FOREVER)
     except RuntimeError as error:
         raise RankError(
             f"The ranks could not connect for {call}: {error}. If all are alive, set GLOO_SOCKET_IFNAME "
