@@ -2,12 +2,16 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 # sentence-transformers 6 needs transformers 5, and PEFT 0.18 cannot build a LoRA layer beside this torchao.
 CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==6.3.0 torchao==0.18.0
-OLDER := transformers==4.57.6 peft==0.18.1 trl==0.25.1
 STAGE ?= 3
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist worksteal
+STACKS := oldest older middle newest
+STACK ?= oldest
+# What depends most on the libraries' versions: the engines, resuming and Trainer.
+STACK_TESTS := tests/compat tests/engines tests/checkpoint/test_resume.py tests/hooks/test_trainer.py \
+	tests/hooks/test_trainer_resuming.py
 
-.PHONY: demo test lint test-older test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential bench
+.PHONY: demo test lint test-stack test-stacks test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -24,9 +28,16 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# What touches transformers, on the 4.57 line.
-test-older: .venv-older/ready
-	.venv-older/bin/python $(PYTEST) tests/layouts tests/hooks tests/cli
+# Also resumes that stack's checkpoints on the development one, and the reverse.
+test-stack: .venv/ready .venv-$(STACK)/ready
+	.venv-$(STACK)/bin/python $(PYTEST) $(STACK_TESTS)
+	TIEDSAVE_OTHER_PYTHON=.venv-$(STACK)/bin/python $(BIN)/python -m pytest tests/launch/test_stacks.py
+
+# Every stack runs, even if one fails.
+test-stacks: .venv/ready
+	failed=; $(BIN)/python $(PYTEST) $(STACK_TESTS) || failed=development; \
+	for stack in $(STACKS); do $(MAKE) test-stack STACK=$$stack || failed="$$failed $$stack"; done; \
+	if [ -n "$$failed" ]; then echo "Failed on: $$failed"; exit 1; fi
 
 test-hub: .venv/ready
 	$(BIN)/python -m pytest -m hub
@@ -35,8 +46,10 @@ test-hub: .venv/ready
 test-compiled: .venv/ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest -m compiled
 
-test-gpu: .venv/ready
-	TIEDSAVE_GPU=1 $(BIN)/python -m pytest -m gpu
+# In the environment of PYTHON as it stands: it installs nothing, and needs no network.
+test-gpu:
+	TIEDSAVE_GPU=1 $(PYTHON) -m pytest -m gpu tests/transfer
+	TIEDSAVE_GPU=1 $(PYTHON) -m benchmarks --quick
 
 # Each runs even if the other fails.
 sweep:
@@ -54,20 +67,17 @@ bench: .venv/ready
 	$(BIN)/python -m benchmarks
 
 # pip installs torch first and alone: as a dependency of something else, it could bring gigabytes of CUDA.
-define install
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(TORCH)
-	$(@D)/bin/pip install --quiet --upgrade setuptools wheel numpy
-	$(@D)/bin/pip install --quiet $(TORCH) $(1) -r requirements-dev.txt -e .
-	touch $@
-endef
-
 .venv/ready: Makefile setup.cfg requirements-dev.txt
-	$(call install,$(CURRENT))
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --upgrade setuptools wheel numpy
+	$(BIN)/pip install --quiet $(TORCH) $(CURRENT) -r requirements-dev.txt -e .
+	touch $@
 
 .venv/sweep-ready: .venv/ready tests/differential/requirements.txt
 	$(BIN)/pip install --quiet $(TORCH) $(CURRENT) -r tests/differential/requirements.txt
 	touch $@
 
-.venv-older/ready: Makefile setup.cfg requirements-dev.txt
-	$(call install,$(OLDER))
+.venv-%/ready: stacks/%.txt stacks/build.sh stacks/tools.txt setup.cfg
+	stacks/build.sh $* $(@D)
+	touch $@

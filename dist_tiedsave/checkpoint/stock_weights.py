@@ -14,6 +14,7 @@ from torch import nn
 from dist_tiedsave.checkpoint.contents import Contents
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.save import save
+from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, some
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
@@ -51,6 +52,8 @@ def step_down(
     Raises `error` if the stock code could do no better. Collective if the model is sharded; otherwise only a rank
     that `writes` does anything.
     """
+    if isinstance(error, VersionError):
+        raise error
     described = None
     with suppress(Exception):
         described = describe(model)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from dist_tiedsave.checkpoint import background
-from dist_tiedsave.transfer.host import arena
 
 ATTRIBUTE = "_tiedsave_handle"
 _ABSENT = object()
@@ -34,7 +33,6 @@ class Handle:
         finally:
             while self._undo:
                 self._undo.pop()()
-            arena.release()
 
     def __enter__(self) -> Handle:
         return self

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.checkpoint_writers import finish_writing, writing_methods
 from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.hooks.handle import patched
 from dist_tiedsave.hooks.pretrained import SavePretrained
@@ -26,11 +27,6 @@ def engine_name(accelerator: Any) -> str:
     return PLAIN
 
 
-def gathers_its_slices(engine: Any) -> bool:
-    """Of DeepSpeed's kinds of model parallelism, stock code can put the whole model together only under AutoTP."""
-    return bool(engine.autotp_size() > 1 and not engine.has_moe_layers)
-
-
 @contextmanager
 def stock_save_pretrained(model: torch.nn.Module) -> Iterator[None]:
     """Gives the models inside `model` their own save_pretrained back, for the length of one call."""
@@ -44,8 +40,8 @@ def stock_save_pretrained(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def write_errors_deferred(models: Sequence[Any]) -> Iterator[None]:
-    """Raises the failure of an engine's write only at the end.
+def engines_writing(models: Sequence[Any]) -> Iterator[None]:
+    """Around an engine's own save. It ends when the files are written, and raises a write's failure only then.
 
     Engines write between collectives of their own. A rank that left at a full disk would leave the
     others waiting in one of those, where no message of ours can reach them.
@@ -62,12 +58,14 @@ def write_errors_deferred(models: Sequence[Any]) -> Iterator[None]:
             failures.append(error)
 
     writes: list[tuple[Any, str]] = [(torch, "save")]
-    for engine in (model for model in models if isinstance(model, engine_classes())):
-        writes += [(engine, "_copy_recovery_script"), (engine, "_write_latest_tag")]
-        writes += [(engine.checkpoint_engine, "makedirs")]
+    engines = [model for model in models if isinstance(model, engine_classes())]
+    for engine in engines:
+        writes += writing_methods(engine)
     with ExitStack() as stack:
-        for owner, name in (write for write in writes if hasattr(*write)):
+        for owner, name in writes:
             stack.enter_context(patched(owner, **{name: functools.partial(deferring, getattr(owner, name))}))
         yield
+        for engine in engines:
+            finish_writing(engine)
     if failures:
         raise failures[0]

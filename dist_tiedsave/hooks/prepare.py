@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import some
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
@@ -19,7 +20,7 @@ from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 
 
 def watch_prepare(handle: Handle, accelerator: Any, options: Options) -> None:
-    for model in accelerator._models:
+    for model in held(accelerator, "models"):
         take_over_save_pretrained(handle, model, options)
     for name in ("prepare", "prepare_model"):
         handle.patch(accelerator, name, _Prepare(getattr(accelerator, name), handle, options))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
-
 from accelerate import Accelerator
 from torch import nn
 
+from dist_tiedsave.compat import check_installed
+from dist_tiedsave.compat.trainer import is_trainer
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
 from dist_tiedsave.hooks.accelerate import registered
@@ -32,9 +32,10 @@ def register(
     Call it on every rank, before or after prepare(). It is not collective. A second call replaces the first.
     """
     options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
+    check_installed()
     if isinstance(target, Accelerator):
         return registered.take_over(target, options, native=native, in_background=background)
-    if "transformers.trainer" in sys.modules and isinstance(target, sys.modules["transformers.trainer"].Trainer):
+    if is_trainer(target):
         from dist_tiedsave.hooks.trainer import registered as trainer
 
         return trainer.take_over(target, options, native=native, in_background=background)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dist_tiedsave.checkpoint.weights import ModelFiles, arrange_files, choose_weights
+from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import RankError, UnsupportedError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
@@ -26,8 +27,8 @@ from dist_tiedsave.training.run import Run
 from dist_tiedsave.transfer.team import Team
 
 ASKED = "native=True was given"
-# The stock code would meet these too, so they are no reason to step down.
-_FATAL = (MemoryError, RankError, UsageError)
+# These are no reason to step down: the stock code would meet them too, or nothing can be trusted after them.
+_FATAL = (MemoryError, RankError, UsageError, VersionError)
 
 
 @dataclass(frozen=True)

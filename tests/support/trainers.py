@@ -22,7 +22,7 @@ def tokenizer():
     )
 
 
-def make(engine, out, model, *, cls=Trainer, register=(), precision="no", callbacks=None, **options):
+def make(engine, out, model, *, cls=Trainer, register=(), precision="no", callbacks=None, rows=ROWS, **options):
     """With `register=None` it is stock; otherwise that has the options of dts.register."""
     state = engines.start_process_group(engine)
     if engine in engines.ZERO:
@@ -41,7 +41,7 @@ def make(engine, out, model, *, cls=Trainer, register=(), precision="no", callba
         from trl import SFTConfig as arguments
 
         options |= {"gradient_checkpointing": False}
-    rows = Dataset.from_list(ROWS) if cls.__name__ == "SFTTrainer" else ROWS
+    rows = Dataset.from_list(rows) if cls.__name__ == "SFTTrainer" else rows
     defaults = {"max_steps": 6, "save_steps": 3, "learning_rate": 0.01, "warmup_steps": 2, "max_grad_norm": 0.0}
     args = arguments(
         str(out),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dist_tiedsave.checkpoint.export import export, load_model
+from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.storage.disk import as_path
@@ -41,9 +42,8 @@ class LoadHook:
         with meet("load_state", path.name, Options().timeout, alone=False) as team:
             ours = team.lead(lambda: open_folder(path).manifest is not None)
         if ours:
-            for model, folder in zip(
-                self.accelerator._models, model_folders(len(self.accelerator._models)), strict=True
-            ):
+            prepared = held(self.accelerator, "models")
+            for model, folder in zip(prepared, model_folders(len(prepared)), strict=True):
                 if any(model is waiting for waiting in models):
                     load_model(model, path / folder)
             models.clear()

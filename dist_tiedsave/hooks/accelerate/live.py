@@ -1,9 +1,10 @@
-"""What an Accelerator holds, read from its private lists."""
+"""What an Accelerator holds."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
+from dist_tiedsave.compat.accelerate import check, held, steps_once_per_process
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.zero import engine_classes
@@ -15,12 +16,9 @@ from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.schedulers import Schedule
 
-_SEAMS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "_save_model_state_pre_hook")
 
-
-def check_seams(accelerator: Any) -> None:
-    if absent := [name for name in _SEAMS if not hasattr(accelerator, name)]:
-        raise UnsupportedError(f"This version of Accelerate has no Accelerator.{absent[0]}. Install a tested version.")
+def check_supported(accelerator: Any) -> None:
+    check(accelerator)
     if accelerator.distributed_type.value in ("MEGATRON_LM", "XLA"):
         raise UnsupportedError(f"{accelerator.distributed_type.value} is not supported. Use the stock save_state.")
 
@@ -29,28 +27,27 @@ def series_of(accelerator: Any) -> Series:
     return Series(as_path(accelerator.project_dir or ".") / "checkpoints", "checkpoint_", rng_file(0))
 
 
-def users_hooks(accelerator: Any, kind: str) -> dict[int, Any]:
+def users_hooks(accelerator: Any, kind: Literal["save_hooks", "load_hooks"]) -> dict[int, Any]:
     """Our bare hooks are left out: they would do again what `register` does."""
-    hooks = getattr(accelerator, f"_{kind}_model_state_pre_hook")
+    hooks = held(accelerator, kind)
     return {key: hook for key, hook in hooks.items() if not isinstance(hook, (SaveHook, LoadHook))}
 
 
 def run_of(accelerator: Any) -> Run:
-    prepared = [(wrapper.scheduler, wrapper) for wrapper in accelerator._schedulers]
+    models, optimizers = list(held(accelerator, "models")), list(held(accelerator, "optimizers"))
+    prepared = [(wrapper.scheduler, wrapper) for wrapper in held(accelerator, "schedulers")]
     # A scheduler from the DeepSpeed config is the engine's, whether or not Accelerate was told of it.
-    own = (model.lr_scheduler for model in accelerator._models if isinstance(model, engine_classes()))
+    own = (model.lr_scheduler for model in models if isinstance(model, engine_classes()))
     prepared += [(s, None) for s in own if s is not None and not any(s is other for other, _ in prepared)]
     schedules = []
     for index, (scheduler, wrapper) in enumerate(prepared):
-        per_process = type(wrapper).__name__ == "AcceleratedScheduler" and wrapper.step_with_optimizer
-        paced = wrapper if per_process and not wrapper.split_batches else None
+        paced = wrapper if steps_once_per_process(wrapper) else None
         schedules.append(Schedule(f"{numbered('scheduler', index)}.bin", scheduler, paced, accelerator.num_processes))
-    models, optimizers = list(accelerator._models), list(accelerator._optimizers)
     return Run(models, optimizers, schedules, engine_name(accelerator), _batch_size(accelerator), accelerator.scaler)
 
 
 def _batch_size(accelerator: Any) -> int | None:
     try:
-        return int(accelerator._dataloaders[0].total_batch_size * accelerator.gradient_accumulation_steps)
+        return int(held(accelerator, "loaders")[0].total_batch_size * accelerator.gradient_accumulation_steps)
     except (IndexError, AttributeError, TypeError):
         return None

@@ -12,10 +12,12 @@ from typing import Any
 from accelerate.utils import load
 
 from dist_tiedsave.checkpoint.reentry import users_code
+from dist_tiedsave.compat.accelerate import CUDA_RNG_KEY, as_attributes, held
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import run_of, users_hooks
+from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.handle import patched
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.storage.series import RANK_FILES
@@ -27,8 +29,8 @@ from dist_tiedsave.transfer.team import Team
 
 def load_stock(accelerator: Any, found: Resumable, kwargs: dict[str, Any]) -> None:
     """A folder of stock save_state, which `save_hook` may have had a hand in."""
-    hooks = users_hooks(accelerator, "load") | ({-1: LoadHook(accelerator)} if found.opened.manifest else {})
-    _call_stock(accelerator, found.path, {"_load_model_state_pre_hook": hooks}, kwargs)
+    hooks = users_hooks(accelerator, "load_hooks") | ({-1: LoadHook(accelerator)} if found.opened.manifest else {})
+    _call_stock(accelerator, found.path, {"load_hooks": hooks}, kwargs)
 
 
 def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, Any]) -> None:
@@ -45,25 +47,25 @@ def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, 
         _check_custom_objects(accelerator, found, files)
         warn_if_weights_only(team, found)
         loaded = "the weights"
-        hidden: dict[str, Any] = {"_load_model_state_pre_hook": users_hooks(accelerator, "load")}
+        hidden: dict[str, Any] = {"load_hooks": users_hooks(accelerator, "load_hooks")}
         if not found.stock_loads_weights:
             team.barrier()  # a hook may start a collective, which no rank should enter unless all will
             _restore(accelerator, team, found, run, files, kwargs)
-            hidden = {"_load_model_state_pre_hook": {}, "_models": []}
+            hidden = {"load_hooks": {}, "models": []}
         elif state.per_rank:
             restore(team, found, run, files, _unpickler(kwargs))
         if found.weights_only or not state.stock_loads_optimizers:
-            hidden |= {"_optimizers": [], "_schedulers": []}
+            hidden |= {"optimizers": [], "schedulers": []}
             loaded = "the weights" if found.weights_only else "the weights, the optimizer state and the schedulers"
-        if not (files / "scaler.pt").exists():
-            hidden["scaler"] = None
-        hidden["_custom_objects"] = [_NamedOnFailure(custom, loaded) for custom in accelerator._custom_objects]
+        hidden["custom_objects"] = [_NamedOnFailure(custom, loaded) for custom in held(accelerator, "custom_objects")]
         has_rng = rank_files.make_ready(found, files, team.rank)
         team.barrier()
         with loading_more("Accelerate's own files", f"some or all of {loaded}"):
             _call_stock(accelerator, files, hidden, kwargs)
         found.opened.confirm_unchanged(team)
-        if not has_rng:
+        if has_rng:
+            restore_own_generator(files / rank_files.rng_file(team.rank), CUDA_RNG_KEY, team.rank)
+        else:
             seed_new_rank(files / rank_files.rng_file(0), team.rank)
     accelerator.step = state.step
 
@@ -85,7 +87,7 @@ def _restore(accelerator: Any, team: Team, found: Resumable, run: Run, files: Pa
     offered = list(run.models) if run.engine == PLAIN else []
     left = list(offered)
     with users_code():
-        for hook in users_hooks(accelerator, "load").values():
+        for hook in users_hooks(accelerator, "load_hooks").values():
             hook(left, str(files))
     taken = [index for index, model in enumerate(offered) if not any(model is other for other in left)]
     # The arguments of torch's load_state_dict and of DeepSpeed's load_checkpoint.
@@ -104,13 +106,16 @@ def _unpickler(kwargs: dict[str, Any]) -> Any:
 def _check_custom_objects(accelerator: Any, found: Resumable, files: Path) -> None:
     """Stock checks this only after it has changed everything else."""
     saved = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", path.name)) for path in files.iterdir())
-    if saved != len(accelerator._custom_objects):
+    live = len(held(accelerator, "custom_objects"))
+    if saved != live:
         raise MismatchError(
             f"{found.path} has {saved} objects from register_for_checkpointing, and this run has "
-            f"{len(accelerator._custom_objects)}. Nothing was loaded. Register the same ones."
+            f"{live}. Nothing was loaded. Register the same ones."
         )
 
 
 def _call_stock(accelerator: Any, folder: Path, hidden: dict[str, Any], kwargs: dict[str, Any]) -> None:
-    with patched(accelerator, **hidden), users_code():
+    # A run in fp16 has a scaler, and stock would fail on a checkpoint from one that had none.
+    scaler = accelerator.scaler if (folder / "scaler.pt").exists() else None
+    with patched(accelerator, scaler=scaler, **as_attributes(**hidden)), users_code():
         type(accelerator).load_state(accelerator, str(folder), **kwargs)

@@ -14,15 +14,16 @@ from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.checkpoint.load import loading
 from dist_tiedsave.checkpoint.stock_weights import step_down
+from dist_tiedsave.compat.accelerate import as_attributes
+from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
 from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError, our_errors
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.zero import find_engines, parallelism
-from dist_tiedsave.hooks.accelerate.live import check_seams, run_of, series_of, users_hooks
+from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_of, users_hooks
 from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock
 from dist_tiedsave.hooks.accelerate.saving import Request, save_on_rank_0, save_together
 from dist_tiedsave.hooks.handle import Handle, patched
-from dist_tiedsave.hooks.native import gathers_its_slices
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
@@ -34,7 +35,7 @@ _STOCK_SHARD_SIZE = "10GB"
 
 
 def take_over(accelerator: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
-    check_seams(accelerator)
+    check_supported(accelerator)
     handle = Handle(accelerator)
     ours = _Registered(accelerator, Saver(options, native, in_background))
     for name in ("save_state", "load_state", "save_model", "end_training"):
@@ -68,7 +69,7 @@ class _Registered:
             logger.warning("safe_serialization=False: this save goes to the stock code, and is not atomic or portable.")
             with (
                 self._overwriting(path),
-                patched(accelerator, _save_model_state_pre_hook=users_hooks(accelerator, "save")),
+                patched(accelerator, **as_attributes(save_hooks=users_hooks(accelerator, "save_hooks"))),
             ):
                 return Path(type(accelerator).save_state(accelerator, output_dir, False, **kwargs))
 

@@ -13,13 +13,15 @@ from typing import Any
 from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.stock_weights import check_stock_weights
+from dist_tiedsave.compat.accelerate import as_attributes, held
 from dist_tiedsave.core.errors import UsageError, as_ours, our_errors
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.model import Model
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import series_of, users_hooks
+from dist_tiedsave.hooks.device_rng import note_device
 from dist_tiedsave.hooks.handle import patched
-from dist_tiedsave.hooks.native import write_errors_deferred
+from dist_tiedsave.hooks.native import engines_writing
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging
 from dist_tiedsave.storage.manifest import MANIFEST
@@ -35,7 +37,7 @@ _STOCK_FILES = re.compile(
     r"|pytorch_model(_fsdp)?(_\d+)?|pytorch_model_fsdp(_\d+)?\.bin|optimizer_\d+"
     r"|(custom_checkpoint|random_states)_\d+\.pkl|tiedsave\.rank\d+\.json"
 )
-_SMALL_FILES_ONLY = ("_models", "_optimizers", "_schedulers")
+_SMALL_FILES_ONLY = ("models", "optimizers", "schedulers")
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,9 @@ def _write_host_files(request: Request, invitation: Invitation | None, draft: Dr
             _call_stock(accelerator, folder, _hidden(rung), {}, hook=hooks.call)
     else:
         with draft.foreign_writes() as folder:
-            with write_errors_deferred(run.models):
+            with engines_writing(run.models):
                 _call_stock(accelerator, folder, _hidden(rung), request.engine_kwargs)
-            hooks.call(accelerator._models, _weights_for_hooks(accelerator, run), str(folder))
+            hooks.call(held(accelerator, "models"), _weights_for_hooks(accelerator, run), str(folder))
     if rung.stock_weights:
         models: Sequence[Model | None] = request.described.models or [None for _ in run.models]
         kept = [model for model, folder in zip(models, hooks.folders, strict=True) if folder is not None]
@@ -116,8 +118,8 @@ def _write_host_files(request: Request, invitation: Invitation | None, draft: Dr
 def _hidden(rung: Rung) -> tuple[str, ...]:
     """The Accelerator's lists that the stock method must find empty, because we save what is in them."""
     stock_saves_weights = rung.stock_weights or (rung.native and rung.described.run.engine != PLAIN)
-    models = () if stock_saves_weights else ("_models",)
-    return models if rung.stock_saves_optimizers else (*models, "_optimizers", "_schedulers")
+    models = () if stock_saves_weights else ("models",)
+    return models if rung.stock_saves_optimizers else (*models, "optimizers", "schedulers")
 
 
 def _visit(request: Request, occasion: Occasion) -> None:
@@ -153,7 +155,7 @@ def _draft_folder(path: Path, place: list[str]) -> Path:
 
 def _run_hooks_as_guest(request: Request, folder: Path) -> None:
     accelerator, run = request.accelerator, request.described.run
-    hooks = users_hooks(accelerator, "save").values()
+    hooks = users_hooks(accelerator, "save_hooks").values()
     if not hooks:
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -163,12 +165,12 @@ def _run_hooks_as_guest(request: Request, folder: Path) -> None:
         team.ticking_while(lambda: disk.size_under(folder)),
     ):
         for hook in hooks:
-            hook(accelerator._models, weights, str(folder))
+            hook(held(accelerator, "models"), weights, str(folder))
 
 
 def _weights_for_hooks(accelerator: Any, run: Run) -> list[Any]:
     """Under DeepSpeed and FSDP, stock gives hooks an empty list."""
-    if run.engine != PLAIN or not users_hooks(accelerator, "save"):
+    if run.engine != PLAIN or not users_hooks(accelerator, "save_hooks"):
         return []
     return [model.state_dict() for model in run.models]
 
@@ -177,17 +179,18 @@ def _call_stock(accelerator: Any, folder: Path, hidden: tuple[str, ...], kwargs:
     """Has stock save_state write into `folder`, and delete and count nothing. It calls no hook but `hook`."""
     project = accelerator.project_configuration
     with (
-        patched(accelerator, _save_model_state_pre_hook={0: hook} if hook else {}, **{name: [] for name in hidden}),
+        patched(accelerator, **as_attributes(save_hooks={0: hook} if hook else {}, **{kind: [] for kind in hidden})),
         patched(project, automatic_checkpoint_naming=False, save_on_each_node=False, iteration=project.iteration),
     ):
         type(accelerator).save_state(accelerator, str(folder), **kwargs)
+    note_device(folder / rank_files.rng_file(accelerator.process_index))
 
 
 class _Hooks:
     """Calls the user's hooks as stock does, and notes what they did to the weights."""
 
     def __init__(self, accelerator: Any, run: Run, draft: Draft, invitation: Invitation | None) -> None:
-        self._hooks = list(users_hooks(accelerator, "save").values())
+        self._hooks = list(users_hooks(accelerator, "save_hooks").values())
         self._draft, self._invitation = draft, invitation
         # Where each model goes. None for one that a hook has taken.
         self.folders: list[str | None] = [*model_folders(len(run.models))]

@@ -12,9 +12,11 @@ import torch
 from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.stock_weights import check_stock_weights
+from dist_tiedsave.compat.trainer import rng_file
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.hooks.device_rng import note_device
 from dist_tiedsave.hooks.handle import patched
-from dist_tiedsave.hooks.native import write_errors_deferred
+from dist_tiedsave.hooks.native import engines_writing
 from dist_tiedsave.hooks.trainer.base import Checkpointing
 from dist_tiedsave.hooks.trainer.exports import ExportMixin
 from dist_tiedsave.storage.disk import as_path
@@ -87,7 +89,7 @@ class CheckpointMixin(ExportMixin):
             draft.foreign_writes() as folder,
             patched(self._tiedsave, checkpointing=checkpointing),
             patched(self, _get_output_dir=lambda trial: str(folder.parent), _push_from_checkpoint=lambda folder: None),
-            write_errors_deferred([self.model_wrapped]),
+            engines_writing([self.model_wrapped]),
         ):
             try:
                 super()._save_checkpoint(model, trial)
@@ -116,6 +118,10 @@ class CheckpointMixin(ExportMixin):
         checkpointing = self._tiedsave.checkpointing
         if checkpointing is None or checkpointing.rung.stock_saves_optimizers:
             super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        note_device(Path(output_dir, rng_file(self.args.process_index, self.args.world_size)))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         background.wait()  # stock deletes checkpoints here

@@ -11,13 +11,15 @@ import torch
 
 from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.checkpoint.stock_weights import step_down
+from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
+from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.errors import TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.engines.model import is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.zero import parallelism
 from dist_tiedsave.hooks.handle import patched
-from dist_tiedsave.hooks.native import gathers_its_slices, stock_save_pretrained, write_errors_deferred
+from dist_tiedsave.hooks.native import engines_writing, stock_save_pretrained
 from dist_tiedsave.hooks.pretrained import (
     DeferredExport,
     deferred_exports,
@@ -51,7 +53,7 @@ class ExportMixin(TrainerBase):
         settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
         checkpointing, is_whole = settings.checkpointing, self._tiedsave_is_whole_model()
         model = self.model_wrapped if is_whole else self.model
-        if settings.stock_saves_weights or not self._tiedsave_uses_safetensors() or overrides_save_pretrained(model):
+        if settings.stock_saves_weights or not uses_safetensors(self.args) or overrides_save_pretrained(model):
             super()._save(output_dir, state_dict)
         elif checkpointing and not state_dict and path == checkpointing.draft.folder and is_whole:
             checkpointing.folder = ""
@@ -84,7 +86,7 @@ class ExportMixin(TrainerBase):
         engine = self.model_wrapped if self.is_deepspeed_enabled else None
         is_autotp = engine is not None and gathers_its_slices(engine)
         with ExitStack() as stack:
-            stack.enter_context(write_errors_deferred([self.model_wrapped]))
+            stack.enter_context(engines_writing([self.model_wrapped]))
             if engine is not None and parallelism(engine) and not is_autotp:
                 # Stock would write rank 0's experts, stage or slices as if they were the model.
                 if is_all_there_is:
@@ -104,7 +106,7 @@ class ExportMixin(TrainerBase):
         """Runs the stock method, so that the user's code gets what it expects, and then fills in what it lacked."""
         settings = self._tiedsave
         with ExitStack() as stack:
-            if not self._tiedsave_uses_safetensors():
+            if not uses_safetensors(self.args):
                 logger.warning("save_safetensors=False: the model goes to the stock code, which gathers all of it.")
                 stack.enter_context(stock_overwrites(path) if self.args.should_save else nullcontext())
             if settings.checkpointing and self.is_deepspeed_enabled:
@@ -143,10 +145,7 @@ class ExportMixin(TrainerBase):
 
     def _tiedsave_saves_in_own_way(self) -> bool:
         has_own_save = type(self)._save is not ExportMixin._save
-        return has_own_save or overrides_save_pretrained(self.model) or not self._tiedsave_uses_safetensors()
-
-    def _tiedsave_uses_safetensors(self) -> bool:
-        return bool(getattr(self.args, "save_safetensors", True))  # transformers 5 has no such argument
+        return has_own_save or overrides_save_pretrained(self.model) or not uses_safetensors(self.args)
 
     def _tiedsave_is_whole_model(self) -> bool:
         """Some subclasses point `model` at one part of what they train while they save."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,9 @@ import torch
 
 from dist_tiedsave.checkpoint.export import load_model
 from dist_tiedsave.checkpoint.load import loading
+from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.handle import patched
 from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.checkpoints import CheckpointMixin
@@ -32,7 +33,7 @@ class TrainerMixin(CheckpointMixin):
         if not resume_from_checkpoint:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         path = None if resume_from_checkpoint is True else as_path(resume_from_checkpoint)
-        module = sys.modules["transformers.trainer"]
+        module = trainer_module()
         with tempfile.TemporaryDirectory() as scratch:
             resuming = self._tiedsave_open(path, Path(scratch))
             load = functools.partial(self._tiedsave_deepspeed_load, module.deepspeed_load_checkpoint)
@@ -130,14 +131,17 @@ class TrainerMixin(CheckpointMixin):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         resuming, rank, ranks = self._tiedsave.resuming, self.args.process_index, self.args.world_size
         state = resuming.found.state if resuming else None
-        if checkpoint is None or state is None or state.only_model or state.ranks == ranks:
+        if checkpoint is None or state is None or state.only_model:
             super()._load_rng_state(checkpoint)
         elif rank >= state.ranks:
-            seed_new_rank(Path(checkpoint, _rng_file(0, state.ranks)), rank)
+            seed_new_rank(Path(checkpoint, rng_file(0, state.ranks)), rank)
         else:
+            # The file has another name on one process than on several.
+            saved = Path(checkpoint, rng_file(rank, state.ranks))
             with tempfile.TemporaryDirectory() as scratch:
-                Path(scratch, _rng_file(rank, ranks)).symlink_to(Path(checkpoint, _rng_file(rank, state.ranks)))
+                Path(scratch, rng_file(rank, ranks)).symlink_to(saved)
                 super()._load_rng_state(scratch)
+            restore_own_generator(saved, CUDA_RNG_KEY, rank)
 
     def _load_best_model(self) -> None:
         path = as_path(self.state.best_model_checkpoint)
@@ -161,7 +165,3 @@ class TrainerMixin(CheckpointMixin):
             return False
         load_model(self.model, path, strict=False, timeout=self._tiedsave.saver.options.timeout)
         return True
-
-
-def _rng_file(rank: int, ranks: int) -> str:
-    return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"

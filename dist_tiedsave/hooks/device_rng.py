@@ -1,0 +1,33 @@
+"""Gives each rank its own CUDA generator back, on whichever device it now is.
+
+Accelerate and Trainer save the generators of all of a node's devices, and restore them by device number. With
+another number of GPUs on a node a rank has another device, and would get a generator that it never used.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from accelerate.utils import load
+
+_DEVICE_KEY = "tiedsave_cuda_device"
+
+
+def note_device(path: Path) -> None:
+    """Adds this rank's device to the RNG file that the stock code has just written. Stock loaders ignore the entry."""
+    if torch.cuda.is_initialized():
+        torch.save({**load(path), _DEVICE_KEY: torch.cuda.current_device()}, path)
+
+
+def restore_own_generator(path: Path, key: str, rank: int) -> None:
+    """Call it after the stock code has loaded the RNG file at `path`, whose entry `key` has the generators."""
+    if not torch.cuda.is_initialized() or not path.exists():
+        return
+    saved = load(path)
+    generators = saved.get(key)
+    if isinstance(generators, (list, tuple)) and generators:
+        # A file with no note is from a run that gave its ranks the devices of each node in turn, as launchers do.
+        torch.cuda.set_rng_state(generators[saved.get(_DEVICE_KEY, rank % len(generators))])
+    elif isinstance(generators, torch.Tensor):
+        torch.cuda.set_rng_state(generators)
