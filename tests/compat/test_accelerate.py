@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate import DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
 import dist_tiedsave as dts
@@ -37,7 +38,8 @@ def test_what_an_accelerator_holds_and_what_stock_saves_when_that_is_hidden(tmp_
 @pytest.mark.parametrize("split_batches", [False, True])
 def test_which_schedulers_step_once_per_process(split_batches):
     def work(rank):
-        live = job("ddp", register=None, scheduler=linear_decay(9), split_batches=split_batches)
+        config = DataLoaderConfiguration(split_batches=split_batches)
+        live = job("ddp", register=None, scheduler=linear_decay(9), dataloader_config=config)
         live.train([0])
         return live.scheduler.scheduler.last_epoch, compat.steps_once_per_process(live.scheduler)
 

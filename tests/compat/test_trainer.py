@@ -1,6 +1,7 @@
 """What we rely on in Trainer's private methods, and in DeepSpeed's checkpoint writers."""
 
 import json
+import os
 
 import pytest
 import transformers
@@ -38,10 +39,12 @@ def test_stock_trainer_calls_the_methods_that_we_override(tmp_path, engine, rank
 
 
 def test_a_renamed_method_is_refused_at_register_with_the_version(tmp_path):
+    version = transformers.__version__
+
     def work(rank):
         trainer = make("single", tmp_path, llama(), register=None)
         del Trainer._load_scaler
-        with pytest.raises(dts.UnsupportedError, match=rf"transformers {transformers.__version__}.*_load_scaler"):
+        with pytest.raises(dts.UnsupportedError, match=rf"transformers {version}.*_load_scaler"):
             dts.register(trainer)
 
     run(work, 1)
@@ -62,6 +65,7 @@ def test_deepspeed_writes_through_the_methods_that_we_guard(tmp_path):
 
 def test_the_decoupled_writer_has_written_before_the_commit(tmp_path):
     def work(rank):
+        os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")  # DeepSpeed's launcher sets these
         writer = {"checkpoint": {"writer": {"type": "python", "decoupled": True}}}
         live = job("zero2", register={"native": True}, deepspeed_config=writer)
         assert live.model.checkpoint_engine.is_decoupled()

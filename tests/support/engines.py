@@ -1,14 +1,16 @@
 """Starts the real engines on CPU ranks. The few patches here only get them past their checks for a GPU."""
 
 import contextlib
+import inspect
 import os
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from deepspeed.accelerator import get_accelerator
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _optim_utils
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _optim_utils, fully_shard
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -47,6 +49,8 @@ def zero_config(stage, precision="no", zero=None, **extra):
 
 def start_process_group(engine):
     """Leaves Accelerate's shared state ready for an Accelerator or a Trainer on `engine`."""
+    if engine == "fsdp2" and "ignored_params" not in inspect.signature(fully_shard).parameters:
+        pytest.skip("stock Accelerate cannot start FSDP2 before torch 2.7: it passes ignored_params= to fully_shard")
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE") if engine == "single" else ():
         del os.environ[name]
     if engine in ZERO:

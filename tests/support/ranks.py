@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 
 import cloudpickle
+import pytest
 
 from tests.support.environment import ON_GPU
 
@@ -30,6 +31,10 @@ class _Warnings(list):
 
 
 warnings = _Warnings()
+
+
+class _Skipped(str):
+    """The reason for which a rank has called pytest.skip."""
 
 
 class _Collect(logging.Handler):
@@ -58,6 +63,8 @@ def _rank_main(payload, rank, ranks, per_node, port, out, limit):
     logging.getLogger("dist_tiedsave").addHandler(_Collect(logging.WARNING))
     try:
         result = pickle.dumps(pickle.loads(payload)(rank))
+    except pytest.skip.Exception as skipped:
+        result = pickle.dumps(_Skipped(str(skipped)))
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()
@@ -83,7 +90,10 @@ def run(work, ranks=2, *, per_node=None, limit=120, may_die=False):
                 done = [path.exists() or (may_die and code == -9) for path, code in zip(results, codes, strict=True)]
                 failed = any(code is not None and not ok for code, ok in zip(codes, done, strict=True))
                 if all(done):
-                    return [pickle.loads(path.read_bytes()) if path.exists() else KILLED for path in results]
+                    found = [pickle.loads(path.read_bytes()) if path.exists() else KILLED for path in results]
+                    if isinstance(found[0], _Skipped):
+                        pytest.skip(found[0])
+                    return found
                 if failed or time.monotonic() > deadline:
                     time.sleep(0.3)
                     logs = (f"--- rank {r}\n{Path(out, f'{r}.log').read_text()[-5000:]}" for r in range(ranks))
