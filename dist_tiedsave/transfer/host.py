@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
 
+from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.tensors import Piece, Tensor
@@ -20,6 +23,12 @@ from dist_tiedsave.core.views import copy_in, copy_out, raw_bytes
 _ALIGNMENT = 64
 _ADVICE_BYTES = 1 << 20  # the kernel cuts a longer request short
 _LIBC = ctypes.CDLL(None)
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+
+# What CUDA has refused to pin in this process. A refusal can take seconds, so it is not asked again.
+_refused: set[str] = set()
+_refusing = threading.Lock()
+_CHUNKS, _SNAPSHOT = "a transfer buffer", "the memory of a background save"
 
 
 def wait_for_devices(tensors: Iterable[Tensor]) -> None:
@@ -31,11 +40,17 @@ def wait_for_devices(tensors: Iterable[Tensor]) -> None:
             torch.cuda.synchronize(device)
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device: torch's allocator keeps the scratch memory of a cast apart for every stream that it saw."""
+    return torch.cuda.Stream(device)
+
+
 class Copier:
     """Copies between the host and any device, on side streams under CUDA. For one thread."""
 
     def __init__(self) -> None:
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._devices: set[torch.device] = set()
         self._fetched: tuple[Piece, torch.Tensor] | None = None
 
     def data(self, piece: Piece) -> torch.Tensor:
@@ -53,17 +68,16 @@ class Copier:
             copy_in(data, low, values, non_blocking=data.is_cuda)
 
     def finish(self) -> None:
-        for stream in self._streams.values():
-            stream.synchronize()
+        for device in self._devices:
+            _side_stream(device).synchronize()
 
     @contextmanager
     def _stream(self, data: torch.Tensor) -> Iterator[None]:
         if not data.is_cuda:
             yield
             return
-        if data.device not in self._streams:
-            self._streams[data.device] = torch.cuda.Stream(data.device)
-        with torch.cuda.device(data.device), torch.cuda.stream(self._streams[data.device]):
+        self._devices.add(data.device)
+        with torch.cuda.device(data.device), torch.cuda.stream(_side_stream(data.device)):
             yield
 
 
@@ -80,15 +94,48 @@ class Buffer:
 
     def take(self, nbytes: int) -> torch.Tensor:
         if self._bytes is None:
-            # Pinning on a new thread would otherwise open a context on GPU 0 from every rank.
-            with nullcontext() if self._device is None else torch.cuda.device(self._device):
-                self._bytes = torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=self._device is not None)
+            self._bytes = _new_chunk(self._device)
         self._used += nbytes
         return self._bytes[self._used - nbytes : self._used]
 
     def taken(self) -> torch.Tensor:
         assert self._bytes is not None
         return self._bytes[: self._used]
+
+
+def _new_chunk(device: int | None) -> torch.Tensor:
+    if device is not None and _CHUNKS not in _refused:
+        try:
+            # Pinning on a new thread would otherwise open a context on GPU 0 from every rank.
+            with torch.cuda.device(device):
+                return torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            _give_up_pinning(_CHUNKS, device, str(error).partition("\n")[0])
+    return torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
+
+
+def _give_up_pinning(what: str, device: int, cause: str) -> None:
+    """Copies to and from pageable memory give the same bytes, only more slowly."""
+    _clear_last_error(device)
+    with _refusing:
+        if not _refused:
+            logger.warning(
+                "CUDA could not pin %s (%s). Pageable memory is used from now on, which is slower. "
+                "Check the free host memory, and the limit on locked memory (`ulimit -l`).",
+                what,
+                cause,
+            )
+        _refused.add(what)
+
+
+def _clear_last_error(device: int) -> None:
+    """CUDA keeps a failed call's error for the thread, and torch would blame it on the user's next kernel.
+
+    torch has no binding for cudaGetLastError, which clears it, but calls that after each launch. So a kernel of ours
+    takes the blame. It must fill with ones, because zeros need no kernel.
+    """
+    with suppress(RuntimeError):
+        torch.ones(1, device=torch.device("cuda", device))
 
 
 def cuda_device(tensors: Iterable[Tensor]) -> int | None:
@@ -123,7 +170,8 @@ class HostMemory:
         self._unpin: weakref.finalize[..., HostMemory] | None = None
         self._process = os.getpid()
 
-    def reserve(self, nbytes: int, pin: bool) -> torch.Tensor:
+    def reserve(self, nbytes: int, device: int | None) -> torch.Tensor:
+        """At least `nbytes`. Given a CUDA device, they are pinned if that is possible."""
         # A forked child has this object, but not its pages.
         if self._bytes is None or self._process != os.getpid() or len(self._bytes) < nbytes:
             self.release()
@@ -133,10 +181,8 @@ class HostMemory:
                 with suppress(AttributeError, OSError):
                     pages.madvise(getattr(mmap, advice))
             self._bytes, self._process = torch.frombuffer(pages, dtype=torch.uint8), os.getpid()
-        if pin and self._unpin is None:
-            # torch's pinned allocator would round this up to a power of two.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), len(self._bytes), 0))
-            self._unpin = weakref.finalize(self, _unpin, self._bytes, self._process)
+        if device is not None and self._unpin is None and _pin(self._bytes, device):
+            self._unpin = weakref.finalize(self, _unpin, self._bytes, device, self._process)
             self._unpin.atexit = False  # a save may still be reading it then
         return self._bytes
 
@@ -146,12 +192,24 @@ class HostMemory:
         self._bytes = self._unpin = None
 
 
-def _unpin(pages: torch.Tensor, process: int) -> None:
+def _pin(pages: torch.Tensor, device: int) -> bool:
+    """Pins in place, since torch's pinned allocator would round the size up to a power of two."""
+    if _SNAPSHOT in _refused:
+        return False
+    cudart = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        status = cudart.cudaHostRegister(pages.data_ptr(), len(pages), _FOR_ALL_DEVICES)
+    if int(status) != 0:
+        _give_up_pinning(_SNAPSHOT, device, cudart.cudaGetErrorString(status))
+    return int(status) == 0
+
+
+def _unpin(pages: torch.Tensor, device: int, process: int) -> None:
     if process == os.getpid():
-        torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
-
-
-arena = HostMemory()
+        with torch.cuda.device(device):
+            status = torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
+        if int(status) != 0:
+            _clear_last_error(device)
 
 
 def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[Tensor], bool], tick: Callable[[], None]) -> Plan:
@@ -163,7 +221,7 @@ def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[Tensor], bool], t
         for piece in tensor.pieces:
             if offsets.setdefault((piece, tensor.dtype), total) == total:
                 total += -(-piece.span.size * tensor.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    memory, copier = host.reserve(total, cuda_device(tensors) is not None), Copier()
+    memory, copier = host.reserve(total, cuda_device(tensors)), Copier()
     copies = {}
     for (piece, dtype), offset in offsets.items():
         data, copy = piece.data, memory[offset : offset + piece.span.size * dtype.itemsize].view(dtype)
