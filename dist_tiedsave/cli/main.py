@@ -10,19 +10,20 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import dist_tiedsave
 from dist_tiedsave.cli import output
-from dist_tiedsave.core.errors import as_ours
+from dist_tiedsave.core.errors import UsageError, as_ours
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options
+from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options, parse_size
 from dist_tiedsave.storage.disk import as_path
 
 FINE, FINDINGS, UNUSABLE = 0, 1, 2
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
-# What --json prints, what people read, and whether there is something to report.
+# What --json prints, what people read, and whether there is something to report. With None, nothing is printed.
 Outcome = tuple[Any, Iterator[str], bool]
 
 
@@ -58,10 +59,36 @@ def _convert(args: argparse.Namespace) -> Outcome:
     return found, output.converted(found), bool(found.lost)
 
 
+def _doctor(args: argparse.Namespace) -> Outcome:
+    folder = as_path(args.folder)
+    if os.path.isfile(folder):
+        raise UsageError(f"{folder} is a file. Give the folder that your checkpoints will go to.")
+    from dist_tiedsave.cli.doctor.checkup import diagnose
+
+    found = args.until_printed.enter_context(diagnose(folder, args.size, args.timeout))
+    if found.failure:
+        # Each node has a log of its own, so every rank says it. One write keeps their lines apart.
+        sys.stderr.write(output.printable(f"dist-tiedsave: {output.failure(found.failure)}") + "\n")
+    return found if found.rank == 0 else None, output.diagnosis(found), found.failure is not None
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except UsageError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 256MB") from None
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds, 1 or more")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dist-tiedsave",
-        description="Checks, converts and rescues checkpoints. It needs no GPU and no DeepSpeed.",
+        description="Checks, converts and rescues checkpoints, and tests a cluster. It needs no GPU and no DeepSpeed.",
         epilog="Exit status: 0 healthy or equal, 1 findings or differences, 2 bad usage or unreadable input.",
     )
     parser.add_argument("--version", action="version", version=dist_tiedsave.__version__)
@@ -87,6 +114,10 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--dtype", choices=[*_DTYPES.values(), *_DTYPES], help="float32 takes the master weights")
         sub.add_argument("--max-shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="default: %(default)s")
         sub.add_argument("--ties", choices=["once", "copy"], default="once", help="copy writes every name")
+    sub = command("doctor", _doctor, "save and resume a tiny model here, alone or under your launcher")
+    sub.add_argument("folder", metavar="FOLDER", nargs="?", default=".", help="where checkpoints will go; default: .")
+    sub.add_argument("--size", type=_size, default="256MB", help="written to measure the speed; default: %(default)s")
+    sub.add_argument("--timeout", type=_seconds, default=120, help="seconds to wait for a rank; default: %(default)s")
     return parser
 
 
@@ -100,9 +131,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler = _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
-        found, lines, has_findings = args.run(args)
-        text = json.dumps(dataclasses.asdict(found), indent=2) if args.json else "\n".join(map(output.printable, lines))
-        print(text, flush=True)
+        with ExitStack() as args.until_printed:
+            found, lines, has_findings = args.run(args)
+            if found is not None and args.json:
+                print(json.dumps(dataclasses.asdict(found), indent=2), flush=True)
+            elif found is not None:
+                print("\n".join(map(output.printable, lines)), flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
         return UNUSABLE

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.errors import some
 
 if TYPE_CHECKING:
+    from dist_tiedsave.cli.doctor.diagnosis import Diagnosis, Failure
     from dist_tiedsave.offline.convert import Converted
     from dist_tiedsave.offline.diff import Comparison
     from dist_tiedsave.offline.findings import Finding
@@ -103,3 +105,45 @@ def converted(found: Converted) -> Iterator[str]:
         yield from _finding(
             finding, "NOT MENDED" if found.elsewhere or finding.kind == "misshapen" else "GONE FOR GOOD"
         )
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {some(ranks)}"
+
+
+def failure(found: Failure) -> str:
+    return f'The step "{found.step}" failed on {_ranks(found.ranks)}. {found.cause.rstrip(".")}. {found.remedy}'
+
+
+def diagnosis(found: Diagnosis) -> Iterator[str]:
+    yield from _rows(
+        "versions", [f"{name} {version or 'is not installed'}" for name, version in found.versions.items()]
+    )
+    if found.ranks:
+        hosts = Counter(rank.host for rank in found.ranks)
+        devices = Counter(rank.device_name or "CPU" for rank in found.ranks)
+        yield from _rows(
+            "ranks", [f"{len(found.ranks)}, over {found.backend}" if found.backend else str(len(found.ranks))]
+        )
+        yield from _rows("hosts", [f"{host} ({_count(count, 'rank')})" for host, count in hosts.items()])
+        yield from _rows("devices", [f"{device} ({_count(count, 'rank')})" for device, count in devices.items()])
+    yield from _rows("folder", [found.folder])
+    if seeing := found.ranks_that_see_folder:
+        yield from _rows("seen by", ["all ranks" if len(seeing) == len(found.ranks) else f"only {_ranks(seeing)}"])
+    if disk := found.file_system:
+        calls = {"rename": disk.rename, "locks": disk.locks, "fallocate": disk.fallocate}
+        working = ", ".join(f"{call}: {'yes' if works else 'no'}" for call, works in calls.items())
+        yield from _rows("file system", [f"{disk.kind}, {size(disk.free_bytes)} free", working])
+    if speed := found.write_speed:
+        rate = size(speed.bytes / speed.seconds)
+        yield from _rows("write speed", [f"{rate}/s ({size(speed.bytes)} in {speed.seconds:.2f} s)"])
+    yield from _rows("passed", [", ".join(found.passed)] if found.passed else [])
+    yield from _rows("notes", found.notes)
+    yield ""
+    if found.failure:
+        yield f"FAILED: {found.failure.step}"
+        yield from _rows("  where", [_ranks(found.failure.ranks)])
+        yield from _rows("  cause", [found.failure.cause])
+        yield from _rows("  remedy", [found.failure.remedy])
+    else:
+        yield "Healthy."
