@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_lenie
 from dist_tiedsave.storage.manifest import Manifest
 from dist_tiedsave.storage.obsolete import obsolete_files
 from dist_tiedsave.storage.series import Series
-from dist_tiedsave.transfer.scatter import asking, serve
+from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
 
 
@@ -34,7 +35,8 @@ def copy_and_prune(
         # Rank 0 goes first, since the others may share its disk.
         for is_turn in (team.rank == 0, team.rank > 0 and leads_node) if series else ():
             if series and is_turn:
-                series.prune(path, limit, spare, team.tick)
+                with team.waiting_for_disk():
+                    series.prune(path, limit, spare, team.tick)
             team.barrier()
     except OSError as error:
         failure = StorageError(f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}")
@@ -60,12 +62,22 @@ def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None
         elif team.rank == rank:
             with asking(team, 0) as fetcher:
                 if open_leniently(path).id != manifest.id:
-                    with staging(path, timeout) as staged:
-                        download(fetcher, files, staged.folder)
-                        for name, _ in files:
-                            disk.sync(staged.folder / name)
-                        staged.commit(_over_this_nodes_files(manifest, staged))
+                    _copy_here(team, fetcher, path, files, manifest, timeout)
         team.barrier()
+
+
+def _copy_here(
+    team: Team, fetcher: Fetcher, path: Path, files: list[tuple[str, int]], manifest: Manifest, timeout: float
+) -> None:
+    with ExitStack() as stack:
+        with team.waiting_for_disk():
+            staged = stack.enter_context(staging(path, timeout))
+        download(fetcher, files, staged.folder)
+        for name, _ in files:
+            with team.waiting_for_disk():
+                disk.sync(staged.folder / name)
+        with team.waiting_for_disk():
+            staged.commit(_over_this_nodes_files(manifest, staged))
 
 
 def _over_this_nodes_files(manifest: Manifest, staged: Staging) -> Manifest:

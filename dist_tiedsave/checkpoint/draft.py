@@ -54,12 +54,16 @@ class Draft:
     def _open(self) -> _Opened:
         # Not a cached_property: before Python 3.12 all instances share its lock, and two threads' saves deadlock on it.
         if self._opened is None:
-            staged = self.team.lead(lambda: self._cleanup.enter_context(staging(self.path, self._timeout)))
+            staged = self.team.lead(self._stage)
             # Nodes may mount one folder at different paths.
             candidates = (Staging(self.path, staged.id), staged)
             seen = next((seen for seen in candidates if seen.probe.exists() and seen.folder.is_dir()), None)
             self._opened = _Opened(staged, seen.folder if seen else self._scratch(), seen is not None)
         return self._opened
+
+    def _stage(self) -> Staging:
+        with self.team.waiting_for_disk():  # it first clears what a dead save left
+            return self._cleanup.enter_context(staging(self.path, self._timeout))
 
     def _scratch(self) -> Path:
         scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), self.path.name)

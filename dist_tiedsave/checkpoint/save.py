@@ -143,7 +143,8 @@ def _finish(
         manifest = _manifest(draft, plan, sums, others, contents)
         if not plan.sets:
             manifest = _with_stock_sets(manifest, draft)
-        with team.ticking_while(lambda: disk.size_under(draft.path)):  # where there is no rename, it copies
+        # It flushes and deletes, and where there is no rename it copies.
+        with team.ticking_while(lambda: disk.size_under(draft.path), silent=True):
             draft.staging.commit(over_earlier(manifest, contents, draft.path))
         return (*manifest.files, MANIFEST)
 
@@ -167,14 +168,17 @@ def write_files(
             if owner == team.rank and file in shared:
                 writer.create(folder / file.name, header(file), file.nbytes)
                 if not file.nbytes:
-                    disk.sync(folder / file.name)
+                    with team.waiting_for_disk():
+                        disk.sync(folder / file.name)
         team.barrier()
     shares: list[dict[Entry, int]] = []
 
     def open_file(file: File) -> writer.Writer:
         share: dict[Entry, int] = {}
         shares.append(share)
-        return writer.Writer(folder / file.name, header(file), share, created=file in shared)
+        return writer.Writer(
+            folder / file.name, header(file), share, created=file in shared, flushing=team.waiting_for_disk
+        )
 
     Gather(team, plan, routes, open_file, progress).run()
     own = {entry: 0 for file in plan.files for entry in file.entries}
@@ -209,7 +213,8 @@ def _flush_others(draft: Draft, plan: Plan) -> dict[str, FileRecord | None]:
     if draft.sees:
         share = ranks.index(team.rank)
         for extent in extents[share :: len(ranks)]:
-            disk.sync(folder / extent.file)
+            with team.waiting_for_disk():
+                disk.sync(folder / extent.file)
             team.tick()
         with Reader(Folder(folder)) as read_into:
             sums = sum_share(extents, share, len(ranks), read_into, team.tick)

@@ -7,40 +7,80 @@ from typing import Any
 
 import torch.distributed as dist
 
+from dist_tiedsave.compat.base import need
+
+
+def _need(owner: object, name: str) -> Any:
+    return need(owner, name, library="torch")
+
 
 def default_store() -> Any:
     """The key-value store through which the job's ranks found each other."""
-    return dist.distributed_c10d._get_default_store()
+    return _need(dist.distributed_c10d, "_get_default_store")()
 
 
 def prefixed(prefix: str, store: Any) -> Any:
-    return dist.PrefixStore(prefix, store)
+    return _need(dist, "PrefixStore")(prefix, store)
 
 
-def root_of(store: Any) -> Any:
-    """The store beneath all prefixes."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store
+def store_server() -> tuple[str, int] | None:
+    """The host and port of the job's store. None if it is not on the network, as with `file://`."""
+    root = _root_store()
+    if isinstance(root, _need(dist, "TCPStore")):
+        return root.host, root.port
+    return None
 
 
-def another_connection(root: Any) -> Any:
-    """A TCPStore has one connection, so a thread that blocks on it holds up all others. Other stores poll.
+def another_connection() -> Any:
+    """The job's store, beneath all prefixes, for a caller that blocks on it.
 
-    torch 2.6 has no `Store.clone`.
+    A TCPStore has one connection, so a thread that blocks on it holds up all others. Other stores poll. torch 2.6
+    has no `Store.clone`.
     """
-    if isinstance(root, dist.TCPStore):
-        return dist.TCPStore(root.host, root.port, is_master=False, timeout=root.timeout)
-    return root
+    root, server = _root_store(), store_server()
+    if server is None:
+        return root
+    return _need(dist, "TCPStore")(*server, is_master=False, timeout=root.timeout)
+
+
+def _root_store() -> Any:
+    store = default_store()
+    while isinstance(store, _need(dist, "PrefixStore")):
+        store = _need(store, "underlying_store")
+    return store
 
 
 def collectives_so_far() -> int:
     """How many collectives this rank has begun on the job's own group."""
-    group: Any = dist.group.WORLD
-    count: int = group._get_sequence_number_for_group()
+    count: int = _need(dist.group.WORLD, "_get_sequence_number_for_group")()
     return count
 
 
-def set_timeout(group: Any, timeout: timedelta) -> None:
-    """For a gloo group's later operations. torch 2.6 and 2.8 have no `set_timeout`."""
-    group._set_default_timeout(timeout)
+def job_timeout() -> float:
+    """The seconds for which a collective on the job's own group waits."""
+    group = dist.group.WORLD
+    for device in _need(group, "_device_types"):
+        backend = _need(group, "_get_backend")(device)
+        if isinstance(backend, _need(dist.distributed_c10d, "_ProcessGroupWrapper")):  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+            backend = _need(backend, "wrapped_pg")
+        if backend.name() in ("gloo", "nccl"):
+            limit: timedelta = _need(_need(backend, "options"), "_timeout")
+            return limit.total_seconds()
+    # Other backends do not tell. init_process_group gives the same timeout to a store that it makes.
+    limit = default_store().timeout
+    return limit.total_seconds()
+
+
+def gloo_group(store: Any, rank: int, size: int, timeout: timedelta, address: str | None) -> Any:
+    """A gloo group that torch does not know of. With no `address` to listen on, gloo chooses one. Collective.
+
+    Before torch 2.9, `timeout` cannot be changed later, and only a send or a receive can be waited for longer.
+    """
+    gloo = _need(dist, "ProcessGroupGloo")
+    if address is None:
+        return gloo(store, rank, size, timeout)
+    options = _need(gloo, "_Options")()
+    for name, value in (("_devices", [gloo.create_device(hostname=address)]), ("_timeout", timeout)):
+        _need(type(options), name)
+        setattr(options, name, value)
+    return gloo(store, rank, size, options)

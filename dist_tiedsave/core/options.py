@@ -12,9 +12,14 @@ from dist_tiedsave.core.errors import UsageError
 if TYPE_CHECKING:
     import torch
 
+
+class DefaultTimeout(float):
+    """A timeout that the user did not choose. It can be told from `timeout=300`, and is a plain number otherwise."""
+
+
 DEFAULT_SHARD_SIZE = "2GB"
 # Half of NCCL's own limit, so that our message comes before its watchdog ends the job.
-DEFAULT_TIMEOUT = 300.0
+DEFAULT_TIMEOUT = DefaultTimeout(300.0)
 
 
 def parse_size(size: int | str) -> int:
@@ -50,7 +55,7 @@ class Options:
             raise UsageError(f'ties={self.ties!r} is not known. Use "once" or "copy".')
         if self.writers != "auto" and (type(self.writers) is not int or self.writers < 1):
             raise UsageError(f'writers={self.writers!r} is not known. Use "auto" or a number of ranks, 1 or more.')
-        if type(self.timeout) not in (int, float) or not self.timeout > 0:
+        if type(self.timeout) not in (int, float, DefaultTimeout) or not self.timeout > 0:
             raise UsageError(f"timeout={self.timeout!r} is not a positive number of seconds.")
         if self.dtype is not None and not getattr(self.dtype, "is_floating_point", False):
             raise UsageError(f"dtype={self.dtype!r} is not a floating-point torch.dtype, such as torch.bfloat16.")

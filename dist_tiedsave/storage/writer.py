@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,10 +34,19 @@ class Writer:
 
     With `created`, the file is there and others write to it too. Otherwise it is made here, and written
     strictly front to back if the caller gives its bytes in order, as bucket mounts require.
+    `flushing` goes around the last flush and the close, in which such a mount uploads the whole file.
     """
 
-    def __init__(self, path: Path, header: bytes, sums: dict[Entry, int], *, created: bool) -> None:
-        self._path, self._start, self._sums = path, len(header), sums
+    def __init__(
+        self,
+        path: Path,
+        header: bytes,
+        sums: dict[Entry, int],
+        *,
+        created: bool,
+        flushing: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._path, self._start, self._sums, self._flushing = path, len(header), sums, flushing
         self._recent: deque[tuple[int, int]] = deque()
         self._descriptor = os.open(path, os.O_WRONLY | (0 if created else os.O_CREAT | os.O_EXCL), 0o666)
         self._header = None if created else header
@@ -45,12 +55,13 @@ class Writer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            if kind is None:
-                self.write(())
-                os.fsync(self._descriptor)
-        finally:
-            os.close(self._descriptor)
+        with self._flushing():
+            try:
+                if kind is None:
+                    self.write(())
+                    os.fsync(self._descriptor)
+            finally:
+                os.close(self._descriptor)
 
     def write(self, parts: Iterable[tuple[Entry, int, memoryview]]) -> None:
         """Writes each part at a byte offset within its entry. Neighbours go in one system call."""

@@ -12,13 +12,16 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dist_tiedsave.compat.distributed import collectives_so_far
 from dist_tiedsave.core.errors import RankError, TiedSaveError
-from dist_tiedsave.transfer.store import Pulse, job_store, name_ranks, poll, world
+from dist_tiedsave.transfer.store import arrival_timeout, job_pulse, job_store, name_ranks, poll, world
 
 _PATIENCE_SECONDS = 5.0
+# If rank 0 is not making this save it waits in the job's next collective, which a guest must reach before it expires.
+_SHARE_OF_JOB_TIMEOUT = 0.9
 _JOINED, _CLOSED = "joined", "closed"
 _DELIVERED, _FAILED = b"+", b"-"
 
@@ -63,7 +66,7 @@ class Invitation:
             rank for rank in guests if store.compare_set(f"{number}/door/{rank}", "", _CLOSED).decode() == _JOINED
         ]
         keys = {rank: f"{number}/parcel/{rank}" for rank in joined}
-        pulse, began = Pulse(job_store(), self._timeout), time.monotonic()
+        pulse, began = job_pulse(self._timeout), time.monotonic()
         poll(lambda: not keys or store.check(list(keys.values())) or pulse.stalled(began))
         if silent := [rank for rank, key in keys.items() if not store.check([key])]:
             raise RankError(
@@ -89,7 +92,7 @@ class Visit:
 
     def __init__(self, number: int, timeout: float) -> None:
         self._store, self._number, self._rank = job_store("guests"), number, world()[0]
-        self._pulse = Pulse(job_store(), timeout)
+        self._pulse = job_pulse(timeout)
 
     def enter(self) -> list[str] | None:
         """Where the draft is. None if this rank is late, or the save has failed. Otherwise call `leave` or `fail`."""
@@ -122,19 +125,28 @@ class Visit:
 
 def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
     """Waits for rank 0 to reach this save. None if it does not."""
-    store, seen_key = job_store("guests"), f"seen/{world()[0]}"
-    pulse, began = Pulse(job_store(), timeout), time.monotonic()
+    limit = max(timeout, _SHARE_OF_JOB_TIMEOUT * arrival_timeout(timeout))
+    pulse, began = job_pulse(limit), time.monotonic()
     give_up = float("inf")
-    while True:
-        number = store.add(seen_key, 0) + 1
-        key = f"{number}/occasion"
-        poll(lambda key=key, limit=give_up: store.check([key]) or pulse.stalled(began) or time.monotonic() > limit)  # type: ignore[misc]
-        if not store.check([key]):
-            return None
-        store.add(seen_key, 1)
-        posted = Occasion(**json.loads(store.get(key)))
-        if posted.is_at_the_point_of(occasion):
-            if posted.folder_name == occasion.folder_name:
-                return Visit(number, timeout)
-            # Rank 0 has made a save of its own first, or the ranks name the folder differently.
-            give_up = time.monotonic() + _PATIENCE_SECONDS
+    visit: Visit | None = None
+
+    def is_clear() -> bool:
+        nonlocal give_up, visit
+        for number, posted in _unseen_invitations():
+            if posted.is_at_the_point_of(occasion):
+                if posted.folder_name == occasion.folder_name:
+                    visit = Visit(number, timeout)
+                    return True
+                # Rank 0 has made a save of its own first, or the ranks name the folder differently.
+                give_up = time.monotonic() + _PATIENCE_SECONDS
+        return pulse.stalled(began) or time.monotonic() > give_up
+
+    poll(is_clear)
+    return visit
+
+
+def _unseen_invitations() -> Iterator[tuple[int, Occasion]]:
+    store, seen_key = job_store("guests"), f"seen/{world()[0]}"
+    while store.check([f"{store.add(seen_key, 0) + 1}/occasion"]):
+        number = store.add(seen_key, 1)
+        yield number, Occasion(**json.loads(store.get(f"{number}/occasion")))

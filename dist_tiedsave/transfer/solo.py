@@ -23,11 +23,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dist_tiedsave.compat.distributed import collectives_so_far
 from dist_tiedsave.core.errors import RankError
-from dist_tiedsave.transfer.store import Pulse, absence, channel_for, is_waiting, job_store, poll, world
+from dist_tiedsave.transfer.store import (
+    absence,
+    arrival_timeout,
+    channel_for,
+    is_waiting,
+    job_pulse,
+    job_store,
+    poll,
+    world,
+)
 
 # How long rank 0 has, after a save of its own, to begin the collective one that a rank may be here for.
 _SAME_PLACE_SECONDS = 2.0
@@ -63,9 +72,13 @@ class SoloSaves:
     def __init__(self, path: Path) -> None:
         stack = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
         self._call = Call(zlib.crc32(repr(stack).encode()), os.path.abspath(path))
-        self._store, self._channel = job_store(), channel_for(path.name)
+        self._channel = channel_for(path.name)
         # With the count of the job's collectives in the key, a notice lapses when the ranks go on together.
         self._key = f"solo/{self._channel}/{collectives_so_far()}"
+
+    @property
+    def _store(self) -> Any:
+        return job_store()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -84,7 +97,7 @@ class SoloSaves:
     def together(self, timeout: float) -> Iterator[bool]:
         """Around a call in which this rank would meet the others. Yields False if rank 0 makes that call alone."""
         if world()[0]:
-            yield not self._is_excused(timeout)
+            yield not self._is_excused(arrival_timeout(timeout))
             return
         self._store.set(f"{self._key}/collective", json.dumps(self._call))
         try:
@@ -94,7 +107,7 @@ class SoloSaves:
                 self._store.set(f"{self._key}/collective", "null")
 
     def _is_excused(self, timeout: float) -> bool:
-        pulse, began = Pulse(self._store, timeout), time.monotonic()
+        pulse, began = job_pulse(timeout), time.monotonic()
         busy_until = began
         notice: Call | None = None
         meeting = False

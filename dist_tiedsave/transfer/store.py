@@ -11,9 +11,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dist_tiedsave.compat.distributed import another_connection, default_store, prefixed, root_of
+from dist_tiedsave.compat.distributed import job_timeout, prefixed
 from dist_tiedsave.core import errors
 from dist_tiedsave.core.errors import RankError, TiedSaveError, some
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.options import DefaultTimeout
+from dist_tiedsave.transfer.attempt import confirm_attempt, current_attempt, lasting_store
 
 # Added to the count of arrivals by a rank that has no connections to reuse.
 _UNCONNECTED = 1 << 32
@@ -26,10 +29,14 @@ def world() -> tuple[int, int]:
     return 0, 1
 
 
-def job_store(prefix: str = "", *, may_block: bool = False) -> Any:
-    """A caller that `may_block` gets a connection of its own, so that it holds up no other thread."""
-    store = another_connection(root_of(default_store())) if may_block else default_store()
-    return prefixed(f"dist_tiedsave/{prefix}", store)
+def job_store(prefix: str = "") -> Any:
+    """This attempt's part of the job's store. A rank that waits for rank 0 asks anew each time that it looks."""
+    return prefixed(f"{current_attempt()}/{prefix}" if prefix else current_attempt(), lasting_store())
+
+
+def arrival_timeout(timeout: float) -> float:
+    """How long a rank may be late. Unless the user chose a timeout, that is as long as the job itself would wait."""
+    return max(timeout, job_timeout()) if isinstance(timeout, DefaultTimeout) else timeout
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -58,7 +65,7 @@ class Pulse:
     """A counter that any rank raises as it works, so that waiting ranks can tell slow from stuck."""
 
     def __init__(self, store: Any, timeout: float) -> None:
-        self._store, self._timeout = store, timeout
+        self._store, self.timeout = store, timeout
         self.interval = min(timeout / 5, 2.0)
         self._beaten = self._looked = self._moved = time.monotonic()
         self._count: int | None = None
@@ -76,7 +83,12 @@ class Pulse:
             if self._count not in (None, count):
                 self._moved = now
             self._looked, self._count = now, count
-        return now - max(self._moved, waiting_since) > self._timeout
+        return now - max(self._moved, waiting_since) > self.timeout
+
+
+def job_pulse(timeout: float) -> Pulse:
+    """Only a change of the counter means anything, so what an earlier attempt left of it does no harm."""
+    return Pulse(lasting_store(), timeout)
 
 
 def poll(done: Callable[[], bool]) -> None:
@@ -87,46 +99,86 @@ def poll(done: Callable[[], bool]) -> None:
         pause = min(pause * 1.2, 0.05)
 
 
-def roll_call(store: Any, channel: str, call: str, timeout: float, connected: bool) -> tuple[str, bool]:
-    """Waits for all ranks. Returns this meeting's key, and whether every rank is still connected.
+def roll_call(channel: str, call: str, timeout: float, *, connected: bool) -> tuple[str, bool]:
+    """Waits for all ranks. Returns this meeting's key in `lasting_store()`, and whether every rank is still connected.
 
     Meetings are numbered in the store and not by each rank, so one that some ranks missed leaves nobody out of
     step. The first rank to close a meeting gives its verdict:
 
-    the last to arrive         "reuse", or "connect" if a rank has no connections
+    rank 0, once all are here  "reuse", or "connect" if a rank has no connections
     one whose timeout is up    the ranks that are absent
     one that is interrupted    that it was
+
+    Only rank 0 lets a meeting begin, so one in which a dead attempt's ranks seem to be waiting never does.
     """
-    rank, size = world()
-    number = int(store.compare_set(f"{channel}/meeting", "", "0"))
-    key = f"{channel}/{number}"
-
-    def close(verdict: str) -> None:
-        store.compare_set(f"{channel}/meeting", str(number), str(number + 1))
-        store.compare_set(f"{key}/verdict", "", verdict)
-
-    try:
-        store.set(f"{key}/here/{rank}", "")
-        unconnected, arrived = divmod(store.add(f"{key}/count", 1 if connected else 1 + _UNCONNECTED), _UNCONNECTED)
-        if arrived == size:
-            close("connect" if unconnected else "reuse")
-        pulse, began = Pulse(store, timeout), time.monotonic()
-        poll(lambda: store.check([f"{key}/verdict"]) or pulse.stalled(began))
-        if not store.check([f"{key}/verdict"]):
-            absent = [other for other in range(size) if not store.check([f"{key}/here/{other}"])]
-            if absent:
-                close(absence(absent, call, timeout))
-        verdict = store.get(f"{key}/verdict").decode()
-        store.delete_key(f"{key}/here/{rank}")
-    except (KeyboardInterrupt, SystemExit):
-        # Left open, the meeting would count this rank twice at its next call.
-        message = f"Rank {rank} was interrupted in {call}."
-        close(message)
-        report_failure(store, key, RankError, message)  # for ranks that have already gone on
-        raise
+    verdict = None
+    while verdict is None:
+        meeting = _RollCall(channel, call)
+        verdict = meeting.attend(timeout, connected=connected)
     if verdict not in ("connect", "reuse"):
         raise RankError(verdict)
-    return key, verdict == "reuse"
+    confirm_attempt(meeting.attempt)
+    return meeting.key, verdict == "reuse"
+
+
+class _RollCall:
+    """The next meeting on a channel."""
+
+    def __init__(self, channel: str, call: str) -> None:
+        self._store, self._call = lasting_store(), call
+        self._rank, self._size = world()
+        self.attempt = current_attempt()
+        self._counter = f"{self.attempt}/{channel}/meeting"
+        self._number = int(self._store.compare_set(self._counter, "", "0"))
+        self.key = f"{self.attempt}/{channel}/{self._number}"
+
+    def attend(self, timeout: float, *, connected: bool) -> str | None:
+        """The verdict, or None if rank 0 turns out to be in a newer attempt."""
+        store, key = self._store, self.key
+        try:
+            store.set(f"{key}/here/{self._rank}", "")
+            store.add(f"{key}/count", 1 if connected else 1 + _UNCONNECTED)
+            limit = arrival_timeout(timeout)
+            is_over = self._wait(timeout)
+            if not is_over and limit > timeout:
+                # If the absent ranks wait in a collective, the job's own timeout may end it before our error comes.
+                if store.add(f"{key}/warnings", 1) == 1:
+                    logger.warning("%s Waiting for up to %g s.", absence(self._absent(), self._call, timeout), limit)
+                is_over = self._wait(limit - timeout)
+            if not is_over:
+                self._close(absence(self._absent(), self._call, limit))
+            if current_attempt() != self.attempt:
+                return None
+            verdict: str = store.get(f"{key}/verdict").decode()
+            store.delete_key(f"{key}/here/{self._rank}")
+        except (KeyboardInterrupt, SystemExit):
+            # Left open, the meeting would count this rank twice at its next call.
+            message = f"Rank {self._rank} was interrupted in {self._call}."
+            self._close(message)
+            report_failure(store, key, RankError, message)  # for ranks that have already gone on
+            raise
+        return verdict
+
+    def _wait(self, timeout: float) -> bool:
+        """Whether the roll call ended before no rank had made progress for `timeout`."""
+        pulse, began = job_pulse(timeout), time.monotonic()
+        poll(lambda: self._is_over() or pulse.stalled(began))
+        return self._is_over()
+
+    def _is_over(self) -> bool:
+        if self._rank == 0:
+            unconnected, arrived = divmod(self._store.add(f"{self.key}/count", 0), _UNCONNECTED)
+            if arrived == self._size:
+                self._close("connect" if unconnected else "reuse")
+        return self._store.check([f"{self.key}/verdict"]) or current_attempt() != self.attempt
+
+    def _absent(self) -> list[int]:
+        """If all seem to be here, rank 0's mark is a dead attempt's, or it would have closed the meeting."""
+        return [rank for rank in range(self._size) if not self._store.check([f"{self.key}/here/{rank}"])] or [0]
+
+    def _close(self, verdict: str) -> None:
+        self._store.compare_set(self._counter, str(self._number), str(self._number + 1))
+        self._store.compare_set(f"{self.key}/verdict", "", verdict)
 
 
 def report_failure(store: Any, key: str, kind: type[TiedSaveError], message: str) -> TiedSaveError:

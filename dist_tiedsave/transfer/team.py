@@ -9,40 +9,28 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import pickle
+import resource
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from dist_tiedsave.compat.distributed import set_timeout
+from dist_tiedsave.compat.distributed import job_timeout
 from dist_tiedsave.core.errors import RankError, TiedSaveError, as_ours, our_errors
-from dist_tiedsave.transfer.store import (
-    Pulse,
-    channel_for,
-    job_store,
-    name_ranks,
-    poll,
-    report_failure,
-    roll_call,
-    world,
-)
+from dist_tiedsave.transfer.attempt import lasting_store
+from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, connect, hang_up
+from dist_tiedsave.transfer.store import Pulse, job_pulse, name_ranks, poll, report_failure, world
 
 T = TypeVar("T")
 
 _FOREVER = timedelta(days=30)  # the watchdog ends a wait, not gloo
 _GRACE_SECONDS = 3.0
 _FIRST_BYTES = 4096
-_CONTROL_TAG, _HANG_UP_TAG, _FIRST_DATA_TAG = 0, 16, 64
-
-# The main thread's group, kept between saves, with the job's own group that it was made under.
-_kept: tuple[object, Any] | None = None
 
 
 class _CutOffError(BaseException):
@@ -67,22 +55,39 @@ class Team:
             self._pulse.beat()
 
     @contextmanager
-    def ticking_while(self, measure: Callable[[], int], *, watch: bool = True) -> Iterator[None]:
-        """For work that cannot call `tick`: a thread reports progress whenever `measure()` has changed."""
+    def ticking_while(self, measure: Callable[[], int], *, watch: bool = True, silent: bool = False) -> Iterator[None]:
+        """For work that cannot call `tick`: a thread reports progress whenever `measure()` has changed.
+
+        `silent` work can be sound and change nothing. It counts as progress until it has shown none for the job's own
+        timeout, which is how long the job would have waited for it without us.
+        """
         pulse, done = self._pulse, threading.Event()
 
-        def report(pulse: Pulse) -> None:
-            last = None
+        def report(pulse: Pulse, patience: float) -> None:
+            last, changed = None, time.monotonic()
             while not done.wait(pulse.interval):
                 if last != (last := measure()):
+                    changed = time.monotonic()
+                    pulse.beat()
+                elif time.monotonic() - changed < patience:
                     pulse.beat()
 
         if pulse and watch:
-            threading.Thread(target=report, args=(pulse,), name="dist_tiedsave progress", daemon=True).start()
+            # The waiting ranks add their own timeout to this.
+            patience = job_timeout() - pulse.timeout if silent and world()[1] > 1 else 0.0
+            threading.Thread(target=report, args=(pulse, patience), name="dist_tiedsave progress", daemon=True).start()
         try:
             yield
         finally:
             done.set()
+
+    def waiting_for_disk(self) -> AbstractContextManager[None]:
+        """Around a flush or a deletion, which can take minutes and shows no progress. Not collective."""
+        return self.ticking_while(lambda: 0, silent=True)
+
+    def foreign_reads(self) -> AbstractContextManager[None]:
+        """Around code that only reads and cannot call `tick`, such as an engine's own load. Not collective."""
+        return self.ticking_while(_blocks_read, silent=True)
 
     def fail(self, error: BaseException) -> None:
         self._failed = True
@@ -181,11 +186,15 @@ class Team:
 
 
 class _Ranks(Team):
-    def __init__(self, store: Any, key: str, group: Any, timeout: float) -> None:
-        self._watched = Pulse(store, timeout)
+    def __init__(self, key: str, group: Any, timeout: float) -> None:
+        self._watched = job_pulse(timeout)
         super().__init__(self._watched)
         self.rank, self.size = world()
-        self._store, self._key, self._group, self._timeout = store, key, group, timeout
+        self._store, self._key, self._group, self._timeout = lasting_store(), key, group, timeout
+        # In older torch, gloo's own collectives give up after the time that was allowed for connecting, whatever
+        # the progress. So ours are made of sends and receives, along a binary tree.
+        self._parent = (self.rank - 1) // 2
+        self._children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < self.size]
         self._waiting: dict[int, float] = {}
         # Another rank's failure, where that came before this rank's own and is not the same.
         self.earlier: TiedSaveError | None = None
@@ -199,28 +208,40 @@ class _Ranks(Team):
         return [value, *(self.receive_object(rank) for rank in range(1, self.size))]
 
     def broadcast(self, value: T) -> T:
-        result: T = self._pass(value, self.rank == 0, lambda data: self._start(self._group.broadcast, data, 0)())
+        result: T = self._pass(value, self.rank == 0, self._spread)
         return result
 
     def xor(self, values: Sequence[int]) -> list[int]:
         data = torch.tensor([*values, 0], dtype=torch.int64, device="cpu")
-        self._start(self._group.allreduce, data, dist.ReduceOp.BXOR)()
+        for child in self._children:
+            theirs = torch.empty_like(data)
+            self._start(self._group.recv, theirs, child, TREE_TAG)()
+            data ^= theirs
+        if self.rank:
+            self._start(self._group.send, data, self._parent, TREE_TAG)()
+        self._spread(data)
         return data.tolist()[:-1]
 
+    def _spread(self, data: torch.Tensor) -> None:
+        """Gives every rank rank 0's `data`."""
+        if self.rank:
+            self._start(self._group.recv, data, self._parent, TREE_TAG)()
+        for child in self._children:
+            self._start(self._group.send, data, child, TREE_TAG)()
+
     def send(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
-        return self._start(self._group.send, [data], rank, _FIRST_DATA_TAG + tag)
+        return self._start(self._group.send, data, rank, FIRST_DATA_TAG + tag)
 
     def receive(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
-        return self._start(self._group.recv, [data], rank, _FIRST_DATA_TAG + tag)
+        return self._start(self._group.recv, data, rank, FIRST_DATA_TAG + tag)
 
     def send_object(self, value: object, rank: int) -> None:
-        self._pass(value, True, lambda data: self._start(self._group.send, [data], rank, _CONTROL_TAG)())
+        self._pass(value, True, lambda data: self._start(self._group.send, data, rank, OBJECT_TAG)())
 
     def receive_object(self, rank: int) -> Any:
-        return self._pass(None, False, lambda data: self._start(self._group.recv, [data], rank, _CONTROL_TAG)())
+        return self._pass(None, False, lambda data: self._start(self._group.recv, data, rank, OBJECT_TAG)())
 
     def fail(self, error: BaseException) -> None:
-        global _kept
         if not isinstance(error, _CutOffError):
             ours = as_ours(error)
             message = str(ours) if isinstance(ours, RankError) else f"On rank {self.rank}: {ours}"
@@ -228,14 +249,7 @@ class _Ranks(Team):
                 first = report_failure(self._store, self._key, type(ours), message)
                 self.earlier = None if str(first).endswith(str(ours)) else first
         self._failed = True
-        if _kept and _kept[1] is self._group:
-            _kept = None
-        # gloo has no abort, but a wait that times out closes all connections of its network interface.
-        for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
-            for peer in (peer for peer in range(self.size) if peer != self.rank):
-                with suppress(RuntimeError):
-                    nothing = torch.empty(1, device="cpu")
-                    self._group.recv([nothing], peer, _HANG_UP_TAG + interface).wait(timedelta(milliseconds=1))
+        hang_up(self._group)
 
     def cause(self) -> TiedSaveError:
         """Why this rank was cut off. If no rank has said why, those that do not answer are named."""
@@ -267,17 +281,17 @@ class _Ranks(Team):
             move(torch.frombuffer(rest, dtype=torch.uint8))
         return value if sending else pickle.loads(first[8:] + rest)
 
-    def _start(self, operation: Callable[..., Any], *args: Any) -> Callable[[], None]:
+    def _start(self, operation: Callable[..., Any], data: torch.Tensor, rank: int, tag: int) -> Callable[[], None]:
         self.tick()
         try:
-            work = operation(*args)
+            work = operation([data], rank, tag)
         except RuntimeError as error:
             raise _CutOffError from error
 
         def wait() -> None:
             self._waiting[threading.get_ident()] = time.monotonic()
             try:
-                work.wait()
+                work.wait(_FOREVER)
             except RuntimeError as error:
                 raise _CutOffError from error
             finally:
@@ -294,6 +308,16 @@ class _Ranks(Team):
                     return
 
 
+def _blocks_read() -> int:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+def team_of_one(timeout: float) -> Team:
+    """This rank alone. Ranks that wait for it, also at their next meeting, still hear of its progress."""
+    return Team(job_pulse(timeout) if world()[1] > 1 else None)
+
+
 @contextmanager
 def meet(
     call: str,
@@ -304,12 +328,11 @@ def meet(
     facts: Mapping[str, str] | None = None,
 ) -> Iterator[Team]:
     """All ranks, or this one `alone`. Whatever is raised inside comes out as a TiedSaveError on every member."""
-    size = world()[1]
-    if alone or size == 1:
+    if alone or world()[1] == 1:
         with our_errors():
-            yield Team(Pulse(job_store(), timeout) if size > 1 else None)
+            yield team_of_one(timeout)
         return
-    team = _connect(call, folder_name, timeout)
+    team = _Ranks(*connect(call, folder_name, timeout), timeout)
     try:
         with our_errors():
             try:
@@ -330,25 +353,3 @@ def meet(
         team.ended.set()
         if team.watchdog.is_alive():
             team.watchdog.join()
-
-
-def _connect(call: str, folder_name: str, timeout: float) -> _Ranks:
-    global _kept
-    rank, size = world()
-    main = threading.current_thread() is threading.main_thread()
-    group = _kept[1] if main and _kept and _kept[0] is dist.group.WORLD else None
-    store = job_store()
-    try:
-        key, reuse = roll_call(store, channel_for(folder_name), call, timeout, group is not None)
-        if not reuse:
-            limit = timedelta(seconds=min(max(timeout, 30), _FOREVER.total_seconds()))
-            group = dist.ProcessGroupGloo(job_store(f"gloo/{key}", may_block=True), rank, size, limit)
-            set_timeout(group, _FOREVER)
-    except RuntimeError as error:
-        raise RankError(
-            f"The ranks could not connect for {call}: {error}. If all are alive, set GLOO_SOCKET_IFNAME "
-            "to the network interface that joins the nodes."
-        ) from error
-    if main:
-        _kept = (dist.group.WORLD, group)
-    return _Ranks(store, key, group, timeout)
