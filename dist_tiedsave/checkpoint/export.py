@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import safetensors
 import torch
 from torch import nn
 
@@ -23,10 +22,12 @@ from dist_tiedsave.checkpoint.load import Filling, loading, match_model, stems_i
 from dist_tiedsave.checkpoint.opened import open_checkpoint
 from dist_tiedsave.checkpoint.save import save, write_files
 from dist_tiedsave.checkpoint.weights import UNLISTED, Weights, arrange, choose_weights, loose_tensors
+from dist_tiedsave.compat.safetensors import read_tensors
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, UsageError, our_errors
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
 from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes
+from dist_tiedsave.core.tensors import torch_dtype
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import Model, describe, describe_values, is_sharded
 from dist_tiedsave.layouts import layout_for
@@ -218,8 +219,9 @@ def load_file(
     place = device if isinstance(device, int) else str(device)
     with our_errors():
         stored, metadata = read_header(source, source.name)
-        with safetensors.safe_open(source, "pt", place, backend=backend) as file:
-            tensors = {name: file.get_tensor(name) for name in stored}
+        for tensor in stored.values():
+            torch_dtype(tensor.dtype)  # the library would fail on a dtype that this torch lacks, and not say why
+        tensors = read_tensors(source, stored, place, backend)
         return tensors | {alias: tensors[kept] for alias, kept in ties_in(metadata, stored, source).items()}
 
 

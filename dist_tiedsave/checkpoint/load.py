@@ -114,8 +114,9 @@ class Filling:
 
     def run(self, team: Team, opened: Opened) -> None:
         """Collective."""
-        for _, tensor in self.pairs:
+        for source, tensor in self.pairs:
             check(tensor)
+            torch_dtype(source.dtype)  # an older torch lacks some, which must show before anything is written
         team.barrier()
         with ExitStack() as stack:
             for load in self.models:

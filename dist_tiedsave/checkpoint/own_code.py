@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from dist_tiedsave.checkpoint.opened import Opened
+from dist_tiedsave.compat import VersionError
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import Source, Tensor, torch_dtype, whole
@@ -149,6 +150,8 @@ class OwnCode:
 def _blaming(site: Site, outcome: str) -> Iterator[None]:
     try:
         yield
+    except VersionError:
+        raise  # it is no fault of the module's
     except Exception as error:
         raise TiedSaveError(
             f"The load code of {site.title} raised {type(error).__name__}: {error}. {outcome}"

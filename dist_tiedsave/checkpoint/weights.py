@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from dist_tiedsave.checkpoint.contents import Checksums, Contents
+from dist_tiedsave.compat.deepspeed import full_numel, is_partitioned
 from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
@@ -116,7 +117,8 @@ def loose_tensors(values: Mapping[str, object], options: Options) -> TensorSet:
     """A dict that belongs to no model."""
     tensors = describe_values(values)
     for tensor in tensors:
-        if tensor.sharding or getattr(values[tensor.name], "ds_numel", tensor.numel) != tensor.numel:
+        value = values[tensor.name]
+        if tensor.sharding or (is_partitioned(value) and full_numel(value) != tensor.numel):
             raise UnsupportedError(f"{tensor.name} is sharded over ranks. Call save_model on every rank.")
     return keep_once(find_ties(tensors), options)
 

@@ -8,4 +8,26 @@ __all__ = ["VersionError", "check_installed"]
 
 
 def check_installed() -> None:
-    """Raises VersionError if a library that is imported lacks a name that we rely on."""
+    """Raises VersionError if a library that is imported lacks a name that we rely on.
+
+    It imports no library but torch, and reads each upstream module once in a process.
+    """
+    # Imported here, so that the command line starts without torch.
+    from dist_tiedsave.compat import (
+        conversions,
+        deepspeed,
+        deepspeed_optimizers,
+        dtensor,
+        fsdp1,
+        modules,
+        offload,
+        parallel,
+        peft,
+        tensors,
+        transformers,
+    )
+
+    for part in (modules, tensors, dtensor, fsdp1, parallel, offload):
+        part.check()
+    for part in (deepspeed, deepspeed_optimizers, transformers, conversions, peft):
+        part.check()

@@ -9,8 +9,9 @@ import importlib.metadata
 import importlib.util
 import re
 import sys
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType, ModuleType
 from typing import Any
 
 from dist_tiedsave.core.errors import UnsupportedError
@@ -33,6 +34,7 @@ def at_least(library: str, floor: str) -> bool:
     return _release(version(library)) >= _release(floor)
 
 
+@functools.cache
 def _release(text: str) -> tuple[int, ...]:
     numbers = re.split(r"[^\d.]", text)[0]
     return tuple(int(number) for number in numbers.split(".") if number)
@@ -92,6 +94,71 @@ def _require_findable(module: str) -> None:
 @functools.cache
 def _exists(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
+
+
+def check_class(module: str, name: str, *attributes: str) -> None:
+    """If the module is imported, it must have this class, and the class these attributes."""
+    for cls in loaded(module, name):
+        for attribute in attributes:
+            need(cls, attribute, library=module.partition(".")[0])
+
+
+def check_mentions(module: str, *names: str) -> None:
+    """If the module is imported, its code must use these names. This is for attributes that only instances have."""
+    home = sys.modules.get(module)
+    if home is None:
+        _require_findable(module)
+        return
+    for name in names:
+        if name not in _names_used_by(home):
+            raise missing(module.partition(".")[0], f"{name} in {module}")
+
+
+@functools.cache
+def _names_used_by(module: ModuleType) -> frozenset[str]:
+    """Read from the module's file, since other libraries patch the functions that are in memory."""
+    spec: Any = module.__spec__
+    return frozenset(_names_in(spec.loader.get_code(spec.name)))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
+
+
+@dataclass(frozen=True)
+class Mark:
+    """An attribute that upstream sets on some objects only, as DeepSpeed sets `ds_shape` on what it has partitioned.
+
+    An object without it looks the same whether it is unmarked or the mark was renamed. So the answer is None only
+    while the code of `module` still uses the name.
+    """
+
+    name: str
+    module: str
+    # The oldest release that is known to have it there. Older ones are not checked.
+    since: str = "0"
+
+    def on(self, owner: object) -> Any:
+        return self._checked(getattr(owner, self.name, None))
+
+    def own(self, owner: object) -> Any:
+        """As `on`, but blind to the class, and to what a wrapper would fetch from the module inside it."""
+        return self._checked(vars(owner).get(self.name))
+
+    def check(self) -> None:
+        library = self.module.partition(".")[0]
+        if sys.modules.get(library) is not None and (self.since == "0" or at_least(library, self.since)):
+            check_mentions(self.module, self.name)
+
+    def _checked(self, value: Any) -> Any:
+        if value is None:
+            self.check()
+        return value
 
 
 def instances(classes: tuple[type[Any], ...], wanted: Callable[[Any], bool]) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Generic, Literal, TypeVar
 
 import torch
 
+from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.sharding import Seat, Sharding, Striped
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import Stored
@@ -125,6 +126,7 @@ def in_stripe(shape: tuple[int, ...], stripe: torch.Tensor, offset: int, parts: 
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    dtype = getattr(torch, name)
-    assert isinstance(dtype, torch.dtype)
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}. Upgrade torch to read these tensors.")
     return dtype

@@ -7,28 +7,28 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.base import loaded
+from dist_tiedsave.compat.dtensor import fsdp2_classes, is_cut, is_dtensor, local_tensor, split_factor
 from dist_tiedsave.core.sharding import Cut, Grid, Seat, Sharding, Striped
 from dist_tiedsave.core.tensors import Piece, Tensor, whole
 from dist_tiedsave.engines import plain, wrappers
 
-
-def is_dtensor(value: object) -> bool:
-    return isinstance(value, loaded("torch.distributed.tensor", "DTensor"))
+__all__ = ["describe", "is_dtensor", "local", "original_class"]
 
 
 def local(value: Any) -> Any:
     """What this rank holds of any tensor."""
-    return value._local_tensor if is_dtensor(value) else value
+    return local_tensor(value) if is_dtensor(value) else value
 
 
 def describe(value: Any) -> Tensor:
     shape, mesh = tuple(value.shape), value.device_mesh
-    held = wrappers.inner(value._local_tensor)
+    held = wrappers.inner(local_tensor(value))
     if problem := plain.describe(held).problem:
         return plain.refused(value, problem)
     if any(placement.is_partial() for placement in value.placements):
         return plain.refused(value, "is a DTensor that waits for a reduction. Call redistribute() on it first.")
+    if not all(placement.is_replicate() or is_cut(placement) for placement in value.placements):
+        return plain.refused(value, f"has placements of an unknown kind, {value.placements}. Pass it gathered.")
     data = held.data
     cuts = _cuts(value)
     if not cuts or not value.numel():
@@ -57,9 +57,9 @@ def describe(value: Any) -> Tensor:
 def _cuts(value: Any) -> dict[int, Cut]:
     """The cut that each mesh dimension makes, in the order in which they are made."""
     cuts = {
-        mesh_dim: Cut(placement.dim % value.ndim, ways, int(getattr(placement, "split_factor", 1)))
+        mesh_dim: Cut(placement.dim % value.ndim, ways, split_factor(placement))
         for mesh_dim, placement in enumerate(value.placements)
-        if hasattr(placement, "dim") and (ways := value.device_mesh.size(mesh_dim)) > 1
+        if is_cut(placement) and (ways := value.device_mesh.size(mesh_dim)) > 1
     }
     for mesh_dim, cut in list(cuts.items()):
         later = math.prod(other.ways for at, other in cuts.items() if at > mesh_dim and other.dim == cut.dim)
@@ -72,5 +72,5 @@ def _cuts(value: Any) -> dict[int, Cut]:
 
 def original_class(module: torch.nn.Module) -> type[torch.nn.Module]:
     """fully_shard swaps a module's class for a subclass named FSDP<Class>."""
-    marker = loaded("torch.distributed.fsdp", "FSDPModule")
+    marker = fsdp2_classes()
     return next(cls for cls in type(module).__mro__ if issubclass(cls, torch.nn.Module) and not issubclass(cls, marker))

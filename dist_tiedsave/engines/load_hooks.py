@@ -10,9 +10,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
 
-from dist_tiedsave.engines import fsdp1
+from dist_tiedsave.compat import fsdp1
+from dist_tiedsave.compat.modules import (
+    children_of,
+    hook_function,
+    incompatible_keys,
+    load_overrides,
+    load_own_tensors,
+    load_post_hooks,
+    load_pre_hooks,
+    parameters_of,
+    state_version,
+)
 from dist_tiedsave.engines.modules import unwrap
 
 # FSDP's hooks gather and reshard for torch's own load. Ours writes the shards, so they are never run.
@@ -50,7 +60,9 @@ class Site:
         return f"{self.name or 'the model'} ({type(self.module).__name__})"
 
     def children(self) -> list[Site]:
-        return [Site(self.prefix + name, child) for name, child in self.module._modules.items() if child is not None]
+        return [
+            Site(self.prefix + name, child) for name, child in children_of(self.module).items() if child is not None
+        ]
 
     def walk(self) -> Iterator[Site]:
         """Children before their parent, which is the order of torch's post-hooks."""
@@ -60,10 +72,7 @@ class Site:
 
     def adapts(self, fits: Callable[[str], bool]) -> bool:
         """Whether it has code that must see the stored values. `fits` says if those under a prefix fit as they are."""
-        module = self.module
-        code = [*self._wrappers_pre_hooks(), *module._load_state_dict_pre_hooks.values()]
-        holders = [module, *(cls for cls in type(module).__mro__ if cls is not nn.Module)]
-        code += [vars(holder)["_load_from_state_dict"] for holder in holders if "_load_from_state_dict" in vars(holder)]
+        code = [*self._wrappers_pre_hooks(), *load_pre_hooks(self.module), *load_overrides(self.module)]
         homes = [home for home in map(_home, code) if not home.startswith(_ENGINES)]
         if not homes:
             return False
@@ -72,18 +81,18 @@ class Site:
     def post_hooks(self) -> list[tuple[nn.Module, Any]]:
         """Each hook, with the module that it was registered on."""
         holders = dict.fromkeys([self.module, self.wrapped])
-        hooks = [(holder, hook) for holder in holders for hook in holder._load_state_dict_post_hooks.values()]
+        hooks = [(holder, hook) for holder in holders for hook in load_post_hooks(holder)]
         return [(holder, hook) for holder, hook in hooks if not _home(hook).startswith(_ENGINES)]
 
     def load(self, entries: dict[str, torch.Tensor], keys: Keys, *, current_version: bool) -> None:
         """As `load_state_dict` does for this module and those below it, short of the post-hooks."""
-        metadata = {"version": self.module._version} if current_version else {}
+        metadata = {"version": state_version(self.module)} if current_version else {}
         arguments = (entries, self.prefix, metadata, True, keys.missing, keys.unexpected, keys.errors)
         for hook in self._wrappers_pre_hooks():
             hook(*arguments)
-        self.module._load_from_state_dict(*arguments)
+        load_own_tensors(self.module, *arguments)
         # FSDP1 registers its flat buffer as a parameter, and torch takes that for one which the files lack.
-        for name, param in self.module._parameters.items():
+        for name, param in parameters_of(self.module).items():
             if fsdp1.is_flat(param) and self.prefix + name in keys.missing:
                 keys.missing.remove(self.prefix + name)
         for child in self.children():
@@ -92,12 +101,12 @@ class Site:
 
     def run_post_hooks(self, keys: Keys) -> None:
         for holder, hook in self.post_hooks():
-            hook(holder, _IncompatibleKeys(keys.missing, keys.unexpected))
+            hook(holder, incompatible_keys(keys.missing, keys.unexpected))
 
     def _wrappers_pre_hooks(self) -> list[Any]:
         if self.wrapped is self.module:
             return []
-        hooks = self.wrapped._load_state_dict_pre_hooks.values()
+        hooks = load_pre_hooks(self.wrapped)
         return [hook for hook in hooks if not _home(hook).startswith(_ENGINES)]
 
 
@@ -118,15 +127,14 @@ def after_post_hooks(sites: Collection[Site], copies: Mapping[str, nn.Module], k
         for holder, hook in site.post_hooks():
             is_bound = isinstance(hook, MethodType) and hook.__self__ is holder
             on_copy = MethodType(hook.__func__, copy) if is_bound else hook
+            lists = incompatible_keys(left.missing, left.unexpected)
             try:
-                on_copy(copy, _IncompatibleKeys(left.missing, left.unexpected))
+                on_copy(copy, lists)
             except Exception:  # a hook that needs values cannot answer here, and so forgives no more
                 continue
     return left
 
 
 def _home(code: Any) -> str:
-    """The Python module that defines a function. torch keeps each pre-hook in a wrapper, as its `hook`."""
-    if isinstance(code, torch.nn.modules.module._WrappedHook):
-        code = code.hook
-    return getattr(code, "__module__", None) or ""
+    """The Python module that defines a function or a hook."""
+    return getattr(hook_function(code), "__module__", None) or ""

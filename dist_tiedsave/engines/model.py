@@ -10,6 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_tiedsave.compat import offload
+from dist_tiedsave.compat.deepspeed import full_shape, is_partitioned
+from dist_tiedsave.compat.deepspeed_optimizers import refresh_masters, wraps_optimizer
+from dist_tiedsave.compat.fsdp1 import is_flat
+from dist_tiedsave.compat.fsdp1 import is_sharded as is_sharded_unit
+from dist_tiedsave.compat.modules import buffers_of, parameters_of
+from dist_tiedsave.compat.tensors import is_packed
 from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.tensors import Tensor
@@ -39,12 +46,12 @@ class Model:
         """The model on the meta device at full shapes, with no ties, for a layout to question."""
 
         def visit(_: nn.Module, __: str, bare: nn.Module) -> None:
-            for name, param in bare._parameters.items():
+            for name, param in parameters_of(bare).items():
                 if param is not None:
-                    bare._parameters[name] = nn.Parameter(self.objects[id(param)].on_meta(), requires_grad=False)
-            for name, buffer in bare._buffers.items():
+                    parameters_of(bare)[name] = nn.Parameter(self.objects[id(param)].on_meta(), requires_grad=False)
+            for name, buffer in buffers_of(bare).items():
                 if buffer is not None:
-                    bare._buffers[name] = self.objects[id(buffer)].on_meta()
+                    buffers_of(bare)[name] = self.objects[id(buffer)].on_meta()
 
         return bare_copy(self.bare, visit)
 
@@ -56,7 +63,7 @@ class Model:
     @contextmanager
     def filling(self) -> Iterator[None]:
         """Around writes to the pieces. Collective."""
-        with zero.filling(self.deepspeed, [p for p in self.bare.parameters() if zero.is_partitioned(p)]):
+        with zero.filling(self.deepspeed, [p for p in self.bare.parameters() if is_partitioned(p)]):
             yield
         for param in self.bare.parameters():
             wrappers.forget_cached_scale(dtensor.local(param))
@@ -72,7 +79,7 @@ class Model:
 
     def refresh_masters(self) -> None:
         for optimizer in self._deepspeed_optimizers():
-            optimizer.refresh_fp32_params()
+            refresh_masters(optimizer)
 
     def check_gathered(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuses a state dict, given by its shapes, that is only this rank's share or is as ZenFlow holds it."""
@@ -91,13 +98,13 @@ class Model:
             )
 
     def _deepspeed_optimizers(self) -> list[Any]:
-        return [engine.optimizer for engine in self.deepspeed if zero.wraps_optimizer(engine.optimizer)]
+        return [engine.optimizer for engine in self.deepspeed if wraps_optimizer(engine.optimizer)]
 
 
 def describe_value(value: object) -> Tensor:
     if dtensor.is_dtensor(value):
         return dtensor.describe(value)
-    return zero.describe(value) if zero.is_partitioned(value) else plain.describe(value)
+    return zero.describe(value) if is_partitioned(value) else plain.describe(value)
 
 
 def describe_values(values: Mapping[str, object]) -> list[Tensor]:
@@ -116,9 +123,9 @@ def is_sharded(model: object) -> bool:
     """Whether rank 0 lacks some of the weights, told without describing them."""
     if not isinstance(model, nn.Module):
         return False
-    if any(dtensor.is_dtensor(param) or zero.is_partitioned(param) for param in model.parameters()):
+    if any(dtensor.is_dtensor(param) or is_partitioned(param) for param in model.parameters()):
         return True
-    return any(wrapper._handle.uses_sharded_strategy for wrapper in fsdp1.find_wrappers(model))
+    return any(map(is_sharded_unit, fsdp1.find_wrappers(model)))
 
 
 def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False) -> Model:
@@ -130,29 +137,29 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
     if to_fill:
         fsdp1.reshard(units)
     flattened = fsdp1.parameters(units)
-    buffer_dtypes = fsdp1.buffer_dtypes(units) if units else {}
+    buffer_dtypes = fsdp1.buffer_dtypes(units)
     objects: dict[int, Tensor] = {
         id(param): replace(zero.describe_transposed(param), key=id(param), trainable=param.requires_grad)
         for engine in filter(zero.holds_transposed, engines)
         for param in engine.parameters()
-        if len(param.ds_shape) == 2
+        if len(full_shape(param)) == 2
     }
-    offload_maps: list[tuple[str, Any]] = []
+    offload_maps: list[tuple[str, offload.Store]] = []
     offloaded: dict[str, Tensor] = {}
     modules: dict[str, nn.Module] = {}
 
     def visit(module: nn.Module, prefix: str, bare: nn.Module) -> None:
         modules[prefix.removesuffix(".")] = module
-        offload_maps.extend((prefix, weights) for weights in plain.weight_maps(module))
-        for name in [name for name, param in bare._parameters.items() if fsdp1.is_flat(param)]:
-            del bare._parameters[name]
+        offload_maps.extend((prefix, weights) for weights in offload.stores(module))
+        for name in [name for name, param in parameters_of(bare).items() if is_flat(param)]:
+            del parameters_of(bare)[name]
         for name, tensor in flattened.get(id(module), {}).items():
             vars(bare).pop(name, None)
-            bare._parameters[name] = stand_in = nn.Parameter(tensor.on_meta(), requires_grad=False)
+            parameters_of(bare)[name] = stand_in = nn.Parameter(tensor.on_meta(), requires_grad=False)
             objects[id(stand_in)] = tensor
-        for name, value in (*bare._parameters.items(), *bare._buffers.items()):
+        for name, value in (*parameters_of(bare).items(), *buffers_of(bare).items()):
             if value is not None and id(value) not in objects:
-                objects[id(value)] = _describe_object(value, name in bare._parameters, buffer_dtypes)
+                objects[id(value)] = _describe_object(value, name in parameters_of(bare), buffer_dtypes)
             if value is not None and value.is_meta and objects[id(value)].problem:
                 for owner, weights in reversed(offload_maps):
                     relative = (prefix + name).removeprefix(owner)
@@ -187,5 +194,4 @@ def _describe_object(value: torch.Tensor, is_parameter: bool, buffer_dtypes: Map
     tensor = replace(describe_value(value), key=id(value))
     if not is_parameter:
         return replace(tensor, kind="buffer", dtype=buffer_dtypes.get(id(value), tensor.dtype))
-    packed = getattr(value, "quant_state", None) is not None
-    return replace(tensor, kind="packed" if packed else "parameter", trainable=value.requires_grad)
+    return replace(tensor, kind="packed" if is_packed(value) else "parameter", trainable=value.requires_grad)

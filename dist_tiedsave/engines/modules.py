@@ -8,34 +8,44 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.compat.base import loaded
-from dist_tiedsave.engines import dtensor, fsdp1, zero
+from dist_tiedsave.compat import deepspeed, fsdp1
+from dist_tiedsave.compat.modules import (
+    BUFFERS,
+    CHILDREN,
+    COMPILED_CALL,
+    FORWARD_HOOKS,
+    PARAMETERS,
+    STATE_DICT_HOOKS,
+    STATE_DICT_PRE_HOOKS,
+    Wrapper,
+    buffers_of,
+    children_of,
+    parameters_of,
+    state_dict_hooks,
+    state_dict_pre_hooks,
+    torch_wrappers,
+)
+from dist_tiedsave.engines import dtensor
 
 # Gets a module, its name prefix and its copy, whose parameters and buffers it may replace.
 Visit = Callable[[nn.Module, str, nn.Module], None]
 
 _IS_COPY = "_tiedsave_is_copy"
 # Set on an instance, these are bound to the live module.
-_BOUND = ("state_dict", "save_pretrained", "forward", "_compiled_call_impl")
-_TREE = ("_modules", "_parameters", "_buffers")
-_SILENCED = ("_state_dict_pre_hooks", "_forward_pre_hooks", "_forward_hooks")
+_BOUND = ("state_dict", "save_pretrained", "forward", COMPILED_CALL)
+_TREE = (CHILDREN, PARAMETERS, BUFFERS)
+_SILENCED = (STATE_DICT_PRE_HOOKS, *FORWARD_HOOKS)
 
 
-def _wrapper_attributes() -> list[tuple[tuple[type[Any], ...], str]]:
-    checkpointing = loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
-    return [
-        ((nn.parallel.DistributedDataParallel, nn.DataParallel, *zero.engine_classes()), "module"),
-        (fsdp1.wrapper_classes(), "_fsdp_wrapped_module"),
-        (checkpointing, "_checkpoint_wrapped_module"),
-        (loaded("torch._dynamo.eval_frame", "OptimizedModule"), "_orig_mod"),
-    ]
+def _wrapper_attributes() -> list[Wrapper]:
+    return [*torch_wrappers(), deepspeed.wrapper(), fsdp1.wrapper()]
 
 
-def unwrap(module: nn.Module, wrappers: list[tuple[tuple[type[Any], ...], str]] | None = None) -> nn.Module:
+def unwrap(module: nn.Module, wrappers: list[Wrapper] | None = None) -> nn.Module:
     wrappers = wrappers or _wrapper_attributes()
-    for classes, attribute in wrappers:
-        if isinstance(module, classes):
-            return unwrap(getattr(module, attribute), wrappers)
+    for wrapper in wrappers:
+        if isinstance(module, wrapper.classes):
+            return unwrap(wrapper.inside(module), wrappers)
     return module
 
 
@@ -70,17 +80,18 @@ class _Copier:
         attributes = vars(bare)
         attributes.update({name: value for name, value in vars(module).items() if name not in _BOUND})
         attributes.update({name: OrderedDict() for name in _SILENCED})
-        attributes.update(_parameters=dict(module._parameters.items()), _buffers=dict(module._buffers.items()))
+        attributes[PARAMETERS] = dict(parameters_of(module).items())
+        attributes[BUFFERS] = dict(buffers_of(module).items())
         attributes[_IS_COPY] = True
         if is_copy:
-            attributes["_state_dict_hooks"] = OrderedDict()
+            attributes[STATE_DICT_HOOKS] = OrderedDict()
         elif has_own_pre_hooks(module):
             hooks = _LiveHooks(module)
-            attributes.update(_state_dict_pre_hooks={0: hooks.before}, _state_dict_hooks={0: hooks.after})
+            attributes.update({STATE_DICT_PRE_HOOKS: {0: hooks.before}, STATE_DICT_HOOKS: {0: hooks.after}})
         self._pairs.append((module, bare))
         self._visit(module, prefix, bare)
-        children = module._modules.items()
-        attributes["_modules"] = {n: None if m is None else self.copy(m, f"{prefix}{n}.") for n, m in children}
+        children = children_of(module).items()
+        attributes[CHILDREN] = {n: None if m is None else self.copy(m, f"{prefix}{n}.") for n, m in children}
         return bare
 
     def unshare(self) -> None:
@@ -97,12 +108,12 @@ class _Copier:
 
 def has_own_pre_hooks(module: nn.Module) -> bool:
     """Whether state_dict() first runs code of the user's, as opposed to FSDP's."""
-    owners = (getattr(hook, "__module__", None) or "" for hook in module._state_dict_pre_hooks.values())
+    owners = (getattr(hook, "__module__", None) or "" for hook in state_dict_pre_hooks(module))
     return any(not owner.startswith("torch.distributed.") for owner in owners)
 
 
 def _run_pre_hooks(module: nn.Module, prefix: str) -> None:
-    for hook in module._state_dict_pre_hooks.values():
+    for hook in state_dict_pre_hooks(module):
         hook(module, prefix, True)
 
 
@@ -123,7 +134,7 @@ class _LiveHooks:
 
     def after(self, _: nn.Module, values: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> dict[str, Any]:
         self._pre_hooks_have_run = False
-        for hook in self._module._state_dict_hooks.values():
+        for hook in state_dict_hooks(self._module):
             result = hook(self._module, values, prefix, metadata)
             values = values if result is None else result
         return values

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat import deepspeed_optimizers
 from dist_tiedsave.compat.base import loaded
 from dist_tiedsave.core.tensors import Tensor
 from dist_tiedsave.engines import dtensor, fsdp1, zero
@@ -30,7 +31,7 @@ class Optimizer:
 
     def state_of(self, slot: Slot) -> dict[Any, Any]:
         state: dict[Any, Any] = self.basic.state.get(slot.holder, {})
-        if state and isinstance(self.basic, loaded("deepspeed.ops.adam", "FusedAdam")):
+        if state and deepspeed_optimizers.is_fused_adam(self.basic):
             return {**state, "step": self._highest_steps[slot.group]}
         return state
 
@@ -61,9 +62,9 @@ def describe_optimizer(optimizer: Any, models: Sequence[Model]) -> Optimizer:
     while isinstance(optimizer, loaded("accelerate.optimizer", "AcceleratedOptimizer")):
         optimizer = optimizer.optimizer
     engine = next((e for model in models for e in model.deepspeed if e.optimizer is optimizer), None)
-    if zero.wraps_optimizer(optimizer):
+    if deepspeed_optimizers.wraps_optimizer(optimizer):
         zero.check_portable(optimizer)
-        basic, slots = optimizer.optimizer, zero.slots(optimizer)
+        basic, slots = deepspeed_optimizers.inner(optimizer), zero.slots(optimizer)
     else:
         flattened = fsdp1.slots(unit for model in models for unit in model.fsdp1)
         basic, slots = (
@@ -80,7 +81,7 @@ def describe_optimizer(optimizer: Any, models: Sequence[Model]) -> Optimizer:
 
 
 def _own_slot(param: torch.Tensor, group: int) -> Slot:
-    if fsdp1.is_flat(param) or getattr(param, "_fsdp_flattened", False):
+    if fsdp1.holds_flattened(param):
         raise NotPortableError("an optimizer holds parameters of an FSDP model that was not prepared")
     cut = functools.partial(_cut_own, id(param))
     return Slot(param, group, cut, param.detach(), is_whole=not dtensor.is_dtensor(param))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Any
 
 import torch
 from torch import nn
 
+from dist_tiedsave.compat.offload import Store
+from dist_tiedsave.compat.tensors import plain_view
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, Tensor, whole
 from dist_tiedsave.engines import wrappers
@@ -33,40 +34,32 @@ def describe(value: object) -> Tensor:
         return refused(value, f"is a {kind}, whose values are not plain memory. Dequantize it, or leave it out.")
     if value.is_meta and value.numel():
         return refused(value, "is on the meta device and has no values. Load or initialise it first.")
-    with torch._C.DisableTorchFunctionSubclass():
-        data = value.data.as_subclass(torch.Tensor)
+    data = plain_view(value)
     if data.numel() and not data.untyped_storage().nbytes():
         return refused(value, "has had its memory freed by a sharding engine. Pass the model that the engine wrapped.")
     return whole("", data)
 
 
-def weight_maps(module: nn.Module) -> list[Any]:
-    """Where Accelerate's hooks on `module` keep the values of what they offloaded."""
-    hook = vars(module).get("_hf_hook")
-    return [h.weights_map for h in getattr(hook, "hooks", [hook]) if getattr(h, "offload", False) and h.weights_map]
-
-
-def describe_offloaded(value: torch.Tensor, weights: Any, name: str, *, to_fill: bool) -> Tensor | None:
-    """A meta tensor whose values are in `weights` under `name`. They are fetched when their turn comes."""
-    store, key = getattr(weights, "dataset", weights), getattr(weights, "prefix", "") + name
-    in_memory, on_disk = getattr(store, "state_dict", store), getattr(store, "index", {})
+def describe_offloaded(value: torch.Tensor, store: Store, name: str, *, to_fill: bool) -> Tensor | None:
+    """A meta tensor whose values are in `store` under `name`. They are fetched when their turn comes."""
+    key, in_memory = store.prefix + name, store.in_memory
     if key in in_memory:
         held = in_memory[key]
         if held.is_meta:
             return None
         identity: tuple[object, ...] = (held.data_ptr(), held.shape, held.stride())
-    elif key in on_disk:
-        identity = (id(store), on_disk[key].get("safetensors_file"), on_disk[key].get("weight_name", key))
+    elif key in store.on_disk:
+        identity = (id(store.values), *store.place_on_disk(key))
     else:
         return None
 
     def fetch() -> torch.Tensor:
         if to_fill and key not in in_memory:
             # The file behind it may be the user's original checkpoint, so new values get a file of their own.
-            with tempfile.NamedTemporaryFile(dir=store.save_folder) as file:
+            with tempfile.NamedTemporaryFile(dir=store.folder) as file:
                 backed = torch.from_file(file.name, shared=True, size=value.numel(), dtype=value.dtype)
             in_memory[key] = backed.view(value.shape)
-        data: torch.Tensor = store[key].detach()
+        data: torch.Tensor = store.values[key].detach()
         return data
 
     pieces = (Piece(Span(0, value.numel()), fetch),)

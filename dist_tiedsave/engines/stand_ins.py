@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_tiedsave.compat import deepspeed, fsdp1
+from dist_tiedsave.compat.modules import BUFFERS, CHILDREN, PARAMETERS, buffers_of, children_of, parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.tensors import Tensor
 from dist_tiedsave.core.views import copy_in, write
-from dist_tiedsave.engines import dtensor, fsdp1, zero
+from dist_tiedsave.engines import dtensor
 from dist_tiedsave.engines.load_hooks import Site
 from dist_tiedsave.engines.model import Model
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_REGISTRIES = (PARAMETERS, BUFFERS, CHILDREN)
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,14 @@ def held_by(model: Model, site: Site) -> list[Held]:
         if not prefix.startswith(site.prefix):
             continue
         bare = _below(model.bare, name)
-        own = dict((*module._parameters.items(), *module._buffers.items()))
-        for attribute, value in (*bare._parameters.items(), *bare._buffers.items()):
+        own = dict((*parameters_of(module).items(), *buffers_of(module).items()))
+        for attribute, value in (*parameters_of(bare).items(), *buffers_of(bare).items()):
             if value is None:
                 continue
             tensor = replace(model.objects[id(value)], name=prefix + attribute)
             if value.is_meta and tensor.problem:
                 tensor = model.tensors.get(tensor.name, tensor)  # only this knows where offloaded values are
-            is_in_pieces = value.is_meta or zero.is_partitioned(value) or dtensor.is_dtensor(value)
+            is_in_pieces = value.is_meta or deepspeed.is_partitioned(value) or dtensor.is_dtensor(value)
             live = own.get(attribute, vars(module).get(attribute))
             found.append(Held(module, attribute, tensor, live, is_in_pieces and not tensor.problem))
     return found
@@ -124,7 +126,7 @@ def _below(root: nn.Module, name: str) -> nn.Module:
     """Not `get_submodule`, which goes through a class's own `__getattr__`."""
     module: Any = root
     for part in filter(None, name.split(".")):
-        module = module._modules[part]
+        module = children_of(module)[part]
     assert isinstance(module, nn.Module)
     return module
 
@@ -138,7 +140,7 @@ def _like(place: Held, value: torch.Tensor) -> torch.Tensor:
 def _swap(place: Held, stand_in: torch.Tensor) -> Callable[[], None]:
     """FSDP1 keeps a view among the module's plain attributes, where it would hide the stand-in."""
     attributes, name = vars(place.module), place.attribute
-    registry = attributes["_parameters" if place.tensor.is_parameter else "_buffers"]
+    registry = attributes[PARAMETERS if place.tensor.is_parameter else BUFFERS]
     before = [(kept, dict(kept.items())) for kept in (attributes, registry)]
     attributes.pop(name, None)
     registry[name] = stand_in

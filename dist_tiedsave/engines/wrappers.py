@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-# torchao's weights may also carry a scale, which it computes from the values where there is none.
-_CACHED_SCALE = "_precomputed_scale"
+from dist_tiedsave.compat.tensors import CACHED_SCALE
 
 
 def is_wrapper(value: torch.Tensor) -> bool:
@@ -19,7 +18,7 @@ def inner(value: Any) -> Any:
     if not isinstance(value, torch.Tensor) or not _can_be_opened(value):
         return value
     names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
-    names = [name for name in names if name != _CACHED_SCALE]
+    names = [name for name in names if name != CACHED_SCALE.name]
     if len(names) != 1:
         return value
     held = getattr(value, names[0])
@@ -30,8 +29,8 @@ def inner(value: Any) -> Any:
 
 def forget_cached_scale(value: torch.Tensor) -> None:
     """After new values were written, the next forward pass would cast them by the scale of the old."""
-    if is_wrapper(value) and vars(value).get(_CACHED_SCALE) is not None:
-        setattr(value, _CACHED_SCALE, None)
+    if is_wrapper(value) and CACHED_SCALE.own(value) is not None:
+        setattr(value, CACHED_SCALE.name, None)
 
 
 def _can_be_opened(value: torch.Tensor) -> bool:

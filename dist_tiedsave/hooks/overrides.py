@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from dist_tiedsave.compat import peft, transformers
 from dist_tiedsave.layouts import is_peft
 
 Writer = Callable[..., None]
@@ -21,9 +21,7 @@ _running: dict[type[Any], list[tuple[object, Writer]]] = {}
 
 def stock_class(model: object) -> type[Any]:
     """The class whose save_pretrained we stand in for."""
-    found: type[Any] = (
-        sys.modules["peft"].PeftModel if is_peft(model) else sys.modules["transformers.modeling_utils"].PreTrainedModel
-    )
+    (found,) = peft.model_classes() if is_peft(model) else transformers.model_classes()
     return found
 
 

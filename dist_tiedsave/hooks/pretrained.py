@@ -17,6 +17,7 @@ from torch import nn
 
 from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.export import export
+from dist_tiedsave.compat.transformers import has_distributed_config, quantizer, tensor_parallel_size
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import model_names_for
@@ -171,7 +172,7 @@ def _stock_only(model: nn.Module, given: dict[str, Any], signature: inspect.Sign
         return "safe_serialization=False was given"
     if name := next((name for name in _STOCK_ONLY if given.get(name)), None):
         return f"{name} was given"
-    if vars(model).get("hf_quantizer") is None:
+    if quantizer(model) is None:
         return None
     return layout_for(describe(model).skeleton()).refusal()
 
@@ -227,7 +228,7 @@ def _stock_is_collective(model: Any) -> bool:
     """Scripts call save_pretrained on every rank where it gathers: PEFT any DTensor, transformers its own shards."""
     if has_adapters(model):
         return any(map(is_dtensor, model.parameters()))
-    return getattr(model.config, "distributed_config", None) is not None or (vars(model).get("_tp_size") or 1) > 1
+    return has_distributed_config(model) or tensor_parallel_size(model) > 1
 
 
 def _needed_values(model: nn.Module, options: Options, state_dict: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import sys
-
 from torch import nn
 
+from dist_tiedsave.compat.peft import model_classes as peft_classes
+from dist_tiedsave.compat.transformers import has_added_adapter
+from dist_tiedsave.compat.transformers import model_classes as transformers_classes
 from dist_tiedsave.layouts.plain import Layout
 
 
@@ -23,15 +24,13 @@ def layout_for(skeleton: nn.Module) -> Layout:
 
 
 def is_transformers(module: object) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+    return isinstance(module, transformers_classes())
 
 
 def is_peft(module: object) -> bool:
-    peft = sys.modules.get("peft")
-    return peft is not None and isinstance(module, peft.PeftModel)
+    return isinstance(module, peft_classes())
 
 
 def has_adapters(module: object) -> bool:
     """A PEFT model, or a transformers model after add_adapter(). Both save their adapters alone."""
-    return is_peft(module) or bool(vars(module).get("_hf_peft_config_loaded"))
+    return is_peft(module) or has_added_adapter(module)

@@ -14,6 +14,7 @@ import torch
 from transformers import PretrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
 
+from dist_tiedsave.compat.transformers import has_custom_code, misplaced_generation_settings
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.stored import dtype_name
 
@@ -36,11 +37,10 @@ def write_configs(model: Any, dtype: torch.dtype | None, folder: Path, *, cast: 
     for part in nested_configs(config):
         if dtype and (part is config or (cast and getattr(part, "dtype", None))):
             part.dtype = dtype_name(dtype)
-    if model._auto_class is not None:
+    if has_custom_code(model):
         custom_object_save(model, folder, config=config)
-    # transformers 4 lets generation settings lie in the model's config, and moves them when it saves.
-    if generation and hasattr(config, "_get_non_default_generation_parameters"):
-        for name, value in config._get_non_default_generation_parameters().items():
+    if generation is not None:
+        for name, value in misplaced_generation_settings(config).items():
             setattr(generation, name, value)
             setattr(config, name, None)
     write_config(config, folder, CONFIG)

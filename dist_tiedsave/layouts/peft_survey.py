@@ -12,6 +12,8 @@ import torch
 from peft import get_peft_model_state_dict
 from torch import nn
 
+from dist_tiedsave.compat.modules import buffers_of, notice_new_weights, parameters_of
+from dist_tiedsave.compat.peft import is_split
 from dist_tiedsave.core.tensors import Tensor, Values
 from dist_tiedsave.layouts.plain import LayoutError, asking
 
@@ -85,12 +87,11 @@ class Surveyor:
         module: Any = self._modules.get(owner)
         if module is None:
             return
-        if attribute in module._parameters:
-            module._parameters[attribute] = value
-            if isinstance(module, nn.RNNBase):  # an LSTM runs on a list of its weights, and renews it only so
-                module._init_flat_weights()
-        elif attribute in module._buffers:
-            module._buffers[attribute] = value
+        if attribute in parameters_of(module):
+            parameters_of(module)[attribute] = value
+            notice_new_weights(module)
+        elif attribute in buffers_of(module):
+            buffers_of(module)[attribute] = value
 
 
 def make_safe_to_ask(skeleton: Any) -> None:
@@ -99,7 +100,7 @@ def make_safe_to_ask(skeleton: Any) -> None:
     configs = skeleton.peft_config
     configs.update({name: copy.deepcopy(config) for name, config in configs.items()})
     for module in skeleton.modules():
-        if "_tp_info" in vars(module):
+        if is_split(module):
             raise LayoutError("PEFT has split this adapter over the ranks. Call its save_pretrained on every rank.")
         # PEFT runs a prompt encoder to get what it saves, and dropout must be off for that. Calling eval() would
         # run the model's own train(), in which transformers picks kernels for the device, and fails on meta.

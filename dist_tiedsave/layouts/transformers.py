@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat import transformers as upstream
 from dist_tiedsave.core.errors import MismatchError, some
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
@@ -35,16 +36,14 @@ class TransformersLayout(Layout):
         self._never_tied, self._built_tied = never_tied, built_tied or {}
 
     def refusal(self) -> str | None:
-        quantizer = vars(self.model).get("hf_quantizer")
-        if quantizer is None:
-            return None
-        owners = [cls for cls in type(quantizer).__mro__ if "get_state_dict_and_metadata" in vars(cls)]
-        return f"only {type(quantizer).__name__} can write these quantized weights" if len(owners) > 1 else None
+        quantizer = upstream.quantizer(self.model)
+        if quantizer is not None and upstream.writes_its_own_weights(quantizer):
+            return f"only {type(quantizer).__name__} can write these quantized weights"
+        return None
 
     def declared_ties(self) -> dict[str, str]:
-        if hasattr(self.model, "get_expanded_tied_weights_keys"):
-            declared = dict(self.model.get_expanded_tied_weights_keys(all_submodels=True))
-        else:
+        declared = upstream.listed_ties(self.model)
+        if declared is None:
             declared = {**self._built_tied, **self._ties_made_by_code}
         for alias in declared:
             for _ in declared:  # an alias may be the source of another
@@ -64,7 +63,7 @@ class TransformersLayout(Layout):
 
     @asking("transformers")
     def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
-        ignored = set(self.model._keys_to_ignore_on_save or ())
+        ignored = set(upstream.not_saved(self.model))
         tie_of = {tensor.name: tie for tie in ties for tensor in tie if tensor.name not in ignored}
         tensors = {tensor.name: tensor for tie in ties for tensor in tie if tensor.name in tie_of}
         declared = {a: s for a, s in self.declared_ties().items() if a in tensors and s in tensors}
@@ -146,14 +145,14 @@ class TransformersLayout(Layout):
             if alias in live and alias not in sources and source in sources:
                 sources[alias] = sources[source]
         # Old files hold buffers that models no longer save.
-        stale = [*(self.model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq", r"\bposition_ids$"]
+        stale = [*upstream.may_be_unexpected(self.model), r"rotary_emb\.inv_freq", r"\bposition_ids$"]
         unexpected = [n for n in unexpected if n in listing.tensors and not any(re.search(p, n) for p in stale)]
         return Matched(sources, unexpected, self.optional(live))
 
     def optional(self, live: Collection[str]) -> set[str]:
         """The names that the class does not need to find in its files."""
-        missable = self.model._keys_to_ignore_on_load_missing or ()
-        unsaved = self.model._keys_to_ignore_on_save or ()
+        missable = upstream.may_be_missing(self.model)
+        unsaved = upstream.not_saved(self.model)
         return {name for name in live if name in unsaved or any(re.search(pattern, name) for pattern in missable)}
 
     def sources(self, stored: Mapping[str, Stored], live: Mapping[str, Tensor]) -> tuple[dict[str, Source], list[str]]:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.core.errors import TiedSaveError
+from dist_tiedsave.compat import VersionError
+from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.stored import Stored, dtype_name
 from dist_tiedsave.core.tensors import Source, Tensor
 from dist_tiedsave.engines.model import Model, describe
@@ -68,6 +69,8 @@ def find_architecture(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> 
     for name in known[:1] or _classes_of(model_type):
         try:
             built.append(_build(name, config))
+        except VersionError:
+            raise
         except Exception as error:  # a stranger's config can make a constructor raise anything
             failure = f"{name} cannot be built from it ({type(error).__name__}: {error})"
     if not built:
@@ -131,7 +134,7 @@ def _trusted(value: Any) -> Any:
 def _misfit(architecture: Architecture, tensors: Mapping[str, Tensor]) -> tuple[float, int]:
     try:
         sources, unexpected = architecture.sources(tensors)
-    except TiedSaveError:
+    except MismatchError:
         return float("inf"), 0
     misshapen = sum(source.shape != architecture.tensors[name].shape for name, source in sources.items())
     renamed = sum(source.name != name for name, source in sources.items())

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.tensors import storage_id
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, Tensor
@@ -125,7 +126,7 @@ def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Seque
     by_storage: dict[int, list[str]] = {}
     for name, value in state["module"].items():
         if isinstance(value, torch.Tensor) and not value.numel():
-            by_storage.setdefault(value.untyped_storage()._cdata, []).append(name)
+            by_storage.setdefault(storage_id(value), []).append(name)
     ties = dict(state.get("shared_params") or {})
     for names in by_storage.values():
         if len(kept := [name for name in names if name in found]) == 1:

@@ -11,8 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dist_tiedsave as dts
-from dist_tiedsave.core.stored import CHUNK, DTYPES, dtype_name
+from dist_tiedsave.compat.base import at_least
+from dist_tiedsave.core.stored import CHUNK, DTYPES, FP4, dtype_name
 from tests.support.models import assert_same
+
+# The dtypes that both this torch and the reference reader have.
+READABLE = [dtype for dtype in safetensors.torch._SIZE if dtype is not None]
+needs_complex = pytest.mark.skipif(torch.complex64 not in READABLE, reason="this safetensors has no complex dtype")
+needs_fp4 = pytest.mark.skipif(not hasattr(torch, FP4), reason="this torch has no fp4")
 
 
 def round_trip(tensors, path, **options):
@@ -56,21 +62,23 @@ def test_only_a_views_own_bytes_are_written(tmp_path):
     assert (tmp_path / "x.safetensors").stat().st_size < 200
 
 
-def test_unusual_tensors_are_exact(tmp_path):
+@needs_complex
+def test_lazily_conjugated_and_negated_tensors_are_exact(tmp_path):
     z = torch.randn(3, 2, dtype=torch.complex64)
+    tensors = {"z": z, "conjugated": z.conj(), "negated": z.conj().imag, "imaginary": z.imag}
+    assert round_trip(tensors, tmp_path / "x.safetensors")[1].keys() == tensors.keys()
+
+
+def test_unusual_tensors_are_exact(tmp_path):
     tensors = {
         "empty": torch.empty(0, 3),
         "also empty": torch.empty(0, 3),
         "scalar": torch.tensor(2.5),
         "expanded": torch.randn(1, 3).expand(4, 3),
-        "z": z,
-        "conjugated": z.conj(),
-        "negated": z.conj().imag,
-        "imaginary": z.imag,
         "nan": torch.tensor([float("nan"), -0.0]),
         "tracked": torch.randn(2, requires_grad=True) * 2,
         "one column": torch.randn(3, 4)[:1, 2],
-        **{name: torch.arange(1, 6).to(getattr(torch, name)) for name in DTYPES if "float4" not in name},
+        **{str(dtype): torch.arange(1, 6).to(dtype) for dtype in READABLE if dtype_name(dtype) != FP4},
     }
     assert round_trip(tensors, tmp_path / "x.safetensors")[1].keys() == tensors.keys()
     assert round_trip({}, tmp_path / "none.safetensors") == ({}, {})
@@ -78,11 +86,12 @@ def test_unusual_tensors_are_exact(tmp_path):
 
 def test_every_dtype_of_safetensors_goes_both_ways(tmp_path):
     raw = (torch.arange(48, dtype=torch.uint8) % 2).view(3, 16)
-    tensors = {dtype_name(dtype): raw.clone().view(dtype) for dtype in safetensors.torch._SIZE}
-    assert "float4_e2m1fn_x2" in tensors
+    tensors = {dtype_name(dtype): raw.clone().view(dtype) for dtype in READABLE}
+    if at_least("safetensors", "0.8"):
+        assert tensors.keys() == {name for name in DTYPES if hasattr(torch, name)}
     safetensors.torch.save_file(tensors, tmp_path / "stock.safetensors")
     assert_same(dts.load_file(tmp_path / "stock.safetensors"), tensors)
-    round_trip(tensors | {"turned": tensors["float4_e2m1fn_x2"].T}, tmp_path / "ours.safetensors")
+    round_trip(tensors | {"turned": tensors.get(FP4, raw).T}, tmp_path / "ours.safetensors")
 
 
 @pytest.mark.parametrize("name", ["save_file", "load_file"])
@@ -96,11 +105,18 @@ def test_the_arguments_of_safetensors_are_ours_too(name):
 def test_the_file_is_named_by_filename_or_by_path(tmp_path):
     tensors, file = {"a": torch.arange(3.0)}, tmp_path / "x.safetensors"
     dts.save_file(tensors=tensors, filename=file, metadata={"a": "b"})
-    assert_same(dts.load_file(filename=file, device="cpu", backend="pread"), tensors)
+    assert_same(dts.load_file(filename=file, device="cpu"), tensors)
     dts.save_file({"b": tensors["a"]}, path=file)
     assert_same(dts.load_file(path=file), {"b": tensors["a"]})
     with pytest.raises(dts.UsageError, match="Name the file once"):
         dts.save_file(tensors, file, path=file)
+
+
+@pytest.mark.skipif(not at_least("safetensors", "0.8"), reason="this safetensors has no backends")
+def test_the_backend_is_passed_to_safetensors(tmp_path):
+    tensors, file = {"a": torch.arange(3.0)}, tmp_path / "x.safetensors"
+    dts.save_file(tensors, file)
+    assert_same(dts.load_file(file, backend="pread"), tensors)
     with pytest.raises(dts.TiedSaveError, match='backend "x" is invalid'):
         dts.load_file(file, backend="x")
 
@@ -118,7 +134,9 @@ def test_a_strided_tensor_of_several_chunks(tmp_path):
         (lambda: torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])), "MaskedTensor"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (lambda: torch.ones(2, dtype=torch.complex128), "complex128"),
-        (lambda: torch.tensor(1, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "fp4 scalar"),
+        pytest.param(
+            lambda: torch.tensor(1, dtype=torch.uint8).view(getattr(torch, FP4)), "fp4 scalar", marks=needs_fp4
+        ),
         (lambda: {"scale": 1}, "is a dict"),
     ],
 )
@@ -160,7 +178,8 @@ def random_view(draw, bases):
 @given(st.data())
 def test_random_views_and_ties_survive(tmp_path_factory, data):
     bases = [torch.arange(60).view(3, 4, 5).to(dtype) for dtype in (torch.float16, torch.int64, torch.uint8)]
-    bases.append(torch.complex(bases[0].float(), bases[0].float() + 1))
+    if torch.complex64 in READABLE:
+        bases.append(torch.complex(bases[0].float(), bases[0].float() + 1))
     views = data.draw(st.lists(random_view(bases), min_size=1, max_size=5))
     tensors = {f"t{i}": view for i, view in enumerate(data.draw(st.lists(st.sampled_from(views), max_size=8)))}
     loaded, _ = round_trip(tensors, tmp_path_factory.getbasetemp() / "random.safetensors")

@@ -222,6 +222,7 @@ def test_loads_a_file_that_stock_safetensors_wrote(tmp_path):
     assert_same(weights(target), weights(TiedNet(1)), torch.double)
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no fp4")
 def test_fp4_weights_are_exact_and_never_cast(tmp_path):
     def build(start, dtype=torch.float4_e2m1fn_x2):
         packed = torch.arange(start, start + 6, dtype=torch.uint8).view(2, 3).view(dtype)

@@ -13,11 +13,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.compat.base import at_least
 from tests.support import engines
-from tests.support.models import SMALL, TRANSFORMERS_5, assert_same, llama, randomized, stock_model, weights
+from tests.support.models import SMALL, assert_same, llama, randomized, stock_model, weights
 from tests.support.ranks import run
 
-needs_transformers_5 = pytest.mark.skipif(not TRANSFORMERS_5, reason="DistributedConfig has no sizes in 4.x")
+needs_sizes = pytest.mark.skipif(not at_least("transformers", "5.17"), reason="DistributedConfig has no sizes yet")
 
 
 def distributed(cls, folder, **sizes):
@@ -35,7 +36,7 @@ def assert_refused(model, folder, kind):
             dts.save_model(model, folder, state_dict=model.state_dict())
 
 
-@needs_transformers_5
+@needs_sizes
 def test_a_stage_of_transformers_pipeline_is_refused_but_can_be_filled(tmp_path):
     llama(tied=False).save_pretrained(tmp_path / "in")
     llama(1, tied=False).save_pretrained(tmp_path / "other")
@@ -56,7 +57,7 @@ def test_a_stage_of_transformers_pipeline_is_refused_but_can_be_filled(tmp_path)
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama(tied=False)))
 
 
-@needs_transformers_5
+@needs_sizes
 def test_local_params_tensor_parallelism_is_exact(tmp_path):
     cls = transformers.GraniteSWAForCausalLM
     config = cls.config_class(**SMALL | {"vocab_size": 38, "intermediate_size": 24}, num_key_value_heads=2)
@@ -136,7 +137,7 @@ def test_deepspeed_model_parallelism_is_refused_by_name(tmp_path, kind):
 
 def test_an_engine_that_upstream_has_renamed_is_not_taken_for_absent(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", types.ModuleType("deepspeed.runtime.engine"))
-    with pytest.raises(dts.UnsupportedError, match=r"deepspeed has no deepspeed\.runtime\.engine\.DeepSpeedEngine"):
+    with pytest.raises(dts.UnsupportedError, match=r"deepspeed \S+ has no deepspeed\.runtime\.engine\.DeepSpeedEngine"):
         dts.save_model(nn.Linear(1, 1), tmp_path)
 
 

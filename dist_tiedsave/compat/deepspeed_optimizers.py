@@ -1,0 +1,180 @@
+"""The wrappers that DeepSpeed puts around an optimizer: their master weights and their loss scales."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dist_tiedsave.compat.base import Mark, at_least, check_class, check_mentions, loaded, need
+
+_need = functools.partial(need, library="deepspeed")
+_STAGE3 = ("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
+_STAGE2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
+_BF16 = ("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
+_FUSED = ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer")
+_UNFUSED = ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer")
+
+# The attributes with each group's parameters, their flat buffer, and this rank's master weights.
+_FLAT_GROUPS = {
+    _STAGE2: ("bit16_groups", "bit16_groups_flat", "single_partition_of_fp32_groups"),
+    _BF16: ("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition"),
+    _FUSED: ("fp16_groups", "fp16_groups_flat", "fp32_groups_flat"),
+}
+_STAGE3_GROUPS = ("fp16_groups", "fp32_partitioned_groups_flat", "sub_group_to_group_id")
+_SCALE_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter")
+
+_SWAPS = Mark("swap_optimizer", _STAGE3[0])
+_BACKUP = Mark("backup_optimizer", _STAGE3[0])
+_REFRESH = Mark("refresh_fp32_params", _STAGE3[0])
+_ZENFLOW = Mark("zenflow", _STAGE2[0])
+_AUTOCAST_SCALER = Mark("torch_autocast_gradscaler", _STAGE2[0])
+_LINK_STATE = Mark("_lazy_init_hp_params_optimizer_state", _STAGE2[0])
+_SCALE_CONFIG = Mark("loss_scale_config", _FUSED[0], since="0.19.6")
+_IS_DYNAMIC = Mark("dynamic_loss_scale", _FUSED[0])
+
+
+@dataclass(frozen=True)
+class Masters:
+    """One tensor of master weights, and the parameters that it stands for, in order."""
+
+    values: torch.Tensor
+    # The index of its parameter group.
+    group: int
+    params: list[Any]
+    # The buffer of which the parameters are views, if they have one.
+    flat: torch.Tensor | None = None
+    # The process group over which the masters of `flat` are cut, if they are.
+    ranks: Any = None
+
+
+def check() -> None:
+    wraps_optimizer(None)
+    check_class(*_STAGE3, "checkpoint_event_prologue", "checkpoint_event_epilogue")
+    check_mentions(_STAGE3[0], *_STAGE3_GROUPS, "loss_scaler")
+    check_mentions(_UNFUSED[0], _UNFUSED[1], "fp16_groups", "fp32_groups")
+    for (module, name), attributes in _FLAT_GROUPS.items():
+        check_mentions(module, name, *attributes)
+    check_mentions("deepspeed.runtime.engine", "use_muon")
+    for mark in (_SWAPS, _BACKUP, _REFRESH, _ZENFLOW, _AUTOCAST_SCALER, _LINK_STATE, _SCALE_CONFIG, _IS_DYNAMIC):
+        mark.check()
+
+
+def wraps_optimizer(optimizer: object) -> bool:
+    """Whether this is one of the wrappers, or anyone's subclass of one."""
+    return isinstance(optimizer, loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
+
+
+def inner(optimizer: Any) -> Any:
+    return _need(optimizer, "optimizer")
+
+
+def is_fused_adam(optimizer: object) -> bool:
+    return isinstance(optimizer, loaded("deepspeed.ops.adam", "FusedAdam"))
+
+
+def is_on_nvme(optimizer: Any) -> bool:
+    return bool(_SWAPS.on(optimizer))
+
+
+def is_partly_offloaded(optimizer: Any) -> bool:
+    return _BACKUP.on(optimizer) is not None
+
+
+def uses_zenflow(optimizer: Any) -> bool:
+    return bool(_ZENFLOW.on(optimizer))
+
+
+def uses_muon(optimizer: Any) -> bool:
+    check_mentions("deepspeed.runtime.engine", "use_muon")
+    return any(group.get("use_muon") for group in inner(optimizer).param_groups)
+
+
+def is_stage3(optimizer: object) -> bool:
+    return isinstance(optimizer, loaded(*_STAGE3))
+
+
+def masters(optimizer: Any) -> list[Masters] | None:
+    """None for any class but DeepSpeed's five, since even a subclass may keep them in another way."""
+    cls = type(optimizer)
+    if cls in loaded(*_STAGE3):
+        params, flats, groups = (_need(optimizer, name) for name in _STAGE3_GROUPS)
+        return [Masters(values, groups[index], params[index]) for index, values in enumerate(flats)]
+    if cls in loaded(*_UNFUSED):
+        groups = zip(_need(optimizer, "fp16_groups"), _need(optimizer, "fp32_groups"), strict=True)
+        return [
+            Masters(values, group, [param])
+            for group, (params, copies) in enumerate(groups)
+            for param, values in zip(params, copies, strict=True)
+        ]
+    for kind, attributes in _FLAT_GROUPS.items():
+        if cls in loaded(*kind):
+            groups = zip(*(_need(optimizer, name) for name in attributes), strict=True)
+            return [
+                Masters(values, group, params, flat, None if kind == _FUSED else _ranks(optimizer, group))
+                for group, (params, flat, values) in enumerate(groups)
+            ]
+    return None
+
+
+def _ranks(optimizer: Any, group: int) -> Any:
+    return _need(optimizer, "real_dp_process_group")[group] or dist.group.WORLD
+
+
+def can_refresh_masters(optimizer: Any) -> bool:
+    return _REFRESH.on(optimizer) is not None
+
+
+def refresh_masters(optimizer: Any) -> None:
+    """Copies the weights into their masters."""
+    _need(optimizer, _REFRESH.name)()
+
+
+def release_parameters(optimizer: Any) -> None:
+    """Has ZeRO-3 drop every gathered copy. An engine with no optimizer has a stand-in with another method for it."""
+    _need(optimizer, "checkpoint_event_prologue" if wraps_optimizer(optimizer) else "partition_all_parameters")()
+
+
+def gather_persistent_parameters(optimizer: Any) -> None:
+    """Undoes `release_parameters` for the small parameters that ZeRO-3 keeps whole. Collective."""
+    _need(optimizer, "checkpoint_event_epilogue")()
+
+
+def keeps_views_of_state(optimizer: Any) -> bool:
+    """Stages 1 and 2 and the bf16 optimizer do, for `safe_get_full_optimizer_state`."""
+    return _LINK_STATE.on(optimizer) is not None
+
+
+def renew_views_of_state(optimizer: Any, *, now: bool) -> None:
+    """Unless `now`, they are renewed at the next step, by when every parameter has its state."""
+    _need(optimizer, "_hp_optimizer_states_linked")
+    optimizer._hp_optimizer_states_linked = False
+    if now:
+        _need(optimizer, _LINK_STATE.name)()
+
+
+def dynamic_loss_scale(optimizer: Any) -> tuple[Any, dict[str, Any]]:
+    """The object that adapts fp16's loss scale, and its counters by attribute. (None, {}) if nothing adapts it."""
+    names: tuple[str, ...] = (*_SCALE_COUNTERS, "cur_hysteresis")
+    if isinstance(optimizer, (*loaded(*_STAGE3), *loaded(*_STAGE2))):
+        scaler = _need(optimizer, "loss_scaler")
+        is_dynamic = _need(scaler, "dynamic")
+    elif isinstance(optimizer, (*loaded(*_FUSED), *loaded(*_UNFUSED))):
+        scaler = _SCALE_CONFIG.on(optimizer)
+        if scaler is None:
+            scaler = optimizer  # in 0.18.4 these two count for themselves
+        # They gained hysteresis later than the other counters.
+        if "cur_hysteresis" not in vars(scaler) and not at_least("deepspeed", "0.20.3"):
+            names = _SCALE_COUNTERS
+        is_dynamic = _IS_DYNAMIC.on(scaler)
+    else:
+        return None, {}
+    return (scaler, {name: _need(scaler, name) for name in names}) if is_dynamic else (None, {})
+
+
+def autocast_scaler(optimizer: Any) -> Any:
+    """torch's GradScaler where DeepSpeed runs torch.autocast in fp16, and otherwise None."""
+    return _AUTOCAST_SCALER.on(optimizer)

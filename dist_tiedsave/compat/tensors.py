@@ -1,0 +1,34 @@
+"""The private side of torch's tensors, and the marks that bitsandbytes and torchao put on theirs."""
+
+from __future__ import annotations
+
+import torch
+
+from dist_tiedsave.compat.base import Mark, check_class, imported, need
+
+_QUANT_STATE = Mark("quant_state", "bitsandbytes.nn.modules")
+# torchao's float8 weights may carry a scale, which it computes from the values where there is none.
+CACHED_SCALE = Mark("_precomputed_scale", "torchao.float8.fsdp_utils")
+
+
+def check() -> None:
+    check_class("torch._C", "DisableTorchFunctionSubclass")
+    check_class("torch", "UntypedStorage", "_cdata")
+    _QUANT_STATE.check()
+    CACHED_SCALE.check()
+
+
+def plain_view(value: torch.Tensor) -> torch.Tensor:
+    """The memory of a tensor of any subclass, reached without running that subclass's code."""
+    with imported("torch._C", "DisableTorchFunctionSubclass")():
+        return value.data.as_subclass(torch.Tensor)
+
+
+def storage_id(value: torch.Tensor) -> int:
+    """Tells storages apart even where they are empty, and so have no address."""
+    return int(need(value.untyped_storage(), "_cdata", library="torch"))
+
+
+def is_packed(param: torch.Tensor) -> bool:
+    """Whether it holds bitsandbytes' 4-bit values, whatever its dtype says."""
+    return _QUANT_STATE.on(param) is not None
