@@ -17,10 +17,10 @@ from tests.support import engines
 OURS, FLOOR = "dist_tiedsave", "floor: own bytes"
 CHUNK = 8 << 20
 # Width and depth for about 230M parameters, and for multiples of that.
-SIZES = {1: (1024, 12), 4: (2048, 13), 10: (2560, 22)}
+SIZES = {0.01: (64, 2), 0.4: (768, 8), 1: (1024, 12), 4: (2048, 13), 10: (2560, 22)}
 
 
-def build(scale: int, dtype: torch.dtype) -> LlamaForCausalLM:
+def build(scale: float, dtype: torch.dtype) -> LlamaForCausalLM:
     width, depth = SIZES[scale]
     sizes = {"hidden_size": width, "intermediate_size": 4 * width - 64, "num_attention_heads": width // 64}
     with torch.device("meta"):
@@ -40,7 +40,7 @@ def randomize(tensors: list[torch.Tensor]) -> None:
 class Training:
     """ZeRO-3 in bf16 or FSDP2 in fp32, after one step of AdamW if it is to `train`."""
 
-    def __init__(self, engine: str, scale: int = 1, *, train: bool = True, optimize: bool = True) -> None:
+    def __init__(self, engine: str, scale: float = 1, *, train: bool = True, optimize: bool = True) -> None:
         self.is_zero = engine == "zero3"
         zero = {"stage3_gather_16bit_weights_on_model_save": True, "sub_group_size": 10**9}
         zero |= {"reduce_bucket_size": 5_000_000, "stage3_param_persistence_threshold": 100_000}
@@ -59,6 +59,9 @@ class Training:
             self.accelerator.backward(self.model(input_ids=tokens, labels=tokens).loss)
             self.optimizer.step()
             self.optimizer.zero_grad()
+
+    def stock_save(self, folder: Path) -> None:
+        Accelerator.save_state(self.accelerator, str(folder))
 
     def own_weights(self) -> list[torch.Tensor]:
         return [(p.ds_tensor if self.is_zero else p.to_local()).detach() for p in self.model.parameters()]
@@ -129,10 +132,7 @@ def export(live: Training, *, peers: bool = True) -> list[Contender]:
 
 
 def measure_state(live: Training, scratch: Path, rounds: int) -> dict[str, dict]:
-    accelerator, group = live.accelerator, dist.new_group(backend="gloo")
-
-    def stock_save(folder: Path) -> None:
-        Accelerator.save_state(accelerator, str(folder))
+    accelerator, stock_save = live.accelerator, live.stock_save
 
     def dcp_save(folder: Path) -> None:
         dcp.save(live.for_dcp(state=True), checkpoint_id=folder)
@@ -159,15 +159,20 @@ def measure_state(live: Training, scratch: Path, rounds: int) -> dict[str, dict]
             Contender(FLOOR, lambda folder: read_own(live.own_state(), folder), floor_save),
         ]
         results["load_state"] = compare(loads, scratch, rounds)
+    return results
+
+
+def measure_stall(live: Training, scratch: Path, rounds: int) -> dict[str, dict]:
+    """How long training stands still for a checkpoint."""
+    accelerator, group = live.accelerator, dist.new_group(backend="gloo")
     with dts.register(accelerator, background=True) as handle:
         stalls = [
             Contender(OURS, accelerator.save_state, finish=lambda _: handle.wait()),
-            Contender("stock", stock_save),
+            Contender("stock", live.stock_save),
             Contender(
                 "torch DCP, async",
                 lambda folder: dcp.async_save(live.for_dcp(state=True), checkpoint_id=folder, process_group=group),
                 finish=lambda future: future.result(),
             ),
         ]
-        results["stall"] = compare(stalls, scratch, rounds)
-    return results
+        return compare(stalls, scratch, rounds)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 
@@ -52,18 +53,34 @@ def summary(seconds: list[float], nbytes: int, memory: list[int]) -> dict:
     }
 
 
+def _reset_peak_memory() -> bool:
+    """False in a container that does not allow it. Memory is then not reported."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return status("VmHWM") > 0
+
+
+def _wait_for_all() -> None:
+    """For the GPU's queue too, or a copy that is still on it would not be timed."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
 def _once(contender: Contender, folder: Path) -> tuple[float, int]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     if contender.prepare:
         flush(folder, rank, ranks, evict=True)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier contender freed would hide this one's
-    Path("/proc/self/clear_refs").write_text("5")
+    _reset_peak_memory()
     before = status("VmRSS")
-    dist.barrier()
+    _wait_for_all()
     began = time.perf_counter()
     pending = contender.run(folder)
-    dist.barrier()
+    _wait_for_all()
     if not contender.prepare and not contender.finish:
         flush(folder, rank, ranks)
         dist.barrier()
@@ -102,4 +119,6 @@ def compare(contenders: list[Contender], scratch: Path, rounds: int) -> dict[str
                 clear(folder)
     by_rank: list = [None] * dist.get_world_size()
     dist.all_gather_object(by_rank, memory)
+    if not _reset_peak_memory():
+        by_rank = []
     return {name: summary(seconds[name], sizes[name], [rank[name] for rank in by_rank]) for name in seconds}

@@ -51,8 +51,7 @@ def chart(results: dict, path: Path) -> None:
             axes.margins(x=0.15)
             axes.tick_params(left=False, labelsize=9)
             axes.spines[:].set_visible(False)
-    figure.suptitle(
-        f"{results['parameters'] / 1e6:.0f}M parameters, 2 {results['device']} ranks; shorter is better", fontsize=10
-    )
+    setting = f"{results['parameters'] / 1e6:.0f}M parameters, {results['ranks']} {results['device']} ranks"
+    figure.suptitle(f"{setting}; shorter is better", fontsize=10)
     figure.tight_layout()
     figure.savefig(path, dpi=110)

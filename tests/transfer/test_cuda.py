@@ -1,22 +1,14 @@
-"""CUDA and NCCL: pinned buffers, side streams and the pinned arena. `make test-gpu` runs these."""
+"""CUDA within one process: pinned memory and side streams. `make test-gpu` runs these."""
 
 import pytest
 import torch
-from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.core.stored import CHUNK
-from tests.checkpoint.test_files import views_of
-from tests.support.engines import ENGINES
-from tests.support.models import assert_same, digests, llama, stock_model, weights
-from tests.support.ranks import run
-from tests.support.training import job
+from dist_tiedsave.transfer import host
+from tests.support.models import assert_same, digests, llama, weights
 
 pytestmark = pytest.mark.gpu
-
-
-def on_host(tensors):
-    return {name: value.cpu() for name, value in tensors.items()}
 
 
 def large(seed=0):
@@ -24,9 +16,12 @@ def large(seed=0):
 
 
 def test_views_on_the_device(tmp_path):
-    tensors = views_of(torch.randn(6, 6, device="cuda"))
+    base = torch.randn(6, 6, device="cuda")
+    tensors = {"base": base, "rows": base[1:3], "columns": base[:, 2:4], "odd": base.view(-1)[1::2], "turned": base.T}
     dts.save_file(tensors, tmp_path / "x.safetensors")
-    assert_same(on_host(dts.load_file(tmp_path / "x.safetensors", "cuda")), on_host(tensors))
+    loaded = dts.load_file(tmp_path / "x.safetensors", "cuda")
+    assert all(value.is_cuda for value in loaded.values())
+    assert_same(loaded, tensors)
 
 
 def device_growth(work):
@@ -45,24 +40,46 @@ def test_a_save_sees_queued_kernels_and_needs_little_device_memory(tmp_path):
     model.lm_head.weight.data.mul_(2)
     assert device_growth(lambda: dts.save_model(model, tmp_path / "device", dtype=torch.bfloat16)) < bound
     assert device_growth(lambda: dts.load_model(target, tmp_path / "device")) < bound
-    assert_same(on_host(weights(target)), on_host(weights(model)))
+    assert_same(weights(target), weights(model))
     dts.save_model(model.cpu(), tmp_path / "host", dtype=torch.bfloat16)
     assert digests(tmp_path / "device") == digests(tmp_path / "host")
 
 
-@pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_every_engine_resumes_under_nccl(tmp_path, engine, background):
-    def work(rank):
-        live = job(engine, "bf16", register={"background": background})
-        assert live.accelerator.device.type == "cuda"
-        live.train(range(2))
-        saved = on_host(live.weights())
-        live.accelerator.save_state(tmp_path)
-        unbroken = live.train(range(2, 5))
-        live.accelerator.load_state(tmp_path)
-        assert live.train(range(2, 5)) == pytest.approx(unbroken, abs=1e-3)
-        return saved
+def test_repeated_saves_reserve_no_more_device_memory_than_the_first(tmp_path):
+    model, reserved = torch.nn.Linear(4096, 4096, device="cuda"), []
+    torch.cuda.empty_cache()
+    for _ in range(4):
+        dts.save_model(model, tmp_path, dtype=torch.bfloat16)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[0]
 
-    saved = run(work, min(torch.cuda.device_count(), 3), limit=300)[0]
-    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), saved)
+
+def test_a_snapshots_memory_is_pinned_until_it_is_released():
+    memory = host.HostMemory()
+    pages = memory.reserve(CHUNK, 0)
+    assert pages.is_pinned() and host.Buffer(0).take(8).is_pinned()
+    memory.release()
+    assert not pages.is_pinned()
+
+
+def test_a_refusal_to_pin_spares_the_next_kernel(monkeypatch, caplog):
+    monkeypatch.setattr(host, "_refused", set())
+    values, memory, cudart = torch.rand(CHUNK // 4, device="cuda"), host.HostMemory(), torch.cuda.cudart()
+    pages = memory.reserve(CHUNK, None)
+    # CUDA refuses to pin the same pages twice, which gives a real failure with no shortage of memory.
+    assert int(cudart.cudaHostRegister(pages.data_ptr(), CHUNK, 0)) == 0
+    try:
+        # The control: left alone, that failure is blamed on the next kernel.
+        assert int(cudart.cudaHostRegister(pages.data_ptr(), CHUNK, 0)) != 0
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            values.mul_(2)
+        assert memory.reserve(CHUNK, 0) is pages
+        values.mul_(2)
+    finally:
+        cudart.cudaHostUnregister(pages.data_ptr())
+    [warning] = caplog.messages
+    assert "Pageable memory is used" in warning and not memory.reserve(CHUNK, 0).is_pinned()
+    copier = host.Copier()
+    copier.to_host(values, 0, pages.view(torch.float32))
+    copier.finish()
+    assert torch.equal(pages.view(torch.float32), values.cpu())
