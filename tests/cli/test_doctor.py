@@ -165,7 +165,7 @@ def test_a_mount_without_rename_or_locks_is_healthy_with_notes(tmp_path):
 
 def test_only_versions_below_a_floor_are_noted():
     found = {"python": "3.10.0", "torch": "2.6.0a0+ecf3bae", "accelerate": "1.9.0", "deepspeed": "0.18.3+unknown"}
-    assert list(versions.below_floors(found | {"transformers": None})) == [
+    assert list(versions.below_floors(found | {"transformers": None, "numpy": "2.0.0rc1"})) == [
         "accelerate 1.9.0 is older than 1.11, the oldest that is supported.",
         "deepspeed 0.18.3+unknown is older than 0.18.4, the oldest that is supported.",
     ]

@@ -30,7 +30,10 @@ _NETWORK = (
 _LIBRARIES = "torch and Accelerate fail here before anything is saved. Check their versions, and that the GPU is free."
 _FOLDER = "Give a folder in which rank 0 may write, on a disk that has room."
 _SAVE = f"{_FOLDER} If this is one, report the failure with the output of --json."
-_RESUME = "Do not rely on checkpoints made here. Try another folder, and report the failure with the output of --json."
+_RESUME = (
+    "Do not rely on checkpoints made here. Upgrade any library that the notes call too old, or try another folder. "
+    "If neither helps, report the failure with the output of --json."
+)
 _SPEED = "Free some space, or give a smaller --size."
 _CLEAN_UP = "Delete it by hand. A save has to be able to delete files in its folder."
 

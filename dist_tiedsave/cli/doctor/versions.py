@@ -10,7 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import dist_tiedsave
 from dist_tiedsave.cli.doctor.diagnosis import RankInfo
 
-FLOORS = {"python": "3.10", "torch": "2.6", "accelerate": "1.11", "deepspeed": "0.18.4", "transformers": "4.57"}
+FLOORS = {
+    "python": "3.10",
+    "torch": "2.6",
+    "accelerate": "1.11",
+    "deepspeed": "0.18.4",
+    "transformers": "4.57",
+    # With an older one, Accelerate cannot read its own file of RNG states, and goes on without them.
+    "numpy": "1.25",
+}
 _LIBRARIES = ("torch", "accelerate", "deepspeed", "transformers", "peft", "safetensors", "numpy")
 
 
