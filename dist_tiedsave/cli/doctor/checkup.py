@@ -103,7 +103,7 @@ class _Checkup:
         if on_cpu and any(rank.device != "cpu" for rank in ranks):
             raise UsageError(f"Some ranks have a GPU, but torch finds none on {', '.join(on_cpu)}. {_DEVICES}")
         self._found.backend = "gloo" if on_cpu else "nccl"
-        store, timeout = dist.PrefixStore("job", steps.store), timedelta(seconds=self._timeout)
+        store, timeout = steps.store_for_job(), timedelta(seconds=self._timeout)
         dist.init_process_group(
             self._found.backend, store=store, rank=steps.rank, world_size=steps.size, timeout=timeout
         )

@@ -13,7 +13,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch.distributed import HashStore, PrefixStore, rendezvous  # type: ignore[attr-defined]
 
 from dist_tiedsave.cli.doctor.diagnosis import Failure
 from dist_tiedsave.core.errors import as_ours
@@ -38,7 +38,7 @@ class Steps:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self.rank, self.size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if is_launched() else (0, 1)
-        self.store: Any = dist.HashStore()
+        self._store: Any = HashStore()
         self._has_met = False
 
     def meet(self) -> None:
@@ -46,13 +46,17 @@ class Steps:
         if not is_launched():
             return
         try:
-            store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=self._timeout)))
+            store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=self._timeout)))
         except (RuntimeError, ValueError) as error:
             remedy = "Start the command on every node, with a MASTER_ADDR and MASTER_PORT that all of them can reach."
             raise StepFailedError(Failure("meet", [self.rank], str(as_ours(error)), remedy)) from error
         # torchrun keeps its store when it restarts the ranks.
-        self.store = dist.PrefixStore(f"doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._store = PrefixStore(f"doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self._has_met = True
+
+    def store_for_job(self) -> Any:
+        """For the process group, whose keys must not meet those of the steps."""
+        return PrefixStore("job", self._store)
 
     def run(self, step: str, remedy: str, work: Callable[[], Any], *, brief: bool = False) -> list[Any]:
         """Returns each rank's result, as JSON gives it back, or raises StepFailedError on all ranks. Collective.
@@ -67,11 +71,11 @@ class Steps:
             cause = str(as_ours(error))
         try:
             if cause is not None:
-                self.store.compare_set(f"{step}/first cause", "", cause)
-            self.store.set(f"{step}/{self.rank}", json.dumps({"result": result, "cause": cause}))
+                self._store.compare_set(f"{step}/first cause", "", cause)
+            self._store.set(f"{step}/{self.rank}", json.dumps({"result": result, "cause": cause}))
             answers = self._answers(step, seconds)
-            if self.store.check([f"{step}/first cause"]):
-                first = self.store.get(f"{step}/first cause").decode()
+            if self._store.check([f"{step}/first cause"]):
+                first = self._store.get(f"{step}/first cause").decode()
                 failed = [rank for rank, answer in answers.items() if answer["cause"] == first]
                 raise StepFailedError(Failure(step, failed, first, remedy))
         except RuntimeError as error:
@@ -87,20 +91,20 @@ class Steps:
         if not self._has_met:
             return
         with suppress(RuntimeError):  # the store may be gone, and then there is nobody to wait for
-            self.store.set(f"printed/{self.rank}", "")
+            self._store.set(f"printed/{self.rank}", "")
             self._wait_for_all("printed", _GRACE_SECONDS)
-            self.store.set(f"left/{self.rank}", "")
+            self._store.set(f"left/{self.rank}", "")
             if self.rank == 0:  # it may host the store
                 self._wait_for_all("left", _GRACE_SECONDS)
 
     def _answers(self, step: str, seconds: float) -> dict[int, Any]:
         self._wait_for_all(step, seconds)
         keys = {rank: f"{step}/{rank}" for rank in range(self.size)}
-        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items() if self.store.check([key])}
+        return {rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])}
 
     def _wait_for_all(self, step: str, seconds: float) -> None:
         keys, deadline = [f"{step}/{rank}" for rank in range(self.size)], time.monotonic() + seconds
-        while not self.store.check(keys) and time.monotonic() < deadline:
-            if self.store.check([f"{step}/first cause"]):
+        while not self._store.check(keys) and time.monotonic() < deadline:
+            if self._store.check([f"{step}/first cause"]):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             time.sleep(_POLL_SECONDS)
