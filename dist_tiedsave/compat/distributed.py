@@ -67,14 +67,13 @@ def job_timeout() -> float:
             limit: timedelta = _need(_need(backend, "options"), "_timeout")
             return limit.total_seconds()
     # Other backends do not tell. init_process_group gives the same timeout to a store that it makes.
-    limit = default_store().timeout
-    return limit.total_seconds()
+    return float(default_store().timeout.total_seconds())
 
 
 def gloo_group(store: Any, rank: int, size: int, timeout: timedelta, address: str | None) -> Any:
     """A gloo group that torch does not know of. With no `address` to listen on, gloo chooses one. Collective.
 
-    Before torch 2.9, `timeout` cannot be changed later, and only a send or a receive can be waited for longer.
+    In torch 2.6, `timeout` cannot be changed later, and only a send or a receive can be waited for longer.
     """
     gloo = _need(dist, "ProcessGroupGloo")
     if address is None:

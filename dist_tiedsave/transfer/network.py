@@ -20,7 +20,7 @@ import time
 from ipaddress import ip_address
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped, unused-ignore]
 
 from dist_tiedsave.compat.distributed import store_server
 from dist_tiedsave.transfer.store import poll, world

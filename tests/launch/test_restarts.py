@@ -1,5 +1,6 @@
 """A restarted job finds in its store all that the dead attempt left there."""
 
+import functools
 import json
 import os
 import sys
@@ -117,7 +118,7 @@ def test_a_gathered_save_of_the_dead_attempt_excuses_no_rank_from_a_collective_o
         dts.save_model(live.model, tmp_path, state_dict=state if gathered else None)
         return live.weights()
 
-    attempt(lambda rank: saves(rank, True))
+    attempt(functools.partial(saves, gathered=True))
     os.remove(tmp_path / "model.safetensors")
-    saved = attempt(lambda rank: saves(rank, False))[0]
+    saved = attempt(functools.partial(saves, gathered=False))[0]
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), saved)
