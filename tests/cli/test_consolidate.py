@@ -12,6 +12,7 @@ from peft import PeftModel
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.compat.base import at_least
 from tests.engines.test_export import ActorCritic
 from tests.hooks.test_trainer import train
 from tests.layouts.test_peft import adapted
@@ -66,12 +67,15 @@ def test_deepspeed(tmp_path, engine, ranks, precision, start):
     assert cli("diff", tmp_path / "src", tmp_path / "out")["compared"] == len(live)
     assert cli("inspect", tmp_path / "src")["ties"] == {"lm_head.weight": "model.embed_tokens.weight"}
 
+    if not at_least("deepspeed", "0.19.6") and (engine == "zero0" or "deepspeed_config" in start):
+        pytest.skip("stock DeepSpeed 0.18.4 saves no master weights with these settings")
     cli("consolidate", f"{tmp_path}/src/pytorch_model/", tmp_path / "wide", "--dtype", "fp32")
     wide = stock_read(tmp_path / "wide")
     assert_same({name: value.to(live[name].dtype) for name, value in wide.items()}, live)
     assert torch.equal(wide["lm_head.weight"], live["lm_head.weight"].float()) == (precision == "no")
     if engine != "zero0" and "deepspeed_config" not in start:
         theirs = get_fp32_state_dict_from_zero_checkpoint(tmp_path / "src")
+        del theirs["model.seen"]  # older releases of that script turn an integer buffer into floats
         assert_same({name: wide[name] for name in theirs}, theirs, torch.float32)
     assert digests(tmp_path / "src", "*") == before
 

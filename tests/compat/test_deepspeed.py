@@ -10,6 +10,7 @@ from torch import nn
 
 from dist_tiedsave.compat import deepspeed as upstream
 from dist_tiedsave.compat import deepspeed_optimizers as optimizers
+from dist_tiedsave.compat.base import at_least
 from dist_tiedsave.engines import zero
 from tests.support import engines
 from tests.support.models import TiedNet
@@ -24,6 +25,8 @@ WRAPPERS = {
     "FP16_Optimizer": (0, "fp16", {}),
     "FP16_UnfusedOptimizer": (0, "fp16", {}),
 }
+if not at_least("deepspeed", "0.19.6"):
+    del WRAPPERS["BF16_Optimizer"]  # 0.18.4 never selects it: it gives these settings its fp16 wrapper
 
 
 def start(model, stage=0, precision="no", settings=(), *, fused=False):
@@ -76,15 +79,17 @@ def assert_masters_are_the_weights(optimizer, count):
         values = masters.values if masters.ranks is None else joined(masters.values, masters.ranks)
         parts = [upstream.partition(p) if optimizers.is_stage3(optimizer) else p for p in masters.params]
         weights = torch.cat([part.flatten() for part in parts]) if masters.flat is None else masters.flat
-        assert torch.equal(values.flatten()[: weights.numel()], weights.float())
+        # ZeRO-3's padding is memory that nothing has set.
+        torch.testing.assert_close(values.flatten()[: weights.numel()], weights.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def check_wrapper(name, stage, precision, settings):
     model = TiedNet()
     engine = start(model, stage, precision, settings, fused=name == "FP16_Optimizer")
     optimizer = engine.optimizer
-    assert type(optimizer).__name__ == name and upstream.wrapper().inside(engine) is model
-    assert upstream.is_built(engine) and not upstream.is_built(object.__new__(type(engine)))
+    assert type(optimizer).__name__ == name, name
+    assert upstream.wrapper().inside(engine) is model
+    assert upstream.is_built(engine) and not upstream.is_built(model)
     assert upstream.is_stage3(engine) == optimizers.is_stage3(optimizer) == (stage == 3)
     assert optimizers.wraps_optimizer(optimizer) and not optimizers.wraps_optimizer(optimizers.inner(optimizer))
     for question in ("is_on_nvme", "is_partly_offloaded", "uses_zenflow", "uses_muon", "autocast_scaler"):

@@ -61,7 +61,8 @@ def test_a_state_dict_that_edits_containers_leaves_the_live_ones_alone(tmp_path)
 
 def with_averaged_head(model, calls):
     """The state dict gets an averaged weight, and the module gets its own back."""
-    head, average = model.lm_head, [nn.Parameter(torch.ones_like(model.lm_head.weight))]
+    head = model.get_output_embeddings()
+    average = [nn.Parameter(torch.ones_like(head.weight))]
 
     def swap(module, *_):
         calls.append(module)
@@ -75,9 +76,10 @@ def with_averaged_head(model, calls):
 def test_hooks_that_undo_each_other_run_once_each_as_in_stock(tmp_path):
     calls = []
     model = with_averaged_head(models.neox(), calls)
-    own = model.lm_head.weight
+    head = model.get_output_embeddings()
+    own = head.weight
     dts.save_model(model, tmp_path / "ours")
-    assert model.lm_head.weight is own and calls == [model.lm_head] * 2
+    assert head.weight is own and calls == [head] * 2
     model.save_pretrained(tmp_path / "stock")
     assert_same(stock_read(tmp_path / "ours"), stock_read(tmp_path / "stock"))
 

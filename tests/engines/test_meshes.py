@@ -11,22 +11,31 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dist_tiedsave as dts
+from dist_tiedsave.compat.base import at_least
 from tests.support.engines import gathered
 from tests.support.models import assert_same, digests, llama, stock_read, weights
 from tests.support.ranks import run
 from tests.support.training import batch
 
 
+def give_cpu_streams_events():
+    """FSDP2 waits on streams in a forward pass, and torch 2.6's stand-in for a CPU lacks the methods."""
+    if not at_least("torch", "2.8"):
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+
+
 @pytest.mark.parametrize("kind", ["hsdp", "tp", "fsdp+tp", "fsdp1-hybrid"])
 def test_same_bytes_from_a_mesh(tmp_path, kind):
     def build(seed):
-        return llama(seed, intermediate_size=22)  # 11 rows for each of two FSDP ranks
+        # 22 leaves 11 rows for two FSDP ranks, and stock torch 2.6 refuses uneven shards under tensor parallelism.
+        return llama(seed, intermediate_size=22 if at_least("torch", "2.8") else 24)
 
     for seed in (0, 1):
         dts.save_model(build(seed), tmp_path / f"unwrapped{seed}")
 
     def work(rank):
         dist.init_process_group("gloo")
+        give_cpu_streams_events()
         mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner")), build(0)
         for layer in model.model.layers if "tp" in kind else ():
             plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}

@@ -62,7 +62,9 @@ def test_local_params_tensor_parallelism_is_exact(tmp_path):
     cls = transformers.GraniteSWAForCausalLM
     config = cls.config_class(**SMALL | {"vocab_size": 38, "intermediate_size": 24}, num_key_value_heads=2)
     config.pad_token_id = config.bos_token_id = config.eos_token_id = None
-    assert "local_params" in config.base_model_tp_plan.values()
+    if "local_params" not in config.base_model_tp_plan.values():
+        assert not at_least("transformers", "5.27")
+        pytest.skip("this release of transformers does not use that style for this model")
     first, second = (randomized(cls(config), seed) for seed in (0, 1))
     first.save_pretrained(tmp_path / "in")
     second.save_pretrained(tmp_path / "other")

@@ -153,7 +153,7 @@ def test_every_method_resumes_exactly(tmp_path):
 
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
 def test_methods_with_computed_or_frozen_tensors_resume_from_shards(tmp_path, engine):
-    cases = ["cartridge", "shira"]
+    cases = [case for case in ("cartridge", "shira") if case in CASES]  # PEFT 0.18 has no cartridge
     assert run(lambda rank: not_exact(engine, cases, tmp_path)) == [[], []]
 
 

@@ -27,6 +27,9 @@ def flan(seed=0):
 def assert_reloads(model, folder):
     back = stock_model(type(model), folder)
     assert_same(weights(back), weights(model))
+    if TRANSFORMERS_5 and model.config.model_type == "mixtral":
+        for each in (model, back):
+            each.set_experts_implementation("eager")  # torch 2.8 has no grouped kernel for a CPU
     assert torch.equal(logits(back), logits(model))
     return back
 
