@@ -78,11 +78,10 @@ def test_node_local_disks(tmp_path, engine, register):
     assert nodes(tmp_path, engine, 1, register=register) == unbroken
 
 
-def test_ddp_on_node_local_disks_keeps_each_ranks_rng_on_its_node(tmp_path):
+def test_ddp_on_node_local_disks_resumes_exactly_without_the_second_nodes_disk(tmp_path):
     unbroken = nodes(tmp_path, "ddp", 0)
-    assert nodes(tmp_path, "ddp", 1) == unbroken
     shutil.rmtree(tmp_path / "node1")
-    assert len([line for line in nodes(tmp_path, "ddp", 1)[1] if "gets a new RNG state" in line]) == 2
+    assert nodes(tmp_path, "ddp", 1) == (unbroken[0], [])
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero3"])
