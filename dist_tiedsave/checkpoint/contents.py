@@ -24,11 +24,6 @@ class Contents:
     state: dict[str, Any] | None = None
     # The names in a stock checkpoint. Such files in the target go, where they can be proved to be one's.
     replaces: re.Pattern[str] | None = None
-    # Files that this save must leave to other ranks.
-    spares: re.Pattern[str] | None = None
-
-    def add_state(self, **facts: Any) -> None:
-        self.state = {**(self.state or {}), **facts}
 
     def add(self, other: Contents) -> None:
         self.sets += other.sets

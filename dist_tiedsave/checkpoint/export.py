@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -29,7 +31,7 @@ from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import Model, describe, describe_values, is_sharded
-from dist_tiedsave.layouts import layout_for
+from dist_tiedsave.layouts import is_peft, layout_for
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
 from dist_tiedsave.storage.header import TIES_KEY, read_header, ties_in
@@ -100,6 +102,8 @@ def export(
     def write(weights: Weights, *, alone: bool) -> Report:
         def compose(draft: Draft) -> Contents:
             contents = arrange(draft.team, weights, options)
+            if is_peft(weights.model.bare):
+                contents.before.insert(0, functools.partial(_keep_model_card, path))
             contents.before += [add_files] if add_files else []
             return contents
 
@@ -125,6 +129,12 @@ def export(
         return write(weights, alone=True) if writes else Report()
     with solo.together(options.timeout) as meets:
         return write(weights, alone=False) if meets else Report()
+
+
+def _keep_model_card(path: Path, staged: Path) -> None:
+    """PEFT adds to a card that is already there, and the staging folder has none."""
+    if (path / "README.md").is_file():
+        shutil.copyfile(path / "README.md", staged / "README.md")
 
 
 def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object] | None) -> Weights:

@@ -46,6 +46,8 @@ class _Offer:
     excused: set[str] = field(default_factory=set)
     # Pairs of stored tensors that are offered for one live tensor.
     rivals: list[tuple[Source, Source]] = field(default_factory=list)
+    # Live tensors that state_dict() does not name, each with what fills it.
+    unnamed: list[tuple[Source, Tensor]] = field(default_factory=list)
 
     def fits(self, prefix: str) -> bool:
         faults = [*(tensor.name for tie in self.missing for tensor in tie), *self.unexpected, *self.misshapen]
@@ -198,13 +200,14 @@ def match_model(
         for key in dict.fromkeys(tensor.key for tensor in tie):
             if masters and key in masters:
                 filling.pairs.append((saved_masters.get(tie[0].key, source), replace(masters[key], name=tie[0].name)))
+    filling.pairs += offer.unnamed
     filling.models.append(load)
 
 
 def _offer(opened: Opened, model: Model, layout: Layout, folder: str) -> _Offer:
     listings = {stem: opened.listings[posixpath.join(folder, stem)] for stem in layout.stems()}
     matched = layout.match(listings, model.tensors)
-    sources, offer = dict(matched.sources), _Offer(unexpected=list(matched.unexpected))
+    sources, offer = dict(matched.sources), _Offer(unexpected=list(matched.unexpected), unnamed=matched.unnamed)
     stored = {name: source for listing in listings.values() for name, source in listing.by_any_name().items()}
     aliases = [alias for listing in listings.values() for alias in listing.ties if alias not in model.tensors]
     if unlisted := opened.listings.get(posixpath.join(folder, UNLISTED)):

@@ -53,8 +53,6 @@ def over_earlier(new: Manifest, contents: Contents, target: Path) -> Manifest:
     earlier = open_leniently(target)
     partial = [tensor_set.stem for tensor_set in contents.sets if tensor_set.partial]
     obsolete = obsolete_files(earlier, new, contents.replaces, partial) - new.files.keys()
-    if contents.spares:
-        obsolete = {name for name in obsolete if not contents.spares.fullmatch(name)}
     _refuse_obstacles(new, target, obsolete)
     _warn_of_other_weights(new, target, obsolete)
     old = earlier.manifest

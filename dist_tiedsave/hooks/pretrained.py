@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import shutil
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -34,7 +33,6 @@ from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.transfer.store import world
 
 _METHOD = "save_pretrained"
-_MODEL_CARD = "README.md"
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
 # Given a true value, these ask for files that only stock code writes.
 _STOCK_ONLY = ("distributed_checkpoint", "path_initial_model_for_weight_conversion")
@@ -217,8 +215,7 @@ def _export(model: nn.Module, path: Path, options: Options, given: dict[str, Any
     # FSDP gives the other ranks an empty dict, and scripts pass is_main_process=True on all of them.
     if rank and state_dict is not None and not state_dict:
         writes = False
-    add_files = functools.partial(_keep_model_card, model, path) if is_peft(model) else None
-    report = export(model, path, options, state_dict, writes=writes, add_files=add_files)
+    report = export(model, path, options, state_dict, writes=writes)
     if given.get("push_to_hub") and writes:
         _push(path, report.files, given)
 
@@ -259,13 +256,6 @@ def _is_part(value: Any, tensor: Tensor | None) -> bool:
     if is_dtensor(value):
         return True
     return tensor is not None and tensor.is_parameter and (value.is_meta or value.numel() != tensor.numel)
-
-
-def _keep_model_card(model: Any, path: Path, staged: Path) -> None:
-    """PEFT adds to a card that is already there, and the staging folder has none."""
-    if (path / _MODEL_CARD).is_file():
-        shutil.copyfile(path / _MODEL_CARD, staged / _MODEL_CARD)
-        model.create_or_update_model_card(str(staged))
 
 
 def _push(folder: Path, files: tuple[str, ...], given: dict[str, Any]) -> None:

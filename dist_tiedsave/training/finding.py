@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,12 +20,9 @@ from dist_tiedsave.storage.run_state import (
     parse_run_state,
     read_run_state,
 )
-from dist_tiedsave.storage.series import Series
+from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
 from dist_tiedsave.training.optimizers import GROUPS
 from dist_tiedsave.transfer.team import Team
-
-# Ours, the optimizer's own, FSDP's and DeepSpeed's. People delete these from old checkpoints to get space back.
-_OPTIMIZER_FILES = re.compile(r"optimizer(_\d+)?(/.*|\.pt|\.bin)|.*_optim_states\.pt")
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,7 @@ def find_weights(team: Team, path: Path) -> Resumable | None:
 def _in_order_of_choice(series: Series) -> list[str]:
     def lacks_optimizer(path: Path) -> bool:
         try:
-            return _optimizer_was_deleted(open_folder(path))
+            return optimizer_was_deleted(open_folder(path))
         except DamagedError:
             return False
 
@@ -123,7 +119,7 @@ def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
             state = read_run_state(folder)
             if state is None:
                 _check_stock_folder(folder, series)
-            return state, _optimizer_was_deleted(folder)
+            return state, optimizer_was_deleted(folder)
         except DamagedError as error:
             return error
 
@@ -145,14 +141,9 @@ def _check_stock_folder(folder: Folder, series: Series) -> None:
         check_trainer_state(folder, None)
 
 
-def _optimizer_was_deleted(folder: Folder) -> bool:
-    names = [name for name in (folder.manifest.files if folder.manifest else ()) if _OPTIMIZER_FILES.fullmatch(name)]
-    return bool(names) and not any(os.path.lexists(folder.locate(name)) for name in names)
-
-
 def _model_stems(folder: Folder) -> list[str]:
     assert folder.manifest
-    return [stem for stem in folder.manifest.sets if not _OPTIMIZER_FILES.fullmatch(stem)]
+    return [stem for stem in folder.manifest.sets if not OPTIMIZER_FILES.fullmatch(stem)]
 
 
 def _stems_to_resume(optimizer_deleted: bool, folder: Folder) -> list[str]:

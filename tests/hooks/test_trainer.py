@@ -16,6 +16,7 @@ from dist_tiedsave.checkpoint import save
 from tests.layouts.test_peft import adapted
 from tests.support import engines, faults, models
 from tests.support.models import TiedNet, assert_same, llama, logits, stock_model, stock_read, weights
+from tests.support.nodes import on_node, skip_without_namespaces
 from tests.support.ranks import run
 from tests.support.trainers import make, noisy, train
 
@@ -132,7 +133,7 @@ def test_a_kill_during_a_checkpoint_leaves_the_one_before(tmp_path):
 
 
 def test_node_local_disks(tmp_path):
-    from tests.checkpoint.test_nodes import on_node
+    skip_without_namespaces()
 
     def work(rank, resume):
         on_node(rank, tmp_path)

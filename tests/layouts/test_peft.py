@@ -115,6 +115,15 @@ def test_lora_in_train_mode_goes_through_every_call(tmp_path, through):
     assert_same(stock_read(tmp_path / "ours"), stock_read(tmp_path / "stock"))
 
 
+def test_a_model_card_that_is_there_is_added_to_as_in_stock(tmp_path):
+    for name, save in (("ours", dts.save_model), ("stock", PeftModel.save_pretrained)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "README.md").write_text("---\nlicense: mit\n---\n# My notes\n")
+        save(adapted(), tmp_path / name)
+    assert "# My notes" in (tmp_path / "ours/README.md").read_text()
+    assert digests(tmp_path / "ours", "README.md") == digests(tmp_path / "stock", "README.md")
+
+
 def test_several_adapters(tmp_path):
     model = adapted()
     model.add_adapter("second", LoraConfig(**LORA, init_lora_weights=False, modules_to_save=["norm"]))

@@ -157,7 +157,6 @@ def test_methods_with_computed_or_frozen_tensors_resume_from_shards(tmp_path, en
     assert run(lambda rank: not_exact(engine, cases, tmp_path)) == [[], []]
 
 
-@pytest.mark.xfail(reason="the load does not fill Matched.unnamed", raises=AssertionError, strict=True)
 def test_load_model_takes_the_indices_that_shira_drew(tmp_path):
     def shira(seed):
         config = peft.ShiraConfig(r=2, target_modules=["q_proj"], random_seed=seed, init_weights=False)

@@ -111,6 +111,21 @@ def test_a_custom_object_that_raises_is_named_with_what_was_loaded(tmp_path):
     run(work, 1)
 
 
+def test_a_folder_that_is_overwritten_while_stock_reads_its_small_files_is_an_error(tmp_path):
+    class OtherJob(Brittle):
+        def load_state_dict(self, state):
+            dts.save_model(llama(5), tmp_path)
+
+    def work(rank):
+        accelerator = job("single").accelerator
+        accelerator.register_for_checkpointing(OtherJob())
+        accelerator.save_state(tmp_path)
+        with pytest.raises(dts.DamagedError, match="was overwritten while it was being loaded"):
+            accelerator.load_state(tmp_path)
+
+    run(work, 1)
+
+
 def test_wrong_values_in_the_manifests_state_are_refused_before_anything_changes(tmp_path):
     changes = [{"ranks": 0}, {"step": "3"}, {"models": [7]}, {"models": ["elsewhere"]}, {"optimizers": 2}]
     changes += [{"native": 1}, {"stamp": []}, {"schedulers": [{}]}, {"schedulers": [None]}]
