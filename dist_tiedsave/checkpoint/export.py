@@ -23,6 +23,7 @@ from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.formats import refuse_file, refuse_folder
 from dist_tiedsave.checkpoint.load import Filling, loading, match_model, stems_in
 from dist_tiedsave.checkpoint.opened import open_checkpoint
+from dist_tiedsave.checkpoint.reentry import refuse_to_interrupt
 from dist_tiedsave.checkpoint.save import save, write_files
 from dist_tiedsave.checkpoint.weights import UNLISTED, Weights, arrange, choose_weights, loose_tensors
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, UsageError, our_errors
@@ -91,6 +92,7 @@ def export(
     | shards                                      | all ranks, unless rank 0 has a gathered state dict     |
     | a pipeline's stage, or plain-tensor shards  | nobody: it is refused                                  |
     """
+    refuse_to_interrupt("save_model")  # before any rank waits for rank 0
     rank, size = world()
     writes = (leads_node or rank == 0) if writes is None else writes
     sharded = size > 1 and is_sharded(model)

@@ -21,10 +21,14 @@ def interrupting(call: str, running: str) -> UsageError:
     )
 
 
-@contextmanager
-def not_reentrant(call: str) -> Iterator[None]:
+def refuse_to_interrupt(call: str) -> None:
     if running := _running.get():
         raise interrupting(call, running)
+
+
+@contextmanager
+def not_reentrant(call: str) -> Iterator[None]:
+    refuse_to_interrupt(call)
     with _now_running(call):
         yield
 

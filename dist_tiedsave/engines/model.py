@@ -118,6 +118,9 @@ def is_sharded(model: object) -> bool:
         return False
     if any(dtensor.is_dtensor(param) or zero.is_partitioned(param) for param in model.parameters()):
         return True
+    # After a forward pass with no backward, FSDP2's root holds gathered copies in place of its DTensors.
+    if any(dtensor.original_class(module) is not type(module) for module in model.modules()):
+        return True
     return any(wrapper._handle.uses_sharded_strategy for wrapper in fsdp1.find_wrappers(model))
 
 

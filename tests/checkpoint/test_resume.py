@@ -265,7 +265,7 @@ def test_sharded_state_that_is_not_element_wise_falls_back_and_says_so_once(tmp_
 
 def test_expert_parallelism_keeps_the_engines_files(tmp_path):
     def work(rank):
-        from tests.engines.test_export import moe_model
+        from tests.engines.test_parallel import moe_model
 
         live = job("zero0", model=lambda seed: moe_model())
         saved = weights(live.model.module)

@@ -1,11 +1,13 @@
 """Trainer's resumes from checkpoints that people have changed, or that other runs wrote."""
 
+import inspect
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.fsdp import StateDictType
 from transformers import LlamaForCausalLM, Trainer
 
 from tests.hooks.test_trainer import BestAtTwo
@@ -149,6 +151,31 @@ def test_a_subclasses_own_save_gets_whole_weights_from_a_sharded_model(tmp_path,
         assert cls is SavesAPart or (path / "own.txt").exists()
         found = LlamaForCausalLM.from_pretrained(path / "backbone" if cls is SavesAPart else path)
         assert_same(weights(found), unbroken)
+
+
+class RunsTheModelToo(Trainer):
+    """sentence-transformers does so for its model card."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        self.model.model.save_pretrained(output_dir)
+        with torch.no_grad():
+            self.model(torch.ones(1, 2).long())
+
+
+@pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_save_model_writes_the_weights_where_fsdp_has_one_unit(tmp_path, state_dict_type):
+    if "should_save" not in inspect.getsource(Trainer._save):
+        pytest.skip("this stock Trainer calls _save on rank 0 alone, where a forward pass would hang")
+
+    def work(rank):
+        trainer = make("fsdp2", tmp_path, llama(), cls=RunsTheModelToo, max_steps=1, save_strategy="no")
+        plugin = trainer.accelerator.state.fsdp_plugin
+        plugin.auto_wrap_policy, plugin.state_dict_type = None, StateDictType[state_dict_type]
+        trainer.train()
+        trainer.save_model(str(tmp_path))
+        return engines.gathered(trainer.model_wrapped)
+
+    assert_same(run(work)[0], weights(LlamaForCausalLM.from_pretrained(tmp_path)))
 
 
 class WritesMore(LlamaForCausalLM):

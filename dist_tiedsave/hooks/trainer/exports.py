@@ -37,6 +37,8 @@ class ExportMixin(TrainerBase):
         take_over_save_pretrained(settings.handle, self.model, settings.saver.options)
         if checkpointing and checkpointing.rung.stock_weights:
             self._tiedsave_stock_save_model(path, is_all_there_is=self.args.save_only_model)
+        elif self._tiedsave_stock_skips_save() and not checkpointing:
+            self._tiedsave_export(self.model_wrapped, path, None)
         elif self._tiedsave_saves_in_own_way():
             self._tiedsave_own_save_model(path)
         else:
@@ -113,7 +115,7 @@ class ExportMixin(TrainerBase):
             deferred = stack.enter_context(deferred_exports())
             stack.enter_context(patched(settings, deferred=deferred))
             super().save_model(str(path), _internal_call=True)
-        if is_sharded(self.model_wrapped):
+        if deferred or is_sharded(self.model_wrapped):
             self._tiedsave_run_deferred(deferred, path)
 
     def _tiedsave_run_deferred(self, deferred: list[DeferredExport], path: Path) -> None:
@@ -140,6 +142,12 @@ class ExportMixin(TrainerBase):
                 checkpointing.folder = ""
             else:
                 export(modules[name], target, options)
+
+    def _tiedsave_stock_skips_save(self) -> bool:
+        """With FSDP's sharded state dicts, stock save_model writes nothing, and never calls a subclass's _save."""
+        if not self.is_fsdp_enabled:
+            return False
+        return "FULL_STATE_DICT" not in str(self.accelerator.state.fsdp_plugin.state_dict_type)
 
     def _tiedsave_saves_in_own_way(self) -> bool:
         has_own_save = type(self)._save is not ExportMixin._save
