@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -20,6 +22,7 @@ from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.formats import refuse_file, refuse_folder
 from dist_tiedsave.checkpoint.load import Filling, loading, match_model, stems_in
 from dist_tiedsave.checkpoint.opened import open_checkpoint
+from dist_tiedsave.checkpoint.reentry import refuse_to_interrupt
 from dist_tiedsave.checkpoint.save import save, write_files
 from dist_tiedsave.checkpoint.weights import UNLISTED, Weights, arrange, choose_weights, loose_tensors
 from dist_tiedsave.compat.safetensors import read_tensors
@@ -30,7 +33,7 @@ from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.core.tensors import torch_dtype
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import Model, describe, describe_values, is_sharded
-from dist_tiedsave.layouts import layout_for
+from dist_tiedsave.layouts import is_peft, layout_for
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
 from dist_tiedsave.storage.header import TIES_KEY, read_header, ties_in
@@ -90,6 +93,7 @@ def export(
     | shards                                      | all ranks, unless rank 0 has a gathered state dict     |
     | a pipeline's stage, or plain-tensor shards  | nobody: it is refused                                  |
     """
+    refuse_to_interrupt("save_model")  # before any rank waits for rank 0
     rank, size = world()
     writes = (leads_node or rank == 0) if writes is None else writes
     sharded = size > 1 and is_sharded(model)
@@ -101,6 +105,8 @@ def export(
     def write(weights: Weights, *, alone: bool) -> Report:
         def compose(draft: Draft) -> Contents:
             contents = arrange(draft.team, weights, options)
+            if is_peft(weights.model.bare):
+                contents.before.insert(0, functools.partial(_keep_model_card, path))
             contents.before += [add_files] if add_files else []
             return contents
 
@@ -126,6 +132,12 @@ def export(
         return write(weights, alone=True) if writes else Report()
     with solo.together(options.timeout) as meets:
         return write(weights, alone=False) if meets else Report()
+
+
+def _keep_model_card(path: Path, staged: Path) -> None:
+    """PEFT adds to a card that is already there, and the staging folder has none."""
+    if (path / "README.md").is_file():
+        shutil.copyfile(path / "README.md", staged / "README.md")
 
 
 def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object] | None) -> Weights:
