@@ -13,6 +13,7 @@ from dist_tiedsave.hooks.accelerate import registered
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.layouts import is_peft, is_transformers
+from dist_tiedsave.transfer.attempt import announce_start
 
 
 def register(
@@ -33,6 +34,7 @@ def register(
     """
     options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
     check_installed()
+    announce_start()
     if isinstance(target, Accelerator):
         return registered.take_over(target, options, native=native, in_background=background)
     if is_trainer(target):

@@ -83,7 +83,8 @@ def restore(
     masters: dict[Hashable, Stored] = {}
     for index, live in enumerate(run.real_optimizers()):
         if state.per_rank:
-            own_states.append((live, unpickle(files / own_optimizer_file(index, team.rank))))
+            with team.foreign_reads():
+                own_states.append((live, unpickle(files / own_optimizer_file(index, team.rank))))
             continue
         try:
             optimizer = describe_optimizer(live, models)

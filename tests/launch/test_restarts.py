@@ -14,8 +14,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.checkpoint import save
 from dist_tiedsave.transfer import store
-from dist_tiedsave.transfer.attempt import announce_start
-from tests.support import engines, faults
+from tests.support import faults
 from tests.support.launchers import ROOT, launch
 from tests.support.models import assert_same, stock_model, weights
 from tests.support.ranks import KILLED, free_port, run
@@ -96,9 +95,6 @@ def test_under_ddp_a_rank_adds_its_files_to_the_live_save_and_not_to_the_dead_on
         faults.strike("kill")
 
     def saves(rank):
-        if not saved_before:
-            engines.start_process_group("ddp")
-            announce_start()
         live = job("ddp", register={"timeout": 20})
         live.accelerator.register_save_state_pre_hook(lambda _, __, folder: torch.save(rank, f"{folder}/{rank}.bin"))
         time.sleep(0 if rank else 0.5)

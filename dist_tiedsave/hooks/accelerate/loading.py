@@ -60,7 +60,7 @@ def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, 
         hidden["custom_objects"] = [_NamedOnFailure(custom, loaded) for custom in held(accelerator, "custom_objects")]
         has_rng = rank_files.make_ready(found, files, team.rank)
         team.barrier()
-        with loading_more("Accelerate's own files", f"some or all of {loaded}"):
+        with team.foreign_reads(), loading_more("Accelerate's own files", f"some or all of {loaded}"):
             _call_stock(accelerator, files, hidden, kwargs)
         found.opened.confirm_unchanged(team)
         if has_rng:
@@ -86,7 +86,7 @@ def _restore(accelerator: Any, team: Team, found: Resumable, run: Run, files: Pa
     # Stock gives hooks the models only where it would load them itself, and skips those that they take.
     offered = list(run.models) if run.engine == PLAIN else []
     left = list(offered)
-    with users_code():
+    with team.foreign_reads(), users_code():
         for hook in users_hooks(accelerator, "load_hooks").values():
             hook(left, str(files))
     taken = [index for index, model in enumerate(offered) if not any(model is other for other in left)]

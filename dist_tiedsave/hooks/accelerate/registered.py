@@ -30,6 +30,7 @@ from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.training.finding import find
 from dist_tiedsave.training.rungs import describe_run, needs_all_ranks
 from dist_tiedsave.training.saver import Saver
+from dist_tiedsave.transfer.team import team_of_one
 
 _STOCK_SHARD_SIZE = "10GB"
 
@@ -115,7 +116,8 @@ class _Registered:
                     self.skipped = set(found.skipped)
                     project.iteration = team.lead(lambda: series.next_number(found.skipped))
             if found.state is None:
-                load_stock(accelerator, found, kwargs)
+                with team_of_one(self.saver.options.timeout).foreign_reads():
+                    load_stock(accelerator, found, kwargs)
                 with loading("load_state", found.path, self.saver.options.timeout) as team:
                     found.opened.confirm_unchanged(team)
 

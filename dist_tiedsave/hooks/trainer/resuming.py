@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.training.finding import find, find_weights
 from dist_tiedsave.training.resume import check_native, loading_more, restore, seed_new_rank, warn_if_weights_only
+from dist_tiedsave.transfer.team import team_of_one
 
 _CALL = "resume_from_checkpoint"
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
@@ -71,7 +73,12 @@ class TrainerMixin(CheckpointMixin):
         resuming = self._tiedsave.resuming
         is_resume = resuming is not None and engine is self.model_wrapped and path == resuming.files
         if not (is_resume and self._tiedsave_restores_weights()):
-            stock(engine, path, **kwargs)
+            with self._tiedsave_stock_reads():
+                stock(engine, path, **kwargs)
+
+    def _tiedsave_stock_reads(self) -> AbstractContextManager[None]:
+        """A rank that is done waits at our next meeting, and must hear that this one is still reading."""
+        return team_of_one(self._tiedsave.saver.options.timeout).foreign_reads()
 
     def _tiedsave_restores_weights(self) -> bool:
         resuming = self._tiedsave.resuming
@@ -103,18 +110,23 @@ class TrainerMixin(CheckpointMixin):
                 return
         elif self._tiedsave_load_our_weights(path):
             return
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        with self._tiedsave_stock_reads():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         resuming = self._tiedsave.resuming
         state = resuming.found.state if resuming and checkpoint else None
         if resuming is None or state is None:
-            super()._load_optimizer_and_scheduler(checkpoint)
+            with self._tiedsave_stock_reads():
+                super()._load_optimizer_and_scheduler(checkpoint)
             return
         if self._tiedsave_restores_weights() or state.per_rank:
             self._tiedsave_restore(resuming, weights_only=False)
         if state.stock_loads_optimizers and not resuming.found.weights_only:
-            with loading_more("the optimizer's or the scheduler's own file", "the weights"):
+            with (
+                self._tiedsave_stock_reads(),
+                loading_more("the optimizer's or the scheduler's own file", "the weights"),
+            ):
                 super()._load_optimizer_and_scheduler(checkpoint)
 
     def _tiedsave_restore(self, resuming: Resuming, *, weights_only: bool) -> None:
