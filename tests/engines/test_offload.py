@@ -6,7 +6,8 @@ import torch
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from tests.support.models import TRANSFORMERS_5, digests, llama, logits, randomized
+from dist_tiedsave.compat.base import at_least
+from tests.support.models import digests, llama, logits, randomized
 
 
 def without_kernels():
@@ -28,8 +29,8 @@ def offloaded(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["cpu", "disk", "layers on disk", "tie on disk"])
 def test_offloaded_weights_are_saved_and_filled(tmp_path, kind):
-    if kind == "tie on disk" and not TRANSFORMERS_5:
-        pytest.skip("stock transformers 4 cannot run a model whose tied weights it has offloaded to disk")
+    if kind == "tie on disk" and not at_least("accelerate", "1.15"):
+        pytest.skip("with Accelerate 1.11, the stock forward pass fails where tied weights are on disk")
     for seed in (0, 1):
         dts.save_model(llama(seed), tmp_path / f"unwrapped{seed}")
     model = offloaded(kind, tmp_path)
