@@ -20,13 +20,16 @@ if TYPE_CHECKING:
     from dist_tiedsave.hooks.accelerate.bare import load_hook, save_hook
     from dist_tiedsave.hooks.handle import Handle
     from dist_tiedsave.hooks.register import register
+    from dist_tiedsave.training.checkpointer import Checkpointer, Position
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpointer",
     "DamagedError",
     "Handle",
     "MismatchError",
+    "Position",
     "RankError",
     "Report",
     "TiedSaveError",
@@ -43,7 +46,9 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Checkpointer": "training.checkpointer",
     "Handle": "hooks.handle",
+    "Position": "training.checkpointer",
     "Report": "checkpoint.contents",
     "load_file": "checkpoint.export",
     "load_hook": "hooks.accelerate.bare",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dist_tiedsave.checkpoint.draft import download
@@ -18,30 +18,46 @@ from dist_tiedsave.storage.series import Series
 from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
 
+LATEST = "latest"
 
-def copy_and_prune(
-    team: Team,
-    path: Path,
-    timeout: float,
-    leads_node: bool | None,
-    series: Series | None = None,
-    limit: int | None = None,
-    spare: Collection[Path] = (),
-) -> None:
-    """`leads_node` is None unless each node is to have a copy. Collective."""
+
+@dataclass(frozen=True)
+class Aftercare:
+    # None unless each node is to have a copy. It is then true on one rank of each node.
+    leads_node: bool | None = None
+    # The numbered checkpoints of which `limit` are kept, with those in `keep` among them.
+    series: Series | None = None
+    limit: int | None = None
+    keep: Collection[Path] = ()
+    # DeepSpeed's file that names the newest checkpoint, and the tag to put into it.
+    latest: tuple[Path, str] | None = None
+
+
+def copy_and_prune(team: Team, path: Path, timeout: float, aftercare: Aftercare) -> None:
+    """Collective."""
     try:
-        if leads_node is not None and team.size > 1:
-            _mirror(team, path, timeout, leads_node=leads_node)
+        if aftercare.leads_node is not None and team.size > 1:
+            _mirror(team, path, timeout, leads_node=aftercare.leads_node)
+        if aftercare.series is None and aftercare.latest is None:
+            return
         # Rank 0 goes first, since the others may share its disk.
-        for is_turn in (team.rank == 0, team.rank > 0 and leads_node) if series else ():
-            if series and is_turn:
+        for is_turn in (team.rank == 0, team.rank > 0 and aftercare.leads_node):
+            if is_turn:
                 with team.waiting_for_disk():
-                    series.prune(path, limit, spare, team.tick)
+                    _tidy(team, path, aftercare)
             team.barrier()
     except OSError as error:
         failure = StorageError(f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}")
         failure.errno = error.errno
         raise failure from error
+
+
+def _tidy(team: Team, path: Path, aftercare: Aftercare) -> None:
+    if aftercare.latest:
+        file, tag = aftercare.latest
+        disk.replace_file(file, tag.encode())
+    if aftercare.series:
+        aftercare.series.prune(path, aftercare.limit, aftercare.keep, team.tick)
 
 
 def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.layouts.plain import Arranged
+from dist_tiedsave.storage.run_state import RunState
 
 # Each tensor's checksum, by stem and name.
 Checksums = Mapping[str, Mapping[str, int]]
 
 
+@dataclass(frozen=True)
+class ModelConfigs:
+    """The files that a layout puts beside the set of weights `stem`, in `folder` of the checkpoint."""
+
+    folder: str
+    stem: str
+    arranged: Arranged
+
+
 @dataclass
 class Contents:
     sets: list[TensorSet] = field(default_factory=list)
-    # Run on rank 0 with the staging folder: before the weights are written, and after.
-    before: list[Callable[[Path], None]] = field(default_factory=list)
-    after: list[Callable[[Path, Checksums], None]] = field(default_factory=list)
+    configs: list[ModelConfigs] = field(default_factory=list)
+    # Small files by name. Rank 0's are written.
+    files: dict[str, bytes] = field(default_factory=dict)
     # Set for a checkpoint to resume from, which replaces the whole of an earlier one.
-    state: dict[str, Any] | None = None
+    state: RunState | None = None
     # The names in a stock checkpoint. Such files in the target go, where they can be proved to be one's.
     replaces: re.Pattern[str] | None = None
 
     def add(self, other: Contents) -> None:
         self.sets += other.sets
-        self.before += other.before
-        self.after += other.after
+        self.configs += other.configs
+        self.files |= other.files
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from dist_tiedsave.checkpoint.reentry import users_code
 from dist_tiedsave.core.errors import TiedSaveError
+from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.routes import Place
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage import disk
@@ -24,51 +25,40 @@ from dist_tiedsave.transfer.scatter import Fetcher, Read, asking, serve
 from dist_tiedsave.transfer.team import Team
 
 
-class _Opened(NamedTuple):
-    staging: Staging
-    folder: Path
-    sees: bool
+@dataclass(frozen=True)
+class Save:
+    """A save whose ranks have met. Nothing is on disk yet."""
+
+    team: Team
+    path: Path
+    options: Options
+    began: float
+    # All that the save holds, which a background save takes with it, and within that its folders.
+    resources: ExitStack
+    folders: ExitStack
 
 
+@dataclass(frozen=True)
 class Draft:
-    """Nothing on disk is touched until `folder` is first read, which is collective."""
-
-    def __init__(self, team: Team, path: Path, timeout: float, cleanup: ExitStack) -> None:
-        self.team, self.path, self._timeout, self._cleanup = team, path, timeout, cleanup
-        self._opened: _Opened | None = None
-
-    @property
-    def staging(self) -> Staging:
-        """Rank 0's. Only a rank that `sees` it can use its paths."""
-        return self._open().staging
+    save: Save
+    # Rank 0's. Only a rank that `sees` it can use its paths.
+    staging: Staging
+    sees: bool
+    # Where this rank's files go. If it cannot see rank 0's folder, `collect` brings them over.
+    folder: Path
 
     @property
-    def sees(self) -> bool:
-        return self._open().sees
+    def team(self) -> Team:
+        return self.save.team
 
     @property
-    def folder(self) -> Path:
-        """Where this rank's files go. If it cannot see rank 0's folder, `collect` brings them over."""
-        return self._open().folder
+    def path(self) -> Path:
+        return self.save.path
 
-    def _open(self) -> _Opened:
-        # Not a cached_property: before Python 3.12 all instances share its lock, and two threads' saves deadlock on it.
-        if self._opened is None:
-            staged = self.team.lead(self._stage)
-            # Nodes may mount one folder at different paths.
-            candidates = (Staging(self.path, staged.id), staged)
-            seen = next((seen for seen in candidates if seen.probe.exists() and seen.folder.is_dir()), None)
-            self._opened = _Opened(staged, seen.folder if seen else self._scratch(), seen is not None)
-        return self._opened
-
-    def _stage(self) -> Staging:
-        with self.team.waiting_for_disk():  # it first clears what a dead save left
-            return self._cleanup.enter_context(staging(self.path, self._timeout))
-
-    def _scratch(self) -> Path:
-        scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), self.path.name)
-        scratch.mkdir()
-        return scratch
+    def write(self, name: str, data: bytes) -> None:
+        """Adds a small file of this rank's own."""
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(data)
 
     @contextmanager
     def foreign_writes(self) -> Iterator[Path]:
@@ -97,6 +87,23 @@ class Draft:
                     download(fetcher, [(name, size) for name, size in files if not (folder / name).exists()], folder)
         if own:
             serve(team, [0], lambda: Reader(Folder(folder)))
+
+
+def open_draft(save: Save) -> Draft:
+    """Collective."""
+
+    def stage() -> Staging:
+        with save.team.waiting_for_disk():  # it first clears what a dead save left
+            return save.folders.enter_context(staging(save.path, save.options.timeout))
+
+    staged = save.team.lead(stage)
+    # Nodes may mount one folder at different paths.
+    for seen in (Staging(save.path, staged.id), staged):
+        if seen.probe.exists() and seen.folder.is_dir():
+            return Draft(save, staged, True, seen.folder)
+    scratch = Path(save.folders.enter_context(tempfile.TemporaryDirectory()), save.path.name)
+    scratch.mkdir()
+    return Draft(save, staged, False, scratch)
 
 
 def _refusal_to_write(folder: Path) -> OSError | None:

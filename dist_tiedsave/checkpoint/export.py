@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import uuid
@@ -15,16 +14,17 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from dist_tiedsave.checkpoint import background
-from dist_tiedsave.checkpoint.afterwards import copy_and_prune
-from dist_tiedsave.checkpoint.contents import Contents, Report
-from dist_tiedsave.checkpoint.draft import Draft
+from dist_tiedsave.checkpoint.afterwards import Aftercare
+from dist_tiedsave.checkpoint.background import wait_for_all
+from dist_tiedsave.checkpoint.contents import Report
+from dist_tiedsave.checkpoint.draft import open_draft
 from dist_tiedsave.checkpoint.formats import refuse_file, refuse_folder
 from dist_tiedsave.checkpoint.load import Filling, loading, match_model, stems_in
 from dist_tiedsave.checkpoint.opened import open_checkpoint
 from dist_tiedsave.checkpoint.reentry import refuse_to_interrupt
-from dist_tiedsave.checkpoint.save import save, write_files
-from dist_tiedsave.checkpoint.weights import UNLISTED, Weights, arrange, choose_weights, loose_tensors
+from dist_tiedsave.checkpoint.save import begin_save, finish, plan_files
+from dist_tiedsave.checkpoint.tensor_files import write_files
+from dist_tiedsave.checkpoint.weights import UNLISTED, Weights, choose_weights, loose_tensors, model_contents
 from dist_tiedsave.compat.safetensors import read_tensors
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, UsageError, our_errors
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
@@ -103,17 +103,16 @@ def export(
     solo = SoloSaves(path) if sharded else None
 
     def write(weights: Weights, *, alone: bool) -> Report:
-        def compose(draft: Draft) -> Contents:
-            contents = arrange(draft.team, weights, options)
-            if is_peft(weights.model.bare):
-                contents.before.insert(0, functools.partial(_keep_model_card, path))
-            contents.before += [add_files] if add_files else []
-            return contents
-
-        def then(team: Team) -> None:
-            copy_and_prune(team, path, options.timeout, leads_node)
-
-        return save("save_model", path, options, compose, alone=alone, then=then)
+        with begin_save("save_model", path, options, alone=alone) as save:
+            contents = model_contents(save.team, weights, options)
+            draft = open_draft(save)
+            if save.team.rank == 0:
+                with draft.foreign_writes() as folder:
+                    if is_peft(weights.model.bare):
+                        _keep_model_card(path, folder)
+                    if add_files:
+                        add_files(folder)
+            return finish(plan_files(draft, contents), Aftercare(leads_node))
 
     if gathered:
         with solo.alone() if solo else nullcontext():
@@ -204,7 +203,7 @@ def save_file(
         raise UsageError("metadata= must map text to text.")
     if target.is_dir():
         raise UsageError(f"{target} is a folder. Give the path of a file, or use save_model.")
-    background.wait()
+    wait_for_all()
     with our_errors():
         metadata = {key: value for key, value in metadata.items() if key != TIES_KEY}
         plan = make_plan([replace(loose_tensors(tensors, Options(ties=ties)), metadata=metadata, splittable=False)], 0)

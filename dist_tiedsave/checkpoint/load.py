@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint import background
+from dist_tiedsave.checkpoint.background import wait_for_all
 from dist_tiedsave.checkpoint.opened import Opened
 from dist_tiedsave.checkpoint.own_code import OwnCode
 from dist_tiedsave.checkpoint.reentry import not_reentrant
@@ -152,7 +152,7 @@ def loading(call: str, path: Path, timeout: float) -> Iterator[Team]:
     """All ranks, once no save is in flight."""
     failure = None
     try:
-        background.wait()
+        wait_for_all()
     except TiedSaveError as error:
         failure = error  # it may be rank 0's alone, so it is raised where all ranks hear of it
     with not_reentrant(call), meet(call, path.name, timeout, alone=False) as team:

@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from dist_tiedsave.checkpoint.afterwards import Aftercare
 from dist_tiedsave.checkpoint.contents import Contents
-from dist_tiedsave.checkpoint.draft import Draft
-from dist_tiedsave.checkpoint.save import save
+from dist_tiedsave.checkpoint.draft import Draft, open_draft
+from dist_tiedsave.checkpoint.save import begin_save, finish, plan_files
 from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, some
 from dist_tiedsave.core.log import warn_once
@@ -67,15 +68,14 @@ def step_down(
     if alone and not writes:
         return
 
-    def compose(draft: Draft) -> Contents:
-        if draft.team.rank == 0:
+    with begin_save("save_model", path, options, alone=alone) as save:
+        if save.team.rank == 0:
             warn_once(f"save_model leaves the weights to the stock code, because {reason}.")
+        draft = open_draft(save)
         with draft.foreign_writes() as folder:
             write(folder)
         check_stock_weights(draft, {"model": described}, reason)
-        return Contents()
-
-    save("save_model", path, options, compose, alone=alone)
+        finish(plan_files(draft, Contents()), Aftercare())
 
 
 def check_stock_weights(draft: Draft, models: Mapping[str, Model | None], reason: str) -> None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint.contents import Checksums, Contents
+from dist_tiedsave.checkpoint.contents import Contents, ModelConfigs
 from dist_tiedsave.compat.deepspeed import full_numel, is_partitioned
 from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
@@ -79,18 +78,10 @@ class ModelFiles:
         if self.partial:
             # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
             return Contents(sets)
-
-        def write_files(root: Path) -> None:
-            (root / folder).mkdir(parents=True, exist_ok=True)
-            self.arranged.write_files(root / folder)
-
-        def amend_files(root: Path, sums: Checksums) -> None:
-            self.arranged.amend_files(root / folder, sums[sets[0].stem])
-
-        return Contents(sets, [write_files], [amend_files])
+        return Contents(sets, [ModelConfigs(folder, sets[0].stem, self.arranged)])
 
 
-def arrange(team: Team, weights: Weights, options: Options) -> Contents:
+def model_contents(team: Team, weights: Weights, options: Options) -> Contents:
     """The contents of an export. Collective."""
     return arrange_files(team, weights, options, team.lead).contents()
 

@@ -34,6 +34,10 @@ class Plan:
     sets: tuple[TensorSet, ...]
     files: tuple[File, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(file.nbytes for file in self.files)
+
     def sources(self) -> Iterator[Tensor]:
         """The live tensors that are read: those written as they are, and the inputs of conversions."""
         seen = set()

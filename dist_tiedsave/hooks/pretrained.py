@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.checkpoint import background
+from dist_tiedsave.checkpoint.background import wait_for_all
 from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.compat.transformers import has_distributed_config, quantizer, tensor_parallel_size
 from dist_tiedsave.core.errors import UsageError
@@ -159,7 +159,7 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
             raise  # the stock code would write placeholders, or one rank's shards
         reason = str(error).rstrip(".")
     logger.warning("This save_pretrained call goes to the stock code, which may drop tied weights: %s.", reason)
-    background.wait()  # a save in flight may be to the same folder
+    wait_for_all()  # a save in flight may be to the same folder
     writes = given.get("is_main_process", True) and world()[0] == 0
     with stock_overwrites(path) if writes else nullcontext():
         stock(model, *args, **kwargs)

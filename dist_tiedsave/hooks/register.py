@@ -9,6 +9,8 @@ from dist_tiedsave.compat import check_installed
 from dist_tiedsave.compat.trainer import is_trainer
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
+from dist_tiedsave.engines.zero import engine_classes
+from dist_tiedsave.hooks import deepspeed
 from dist_tiedsave.hooks.accelerate import registered
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
@@ -28,7 +30,7 @@ def register(
     ties: str = "once",
     progress: bool | None = None,
 ) -> Handle:
-    """Takes over the saving and loading of one Accelerator, Trainer or transformers model.
+    """Takes over the saving and loading of one Accelerator, Trainer, DeepSpeed engine or transformers model.
 
     Call it on every rank, before or after prepare(). It is not collective. A second call replaces the first.
     """
@@ -41,11 +43,14 @@ def register(
         from dist_tiedsave.hooks.trainer import registered as trainer
 
         return trainer.take_over(target, options, native=native, in_background=background)
+    if isinstance(target, engine_classes()):
+        return deepspeed.take_over(target, options, native=native, in_background=background)
     if isinstance(target, nn.Module) and any(is_transformers(m) or is_peft(m) for m in target.modules()):
         handle = Handle(target)
         take_over_save_pretrained(handle, target, options)
         return handle
     raise UsageError(
-        f"register takes an Accelerator, a Trainer or a transformers model, and got {type(target).__name__}. "
+        f"register takes an Accelerator, a Trainer, a DeepSpeed engine or a transformers model, and got "
+        f"{type(target).__name__}. "
         "To save any other module, call save_model(model, path)."
     )

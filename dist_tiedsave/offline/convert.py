@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.checkpoint.contents import Contents, Report
+from dist_tiedsave.checkpoint.contents import Contents, ModelConfigs, Report
+from dist_tiedsave.checkpoint.draft import open_draft
 from dist_tiedsave.checkpoint.progress import progress_bar
-from dist_tiedsave.checkpoint.save import save
+from dist_tiedsave.checkpoint.save import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.checkpoint.weights import cast
 from dist_tiedsave.core.errors import DamagedError, UsageError, some
 from dist_tiedsave.core.options import Options
@@ -94,9 +95,12 @@ def _convert(
         raise DamagedError(f"{source.path}: {first.problem} ({some(first.subjects, 3)}) {first.cause} {first.remedy}")
 
     contents = contents_of(examined, options, _ADAPTER if is_adapter else "model")
-    contents.before.append(lambda folder: _copy_side_files(folders, folder, config, examined, contents.sets[0]))
-    contents.after.append(lambda folder, sums: confirm_unchanged())
-    report = save("consolidate", out, options, lambda draft: contents, alone=True)
+    with begin_save("consolidate", out, options, alone=True) as save:
+        draft = open_draft(save)
+        _copy_side_files(folders, draft.folder, config, examined, contents.sets[0])
+        written = write_tensors(plan_files(draft, contents))
+        confirm_unchanged()
+        report = commit(written)
     mended = [finding for finding in file_findings + examined.findings if finding not in lost]
     notes = examined.notes + [f"{name} is missing. The weights did not need it." for name in checkpoint.absent]
     if config is None and not is_adapter and not examined.partial:
@@ -117,7 +121,8 @@ def contents_of(examined: Examined, options: Options, stem: str = "model") -> Co
     tensor_set = replace(tensor_set, stem=stem, tensors=tensors, splittable=stem != _ADAPTER, partial=partial)
     if partial:
         return Contents([tensor_set])
-    return Contents([tensor_set], after=[lambda folder, sums: arranged.amend_files(folder, sums[stem])])
+    # The configs are copied from the source, so the layout only amends them.
+    return Contents([tensor_set], [ModelConfigs("", stem, Arranged([], amend_files=arranged.amend_files))])
 
 
 def _is_native(path: Path) -> bool:

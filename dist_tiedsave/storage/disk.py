@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import socket
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -74,6 +75,14 @@ def move(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
     sync(target)
     source.unlink()
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """A reader finds the old content or the new, whole."""
+    draft = path.with_name(f".tiedsave-{uuid.uuid4().hex}")
+    write_synced(draft, data)
+    move(draft, path)
+    sync(path.parent)
 
 
 def files_under(folder: Path) -> list[str]:

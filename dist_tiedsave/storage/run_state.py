@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -18,6 +18,7 @@ TRAINER_STATE = "trainer_state.json"
 # The `engine` of a run that has no engine with files of its own: one process, DDP, or bare DTensors.
 PLAIN = "plain"
 
+FrontEnd = Literal["accelerate", "trainer", "checkpointer", "deepspeed"]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -34,6 +35,14 @@ class SchedulerRecord(msgspec.Struct, frozen=True):
     curve: list[float | None]
 
 
+class Names(msgspec.Struct, frozen=True):
+    """What a Checkpointer's state calls them, in the order of their numbers."""
+
+    models: list[str]
+    optimizers: list[str]
+    schedulers: list[str]
+
+
 class RunState(msgspec.Struct, frozen=True):
     # Such as "DeepSpeed ZeRO-2" or "FSDP2", or PLAIN.
     engine: str
@@ -46,7 +55,7 @@ class RunState(msgspec.Struct, frozen=True):
     schedulers: list[SchedulerRecord]
     # Why the weights are those of the stock save. None if they are ours.
     stock_weights: str | None = None
-    # Each rank wrote its optimizers' own state_dict(), because the stock save would keep rank 0's alone.
+    # On the lower rungs, each rank wrote files of its own, because no stock save would keep them all.
     per_rank: bool = False
     # Accelerator.step, its count of batches for gradient accumulation.
     step: Count = 0
@@ -54,8 +63,20 @@ class RunState(msgspec.Struct, frozen=True):
     stamp: Count | None = None
     # Trainer's save_only_model. None if Trainer did not save this.
     only_model: bool | None = None
-    # Trainer's step.
+    # The optimizer steps done, as the front end counts them. Accelerate does not.
     global_step: Count | None = None
+    # None in a checkpoint of release 0.1.0. Use `saved_through`.
+    front_end: FrontEnd | None = None
+    # The names of the other stateful objects. None where Accelerate's own pickles hold them.
+    objects: list[str] | None = None
+    names: Names | None = None
+
+    @property
+    def saved_through(self) -> FrontEnd:
+        return self.front_end or ("accelerate" if self.only_model is None else "trainer")
+
+    def scheduler_file(self, index: int) -> str:
+        return "scheduler.pt" if self.saved_through == "trainer" else f"{numbered('scheduler', index)}.bin"
 
     @property
     def stock_loads_optimizers(self) -> bool:
@@ -116,6 +137,9 @@ def _check_against_sets(state: RunState, manifest: Manifest) -> None:
     for folder in state.models:
         if folder and not any(stem.startswith(f"{folder}/") for stem in manifest.sets):
             raise ValueError(f"it has a model in {folder!r}, where there are no weights")
+    for name in state.objects or ():
+        if f"objects/{name}/state" not in manifest.sets:
+            raise ValueError(f"it has an object {name!r}, for which there are no files")
     if state.native is None:
         stems = [stem for stem in manifest.sets if re.fullmatch(r"optimizer(_\d+)?/state", stem)]
         if len(stems) != state.optimizers or set(stems) != set(map(optimizer_stem, range(len(stems)))):

@@ -43,6 +43,10 @@ class Series:
         found = [(number, path) for path in entries if (number := self.number(path)) is not None and path.is_dir()]
         return [path for _, path in sorted(found, reverse=True)]
 
+    def is_empty(self) -> bool:
+        """Whether there is nothing but what dead saves have left."""
+        return all(map(_is_debris, self.newest_first()))
+
     def fault(self, path: Path) -> str | None:
         """Why a folder is damaged or unfinished, as far as sizes tell. A new save may take only such a one's place.
 

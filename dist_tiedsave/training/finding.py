@@ -12,6 +12,7 @@ from dist_tiedsave.core.errors import DamagedError, NoCheckpointError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.storage.optimizer_record import GROUPS
 from dist_tiedsave.storage.run_state import (
     PLAIN,
     TRAINER_STATE,
@@ -21,7 +22,6 @@ from dist_tiedsave.storage.run_state import (
     read_run_state,
 )
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
-from dist_tiedsave.training.optimizers import GROUPS
 from dist_tiedsave.transfer.team import Team
 
 
@@ -43,11 +43,19 @@ class Resumable:
     def stock_loads_weights(self) -> bool:
         """An engine's own files hold the weights too, and it loads them along with the optimizer state."""
         state = self.state
-        if state is None or state.stock_weights is not None:
+        if state is None:
+            return True
+        if state.saved_through == "checkpointer":
+            return False
+        if state.stock_weights is not None:
             return True
         if state.native is None or state.engine == PLAIN:
             return False
         return not self.weights_only or None in state.models
+
+    def local_files(self, team: Team, scratch: Path) -> Path:
+        """A folder in which this rank finds all files that are read whole. Collective."""
+        return self.opened.local_files(team, scratch, lambda name: not self.is_read_by_pieces(name))
 
     def is_read_by_pieces(self, name: str) -> bool:
         """Whether this is one of the files that no rank needs a copy of."""

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import torch
 
 from dist_tiedsave.checkpoint.load import Filling
@@ -23,11 +24,11 @@ from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import Model
 from dist_tiedsave.engines.optimizer import Optimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.storage.optimizer_record import GroupRecord, OptimizerRecord, ParameterRecord
 from dist_tiedsave.training.schedulers import SavedGroups
 from dist_tiedsave.training.values import decode, encode
 from dist_tiedsave.transfer.team import Team
 
-GROUPS = "groups.json"
 _MASTER = "master"
 # These choose a kernel or describe the live parameters. They are not part of the training.
 _NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
@@ -35,7 +36,7 @@ _NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable
 _SCHEDULED = re.compile(r"(initial|max|min|swa)_lr|(base|max)_momentum")
 
 
-class Names:
+class ParameterNames:
     """The names and weights of the parameters that an optimizer steps, by their keys."""
 
     def __init__(self, models: Sequence[Model], optimizer: Optimizer) -> None:
@@ -56,36 +57,36 @@ class Names:
 @dataclass(frozen=True)
 class PortableOptimizer:
     optimizer: Optimizer
-    names: Names
-    groups: list[dict[str, Any]]
-    # For each parameter, what its state consists of.
-    states: dict[str, Any]
+    names: ParameterNames
+    groups: list[GroupRecord]
+    states: dict[str, ParameterRecord]
 
 
 def read_optimizer(live: Any, models: Sequence[Model]) -> PortableOptimizer:
     """Raises NotPortableError. Local."""
     optimizer = describe_optimizer(live, models)
-    basic, names = optimizer.basic, Names(models, optimizer)
+    basic, names = optimizer.basic, ParameterNames(models, optimizer)
     has_hooks = any(hooks for name, hooks in vars(basic).items() if re.fullmatch(r"_optimizer_.*state_dict.*", name))
     if has_hooks or type(basic).load_state_dict is not torch.optim.Optimizer.load_state_dict:
         raise NotPortableError(f"{type(basic).__name__} has code of its own for saving or loading its state")
     return PortableOptimizer(optimizer, names, _read_groups(optimizer, names), _read_state(optimizer, names))
 
 
-def optimizer_record(portable: PortableOptimizer, scaler: Any) -> dict[str, Any]:
-    """What goes into groups.json."""
+def optimizer_record(portable: PortableOptimizer, scaler: Any) -> OptimizerRecord:
     counters = portable.optimizer.counters()
     if scaler is not None:
         counters["cur_scale"] = scaler.get_scale()
-    return {
-        "class": type(portable.optimizer.basic).__name__,
-        "groups": portable.groups,
-        "counters": encode(counters, "a counter"),
-        "params": portable.states,
-    }
+    name = type(portable.optimizer.basic).__name__
+    return OptimizerRecord(name, portable.groups, encode(counters, "a counter"), portable.states)
 
 
-def _read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
+def saved_counters(record: OptimizerRecord) -> dict[str, Any]:
+    """Where no engine has counted the steps, the parameters have."""
+    steps = max(map(_step, record.params.values()), default=0)
+    return {"global_steps": int(steps), **decode(record.counters)}
+
+
+def _read_state(optimizer: Optimizer, names: ParameterNames) -> dict[str, ParameterRecord]:
     """What this rank knows of each parameter's state. Raises NotPortableError. Local."""
     states = {}
     for slot in optimizer.slots:
@@ -103,7 +104,7 @@ def _read_state(optimizer: Optimizer, names: Names) -> dict[str, Any]:
             else:
                 raise NotPortableError(f"{what} is sharded, and not element-wise")
         if tensors or scalars:
-            state = {"dtype": dtype_name(slot.like.dtype), "tensors": tensors, "scalars": scalars}
+            state = ParameterRecord(dtype_name(slot.like.dtype), tensors, scalars)
             states.update({names[t.key]: state for t in slot.members if t.pieces or not slot.is_patchy})
     strays = optimizer.basic.state.keys() - {slot.holder for slot in optimizer.slots}
     if any(not isinstance(key, torch.Tensor) for key in strays):
@@ -119,25 +120,25 @@ def _is_plain(value: torch.Tensor) -> bool:
     return local.layout == torch.strided and dtype_name(local.dtype) in DTYPES and not local.is_meta
 
 
-def _read_groups(optimizer: Optimizer, names: Names) -> list[dict[str, Any]]:
+def _read_groups(optimizer: Optimizer, names: ParameterNames) -> list[GroupRecord]:
     members: dict[int, list[str]] = {}
     for slot in optimizer.slots:
         members.setdefault(slot.group, []).extend(names[tensor.key] for tensor in slot.members)
     return [
-        {
-            "options": {k: encode(v, f"the group option {k!r}") for k, v in group.items() if k not in _NOT_SAVED},
-            "params": sorted(members.get(index, []), key=natural),
-        }
+        GroupRecord(
+            {key: encode(value, f"the group option {key!r}") for key, value in group.items() if key not in _NOT_SAVED},
+            sorted(members.get(index, []), key=natural),
+        )
         for index, group in enumerate(optimizer.basic.param_groups)
     ]
 
 
-def merge_states(team: Team, portable: PortableOptimizer) -> dict[str, Any] | None:
+def merge_states(team: Team, portable: PortableOptimizer) -> dict[str, ParameterRecord] | None:
     """One record for all ranks, or None if their scalars differ, as those of state that is not element-wise do."""
     optimizer, names, states = portable.optimizer, portable.names, portable.states
     patchy = {names[t.key] for slot in optimizer.slots if slot.is_patchy for t in slot.members}
     common = {name: state for name, state in states.items() if name not in patchy}
-    if not team.same(common):
+    if not team.same(msgspec.to_builtins(common)):
         return None
 
     def merge(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -158,13 +159,16 @@ def describe_state(portable: PortableOptimizer) -> list[Tensor]:
                 if weight is None or weight.dtype != master.dtype:
                     tensors.append(replace(master, name=f"{_MASTER}/{names[master.key]}"))
         live = optimizer.basic.state.get(slot.holder, {})
-        for key, dtype in portable.states.get(names[slot.members[0].key], {}).get("tensors", {}).items():
+        state = portable.states.get(names[slot.members[0].key])
+        if state is None:
+            continue
+        for key, dtype in state.tensors.items():
             value = live[key] if key in live else slot.like[:0].to(torch_dtype(dtype))
             tensors += [replace(t, name=f"{key}/{names[t.key]}", kind="buffer") for t in slot.cut(value)]
     return tensors
 
 
-def saved_masters(listing: Listing, names: Names) -> dict[Hashable, Stored]:
+def saved_masters(listing: Listing, names: ParameterNames) -> dict[Hashable, Stored]:
     return {
         key: listing.tensors[f"{_MASTER}/{name}"]
         for key, aliases in names.all.items()
@@ -174,21 +178,37 @@ def saved_masters(listing: Listing, names: Names) -> dict[Hashable, Stored]:
 
 
 def match_optimizer(
-    filling: Filling, optimizer: Optimizer, names: Names, record: dict[str, Any], listing: Listing, *, warn: bool
+    filling: Filling,
+    optimizer: Optimizer,
+    names: ParameterNames,
+    record: OptimizerRecord,
+    listing: Listing,
+    *,
+    warn: bool,
 ) -> SavedGroups:
-    """Adds an optimizer to `filling`, or refuses it. Nothing live changes here."""
+    """Adds an optimizer to `filling`, or refuses it. Nothing live changes here.
+
+    Parameters are matched by name, whatever their groups and their order. Each live group takes the options of the
+    saved group that its parameters were in.
+
+    a parameter is                                   result
+    in both, with state                              it gets that state
+    in both, and never had a gradient                it gets none, or zeros where it shares a flat buffer
+    trained now and not then, or the reverse         refused
+    grouped with one that had other options          refused
+    """
     kind = type(optimizer.basic).__name__
     is_known = type(optimizer.basic).__module__.startswith(("torch.optim.", "deepspeed."))
-    if kind != record["class"] and not (is_known and _family(kind) == _family(record["class"])):
+    if kind != record.class_name and not (is_known and _family(kind) == _family(record.class_name)):
         raise MismatchError(
-            f"The checkpoint has the state of {record['class']}, and the optimizer is {kind}. Nothing was loaded. "
+            f"The checkpoint has the state of {record.class_name}, and the optimizer is {kind}. Nothing was loaded. "
             "Use the same optimizer, or take the weights alone with load_model."
         )
-    group_of = {name: group for group in record["groups"] for name in group["params"]}
+    group_of = {name: group for group in record.groups for name in group.params}
     saved_name = {key: next((n for n in aliases if n in group_of), None) for key, aliases in names.all.items()}
     keys = names.stepped
     new = [names[k] for k in keys if saved_name[k] is None and (k not in names.weight or names.weight[k].trainable)]
-    gone = sorted(record["params"].keys() - {saved_name[key] for key in keys})
+    gone = sorted(record.params.keys() - {saved_name[key] for key in keys})
     if new or gone:
         raise OptimizerMismatchError(
             f"The optimizer does not have the parameters that were saved. Missing: [{some(new)}]. "
@@ -203,14 +223,14 @@ def match_optimizer(
         tensors = slot.members
         saved = {tensor.key: name for tensor in tensors if (name := saved_name[tensor.key])}
         for name in saved.values():
-            if options.setdefault(slot.group, group_of[name]["options"]) != group_of[name]["options"]:
+            if options.setdefault(slot.group, group_of[name].options) != group_of[name].options:
                 raise OptimizerMismatchError(
                     f"{name} is now in one parameter group with parameters that were saved under other options. "
                     "Nothing was loaded. Build the groups as before; under FSDP1, set use_orig_params=True."
                 )
         if slot.is_master:
             filling.pairs += [(masters[t.key], t) for t in tensors if t.key in masters and t.key not in names.weight]
-        known = [record["params"].get(saved.get(tensor.key)) for tensor in tensors]
+        known = [record.params.get(saved[tensor.key]) if tensor.key in saved else None for tensor in tensors]
         if any(known):
             states[slot.holder] = dict(_slot_state(filling, optimizer, slot, saved, known, listing))
             if len({_step(state) for state in known}) > 1 or not all(known):
@@ -226,34 +246,38 @@ def match_optimizer(
         optimizer.basic.state.clear()
         optimizer.basic.state.update({holder: state for holder, state in states.items() if state})
         for index, saved_options in options.items():
-            _restore_options(optimizer.basic.param_groups[index], saved_options, same_class=kind == record["class"])
-        steps = max(map(_step, record["params"].values()), default=0)
-        optimizer.restored({"global_steps": int(steps), **decode(record["counters"])})
+            _restore_options(optimizer.basic.param_groups[index], saved_options, same_class=kind == record.class_name)
+        optimizer.restored(saved_counters(record))
 
     filling.after.append(install)
     numbers = {
-        group: next(number for number, saved in enumerate(record["groups"]) if saved["options"] is saved_options)
+        group: next(number for number, saved in enumerate(record.groups) if saved.options is saved_options)
         for group, saved_options in options.items()
     }
-    return SavedGroups(len(record["groups"]), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
+    return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
 
 
 def _slot_state(
-    filling: Filling, optimizer: Optimizer, slot: Slot, saved: dict[Hashable, str], known: list[Any], listing: Listing
+    filling: Filling,
+    optimizer: Optimizer,
+    slot: Slot,
+    saved: dict[Hashable, str],
+    known: list[ParameterRecord | None],
+    listing: Listing,
 ) -> Iterator[tuple[str, Any]]:
     """A slot's new state. Its tensors are added to `filling`, and reuse the live ones where those fit."""
     newest = max(filter(None, known), key=_step)
     if slot.is_patchy and not slot.like.numel():
         return
-    for key, value in newest["scalars"].items():
+    for key, value in newest.scalars.items():
         yield key, _scalar(key, decode(value), optimizer, slot)
     live = optimizer.basic.state.get(slot.holder, {})
-    for key, dtype in newest["tensors"].items():
+    for key, dtype in newest.tensors.items():
         sources = {
             k: listing.tensors[f"{key}/{name}"] for k, name in saved.items() if f"{key}/{name}" in listing.tensors
         }
         # As torch does: state that had its parameter's dtype takes the parameter's dtype now.
-        wanted = slot.like.dtype if dtype == newest["dtype"] else torch_dtype(dtype)
+        wanted = slot.like.dtype if dtype == newest.dtype else torch_dtype(dtype)
         shape = next(iter(sources.values())).shape if slot.is_whole else slot.like.shape
         value = live.get(key)
         if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (shape, wanted) or not all(known):
@@ -269,8 +293,8 @@ def _slot_state(
         yield key, value
 
 
-def _step(state: dict[str, Any] | None) -> float:
-    return float(decode(state["scalars"].get("step", 0))) if state else 0.0
+def _step(state: ParameterRecord | None) -> float:
+    return float(decode(state.scalars.get("step", 0))) if state else 0.0
 
 
 def _scalar(key: str, value: Any, optimizer: Optimizer, slot: Slot) -> Any:

@@ -2,54 +2,78 @@
 
 from __future__ import annotations
 
-import random
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 
 from dist_tiedsave.checkpoint.load import Filling, match_model
 from dist_tiedsave.checkpoint.reentry import users_code
-from dist_tiedsave.core.errors import MismatchError, TiedSaveError, as_ours
+from dist_tiedsave.core.errors import MismatchError, TiedSaveError, as_ours, some
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import numbered
-from dist_tiedsave.core.stored import Stored
-from dist_tiedsave.engines.model import describe
-from dist_tiedsave.engines.optimizer import describe_optimizer
+from dist_tiedsave.core.stored import Listing, Stored
+from dist_tiedsave.engines.model import Model, describe
+from dist_tiedsave.engines.optimizer import Optimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.layouts import layout_for
-from dist_tiedsave.storage.checksums import crc32
-from dist_tiedsave.storage.disk import read_json
-from dist_tiedsave.storage.run_state import RunState, optimizer_stem
-from dist_tiedsave.training import optimizers, schedulers
+from dist_tiedsave.storage.optimizer_record import GROUPS, OptimizerRecord, read_optimizer_record
+from dist_tiedsave.storage.run_state import optimizer_stem
+from dist_tiedsave.training import optimizers, schedulers, stateful
 from dist_tiedsave.training.finding import Resumable
-from dist_tiedsave.training.optimizers import GROUPS, Names
-from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.saver import own_optimizer_file
+from dist_tiedsave.training.optimizers import ParameterNames
+from dist_tiedsave.training.own_files import read_own_files
+from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.training.values import decode
 from dist_tiedsave.transfer.team import Team
 
-# Reads one of the host's pickles.
-Unpickle = Callable[[Path], Any]
+
+@dataclass(frozen=True)
+class Restored:
+    """The stateful objects come last, after the host's own files, since one of them may set a generator."""
+
+    # Each object, with what gives its state dict.
+    objects: list[tuple[Any, Callable[[], Any]]]
+    # What has been loaded so far, for a message.
+    loaded: str
+
+    def load_objects(self) -> None:
+        for target, state_dict in self.objects:
+            with loading_more(type(target).__name__, self.loaded):
+                target.load_state_dict(state_dict())
+
+
+@dataclass(frozen=True)
+class _SavedOptimizer:
+    """A live optimizer, beside what the checkpoint has for it."""
+
+    optimizer: Optimizer
+    names: ParameterNames
+    record: OptimizerRecord
+    listing: Listing
 
 
 def check_native(found: Resumable, run: Run, ranks: int) -> None:
     """Refuses an engine's own files where they do not fit."""
     state = found.state
     assert state
-    if state.native is None or (found.weights_only and not found.stock_loads_weights):
+    if state.native is None or (found.weights_only and None not in state.models):
         return
     needs_same_ranks = state.per_rank or run.engine.startswith("DeepSpeed")
     if state.engine != run.engine or (needs_same_ranks and state.ranks != ranks):
-        raise MismatchError(
-            f"{found.path} holds the engine's own files, because {state.native}. They are from {state.engine} on "
-            f"{state.ranks} ranks, and this is {run.engine} on {ranks}. Resume as it was saved, or take the weights "
-            "alone with load_model."
-        )
+        difference = f"from {state.engine} on {state.ranks} ranks, and this is {run.engine} on {ranks}"
+    elif state.saved_through != run.front_end:
+        difference = f"laid out for {state.saved_through}, and this is {run.front_end}"
+    else:
+        return
+    raise MismatchError(
+        f"{found.path} holds the engine's own files, because {state.native}. They are {difference}. "
+        "Resume as it was saved, or take the weights alone with load_model."
+    )
 
 
 def warn_if_weights_only(team: Team, found: Resumable) -> None:
@@ -67,62 +91,66 @@ def restore(
     *,
     skip: Collection[int] = (),
     strict: bool = True,
-) -> None:
-    """Checks everything against the run, and only then fills it. `files` has the small files. Collective.
+) -> Restored:
+    """Loads all that the stock code does not. Collective.
 
-    The models whose numbers are in `skip` are left as they are.
+    Everything is checked against the run first, and only then is anything filled. `files` has the small files. The
+    models whose numbers are in `skip` are left as they are.
     """
-    state, opened = found.state, found.opened
+    state = found.state
     assert state
     if found.weights_only or state.stock_loads_optimizers:
         run = replace(run, optimizers=None, schedules=None)
-    _check_counts(team, found, state, run)
-
-    models = [describe(model, to_fill=True) for model in run.models] if state.stock_weights is None else []
-    own_states, portable = [], []
-    masters: dict[Hashable, Stored] = {}
-    for index, live in enumerate(run.real_optimizers()):
-        if state.per_rank:
-            with team.foreign_reads():
-                own_states.append((live, unpickle(files / own_optimizer_file(index, team.rank))))
-            continue
-        try:
-            optimizer = describe_optimizer(live, models)
-        except NotPortableError as error:
-            raise MismatchError(f"{found.path} has portable state, which cannot be loaded because {error}.") from error
-        names, listing = Names(models, optimizer), opened.listings[optimizer_stem(index)]
-        masters |= optimizers.saved_masters(listing, names)
-        portable.append((optimizer, names, read_json(files / numbered("optimizer", index) / GROUPS), listing))
+    _check_counts(team, found, run)
+    models = []
+    if state.stock_weights is None and not found.stock_loads_weights:
+        models = [describe(model, to_fill=True) for model in run.models]
+    own_loads, saved_optimizers = [], []
+    if state.per_rank:
+        with_weights = state.stock_weights is not None and not run.has_stock_save
+        with team.foreign_reads():
+            own_loads = read_own_files(team, run, files, unpickle, with_weights=with_weights)
+    else:
+        saved_optimizers = _saved_optimizers(found, run, models, files)
 
     filling = Filling()
-    for index, (model, folder) in enumerate(zip(models, state.models, strict=False)):
-        if index in skip:
-            continue
-        if folder is None:
-            raise MismatchError(f"{found.path} was saved without model {index}. Register the hook that loads it.")
-        layout = layout_for(model.skeleton())
-        match_model(team, opened, filling, model, layout, folder=folder, strict=strict, saved_masters=masters)
+    _match_models(team, found, filling, models, saved_optimizers, skip=skip, strict=strict)
     # For each optimizer's list of groups, which saved group each one was.
     saved_groups = {
-        id(optimizer.basic.param_groups): optimizers.match_optimizer(
-            filling, optimizer, names, record, listing, warn=team.rank == 0
+        id(saved.optimizer.basic.param_groups): optimizers.match_optimizer(
+            filling, saved.optimizer, saved.names, saved.record, saved.listing, warn=team.rank == 0
         )
-        for optimizer, names, record, listing in portable
+        for saved in saved_optimizers
     }
     schedules = [
-        schedulers.match(schedule, unpickle(files / schedule.file), saved, saved_groups)
-        for schedule, saved in zip(run.schedules or (), state.schedulers, strict=False)
+        schedulers.match(schedule, unpickle(files / state.scheduler_file(index)), saved, saved_groups)
+        for index, (schedule, saved) in enumerate(zip(run.schedules or (), state.schedulers, strict=False))
     ]
+    objects = _match_objects(team, found, run, filling, files)
 
-    filling.run(team, opened)
-    for live, values in own_states:
-        with loading_more(type(live).__name__, "the weights"):
-            live.load_state_dict(values)
+    filling.run(team, found.opened)
+    for owner, load in own_loads:
+        with team.foreign_reads(), loading_more(type(owner).__name__, "some or all of the weights"):
+            load()
     for matched in schedules:
         with loading_more(type(matched.schedule.scheduler).__name__, "the weights and the optimizer state"):
             schedulers.restore(matched, run.batch_size, say=team.rank == 0)
-    if run.scaler is not None and portable and (scale := decode(portable[0][2]["counters"]).get("cur_scale")):
+    scale = decode(saved_optimizers[0].record.counters).get("cur_scale") if saved_optimizers else None
+    if run.scaler is not None and scale:
         run.scaler.load_state_dict({**run.scaler.state_dict(), "scale": float(scale)})
+    loaded = "the weights" if found.weights_only else "the weights, the optimizer state and the schedulers"
+    return Restored(objects, loaded)
+
+
+def saved_progress(found: Resumable, files: Path) -> tuple[int, int]:
+    """The optimizer steps and the samples that were done, or 0 where the checkpoint does not tell."""
+    state, steps, samples = found.state, 0, 0
+    assert state
+    if state.optimizers and state.native is None and not found.weights_only:
+        record = read_optimizer_record(files / "optimizer" / GROUPS)
+        counters = optimizers.saved_counters(record)
+        steps, samples = counters["global_steps"], counters.get("global_samples", 0)
+    return (steps if state.global_step is None else state.global_step), samples
 
 
 @contextmanager
@@ -131,9 +159,9 @@ def loading_more(what: str, loaded: str) -> Iterator[None]:
     try:
         with users_code():
             yield
+    except _PartlyLoadedError:
+        raise
     except Exception as error:
-        if isinstance(error, _PartlyLoadedError):
-            raise
         raise _PartlyLoadedError(
             f"Loading {what} failed: {as_ours(error)}. By then {loaded} had been loaded, so the run is in a mixed "
             "state. Mend the cause and load again, or build the run anew."
@@ -144,23 +172,88 @@ class _PartlyLoadedError(TiedSaveError):
     pass
 
 
-def seed_new_rank(rank_0_file: Path, rank: int) -> None:
-    """Gives a rank with no saved RNG state one that is its own, and the same at every resume."""
-    if not rank_0_file.exists():
-        return  # it was deleted along with the optimizer state
-    seed = crc32(f"rank {rank}".encode(), crc32(rank_0_file.read_bytes()))
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def _check_counts(team: Team, found: Resumable, state: RunState, run: Run) -> None:
+def _check_counts(team: Team, found: Resumable, run: Run) -> None:
+    state = found.state
+    assert state
     for what, live, saved in (
         ("models", run.models, len(state.models)),
         ("optimizers", None if run.optimizers is None else run.real_optimizers(), state.optimizers),
         ("schedulers", run.schedules, len(state.schedulers)),
     ):
-        if live is not None and len(live) > saved:
+        if live is None or len(live) == saved:
+            continue
+        # Trainer always has a scheduler, and a script of another front end may have had none.
+        is_optional = what == "schedulers" and state.saved_through != run.front_end
+        if len(live) > saved and not is_optional:
             raise MismatchError(f"{found.path} has {saved} {what}, and this run has {len(live)}. Prepare the same.")
-        if live is not None and len(live) < saved and team.rank == 0:
-            logger.warning("%s has %d %s, and only %d are prepared to take them.", found.path, saved, what, len(live))
+        if team.rank == 0:
+            logger.warning("%s has %d %s, and %d are prepared to take them.", found.path, saved, what, len(live))
+
+
+def _saved_optimizers(found: Resumable, run: Run, models: list[Model], files: Path) -> list[_SavedOptimizer]:
+    saved = []
+    for index, live in enumerate(run.real_optimizers()):
+        try:
+            optimizer = describe_optimizer(live, models)
+        except NotPortableError as error:
+            raise MismatchError(f"{found.path} has portable state, which cannot be loaded because {error}.") from error
+        record = read_optimizer_record(files / numbered("optimizer", index) / GROUPS)
+        listing = found.opened.listings[optimizer_stem(index)]
+        saved.append(_SavedOptimizer(optimizer, ParameterNames(models, optimizer), record, listing))
+    return saved
+
+
+def _match_models(
+    team: Team,
+    found: Resumable,
+    filling: Filling,
+    models: list[Model],
+    saved_optimizers: list[_SavedOptimizer],
+    *,
+    skip: Collection[int],
+    strict: bool,
+) -> None:
+    assert found.state
+    masters: dict[Hashable, Stored] = {}
+    for saved in saved_optimizers:
+        masters |= optimizers.saved_masters(saved.listing, saved.names)
+    for index, (model, folder) in enumerate(zip(models, found.state.models, strict=False)):
+        if index in skip:
+            continue
+        if folder is None:
+            raise MismatchError(f"{found.path} was saved without model {index}. Register the hook that loads it.")
+        layout = layout_for(model.skeleton())
+        match_model(team, found.opened, filling, model, layout, folder=folder, strict=strict, saved_masters=masters)
+
+
+def _match_objects(
+    team: Team, found: Resumable, run: Run, filling: Filling, files: Path
+) -> list[tuple[Any, Callable[[], Any]]]:
+    state, manifest = found.state, found.opened.manifest
+    assert state and manifest
+    saved = state.objects or []
+    absent = [name for name in run.objects if name not in saved]
+    if absent and state.saved_through == run.front_end:
+        raise MismatchError(
+            f"{found.path} has no state for {some(absent)}. Nothing was loaded. Resume without, and add it afterwards."
+        )
+    if absent and team.rank == 0:
+        logger.warning("%s has no state for %s, which is left as the script built it.", found.path, some(absent))
+
+    load = functools.partial(torch.load, map_location="cpu", weights_only=not run.may_pickle)
+    matched = []
+    for name in (name for name in run.objects if name in saved):
+        own_frames = {rank for rank in range(1, state.ranks) if stateful.frame_file(name, rank) in manifest.files}
+        if own_frames and state.ranks != team.size and team.rank == 0:
+            logger.warning(
+                "The state of %s differed between the %d ranks that saved it. Each of those gets its own back, and "
+                "any further rank gets rank 0's.",
+                type(run.objects[name]).__name__,
+                state.ranks,
+            )
+        frame = load(files / stateful.frame_file(name, team.rank if team.rank in own_frames else 0))
+        listing = found.opened.listings[stateful.stem_of(name)]
+        # Stock Accelerate and DeepSpeed hand an object its tensors on the host.
+        state_dict = stateful.match(filling, run.objects[name], frame, listing, on_host=run.has_stock_save)
+        matched.append((run.objects[name], state_dict))
+    return matched

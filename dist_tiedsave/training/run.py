@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
+from dist_tiedsave.storage.run_state import FrontEnd, Names
 from dist_tiedsave.training.schedulers import Schedule
+
+# Reads one of the host's pickles.
+Unpickle = Callable[[Path], Any]
 
 
 @dataclass(frozen=True)
 class Run:
+    front_end: FrontEnd
     models: Sequence[nn.Module]
     # None where a load is to leave them as they are.
     optimizers: Sequence[Any] | None
@@ -24,6 +30,20 @@ class Run:
     # Samples per optimizer step over all ranks, if the data loaders tell.
     batch_size: int | None = None
     scaler: Any = None
+    # Anything else with state_dict() and load_state_dict(), by name.
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    # What the script calls its models, optimizers and schedulers, if it names them.
+    names: Names | None = None
+
+    @property
+    def has_stock_save(self) -> bool:
+        """Whether the front end has a host whose own save the lower rungs can call."""
+        return self.front_end != "checkpointer"
+
+    @property
+    def may_pickle(self) -> bool:
+        """A host pickles whatever it is given, and so must we in its place."""
+        return self.has_stock_save
 
     def real_optimizers(self) -> list[Any]:
         return [optimizer for optimizer in self.optimizers or () if is_optimizer(optimizer)]

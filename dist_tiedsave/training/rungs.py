@@ -9,7 +9,7 @@ rung   weights        optimizer state
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.optimizers import PortableOptimizer, merge_states, read_optimizer
 from dist_tiedsave.training.run import Run
+from dist_tiedsave.training.stateful import Captured, capture
 from dist_tiedsave.transfer.team import Team
 
 ASKED = "native=True was given"
@@ -44,6 +45,7 @@ class DescribedRun:
     stock_weights: str | None
     # Rank 0 lacks some of the weights or the optimizer state.
     is_sharded: bool
+    objects: Sequence[Captured] = ()
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,30 @@ class Rung:
     optimizers: list[PortableOptimizer]
 
     @property
-    def per_rank(self) -> bool:
-        """Without an engine, the stock code writes rank 0's optimizer alone, and that is only a shard."""
-        return self.native is not None and self.described.run.engine == PLAIN and self.described.is_sharded
+    def has_own_files(self) -> bool:
+        """Without an engine, a stock save would write rank 0's optimizer alone, and that is only a shard."""
+        run = self.described.run
+        stock_will_do = run.has_stock_save and (run.engine != PLAIN or not self.described.is_sharded)
+        return self.native is not None and not stock_will_do
+
+    @property
+    def has_own_weights(self) -> bool:
+        return self.stock_weights is not None and not self.described.run.has_stock_save
 
     @property
     def stock_saves_optimizers(self) -> bool:
-        return self.native is not None and not self.per_rank
+        return self.native is not None and not self.has_own_files
 
 
 def describe_run(run: Run, options: Options, *, native: bool) -> DescribedRun:
     """Local: nothing is written, and no collective starts."""
+    objects = [capture(name, stateful, may_pickle=run.may_pickle) for name, stateful in run.objects.items()]
+    described = _describe_models_and_optimizers(run, options, native=native)
+    sharded = described.is_sharded or any(captured.is_sharded for captured in objects)
+    return replace(described, objects=objects, is_sharded=sharded)
+
+
+def _describe_models_and_optimizers(run: Run, options: Options, *, native: bool) -> DescribedRun:
     try:
         models = [describe(model) for model in run.models]
     except _FATAL:
@@ -137,7 +152,7 @@ def announce(team: Team, rung: Rung) -> None:
         return
     if rung.stock_weights:
         warn_once(
-            f"Checkpoints of this run hold the stock save's weights and the engine's own files, because "
+            f"Checkpoints of this run keep the weights and the optimizer state in their own formats, because "
             f"{rung.stock_weights}. They resume only as they were saved."
         )
     elif rung.native and rung.native != ASKED:

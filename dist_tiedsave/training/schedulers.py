@@ -147,6 +147,9 @@ def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> N
     counts_samples = None not in (batch_size, saved.batch_size) and batch_size != saved.batch_size
     if counts_samples and lengths == _lengths(state):
         return
+    if schedule.wrapper is None:
+        warn("The scheduler was stepped %d times per optimizer step, and is now stepped once: check the rate.", old)
+        return
     _set_pace(schedule, old)
     warn("The scheduler goes on at %d steps per optimizer step, as when it was saved, and not %d.", old, new)
 

@@ -51,9 +51,9 @@ class Invitation:
         self._number = self._store.add("invitations", 1)
         self._store.set(f"{self._number}/occasion", json.dumps(vars(occasion)))
 
-    def admit(self, place: list[str]) -> None:
-        """Tells the guests where the draft is."""
-        self._store.set(f"{self._number}/place", json.dumps(place))
+    def admit(self, welcome: bytes) -> None:
+        """Tells the guests what they need to know, such as where the draft is."""
+        self._store.set(f"{self._number}/welcome", welcome)
 
     def close(self) -> dict[int, bytes]:
         """Waits for the guests that have come, and returns what each has handed over."""
@@ -82,9 +82,12 @@ class Invitation:
             parcels[rank] = parcel.removeprefix(_DELIVERED)
         return parcels
 
-    def end(self, committed: bool) -> None:
-        """Only the first outcome counts."""
-        self._store.compare_set(f"{self._number}/outcome", "", json.dumps(committed))
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """Tells late guests whether the save was committed."""
+        self._store.set(f"{self._number}/outcome", json.dumps(failure is None))
 
 
 class Visit:
@@ -94,14 +97,13 @@ class Visit:
         self._store, self._number, self._rank = job_store("guests"), number, world()[0]
         self._pulse = job_pulse(timeout)
 
-    def enter(self) -> list[str] | None:
-        """Where the draft is. None if this rank is late, or the save has failed. Otherwise call `leave` or `fail`."""
+    def enter(self) -> bytes | None:
+        """Rank 0's welcome. None if this rank is late, or the save has failed. Otherwise call `leave` or `fail`."""
         door = self._store.compare_set(f"{self._number}/door/{self._rank}", "", _JOINED).decode()
         self._store.add(f"{self._number}/came", 1)
-        if door == _CLOSED or self._first_of("outcome", "place") != "place":
+        if door == _CLOSED or self._first_of("outcome", "welcome") != "welcome":
             return None
-        place: list[str] = json.loads(self._store.get(f"{self._number}/place"))
-        return place
+        return bytes(self._store.get(f"{self._number}/welcome"))
 
     def leave(self, parcel: bytes) -> None:
         self._store.set(f"{self._number}/parcel/{self._rank}", _DELIVERED + parcel)

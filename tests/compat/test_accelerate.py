@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import dist_tiedsave as dts
 from dist_tiedsave.compat import accelerate as compat
-from dist_tiedsave.hooks.handle import patched
+from dist_tiedsave.core.patches import patched
 from tests.support import engines
 from tests.support.ranks import run
 from tests.support.training import job, linear_decay

@@ -122,7 +122,7 @@ def test_best_model_with_save_only_model_and_rotation(tmp_path, engine):
 def test_a_kill_during_a_checkpoint_leaves_the_one_before(tmp_path):
     def killed(rank):
         trainer = make("zero3", tmp_path / "run", llama(), save_total_limit=1)
-        faults.inject(save, "_flush_others", "kill", lambda: trainer.state.global_step == 6)
+        faults.inject(save, "flush_others", "kill", lambda: trainer.state.global_step == 6)
         trainer.train()
 
     run(killed, may_die=True)

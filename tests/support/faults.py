@@ -13,7 +13,7 @@ PHASES = {
     "plan": [(save, "make_plan")] * 2,
     "transfer": [(gather.Gather, "_post"), (gather.Gather, "_own_cuts")],
     "write": [(os, "pwritev"), (disk, "sync")],
-    "commit": [(commit.Staging, "commit"), (save, "_flush_others")],
+    "commit": [(commit.Staging, "commit"), (save, "flush_others")],
     "move": [(disk, "move"), (team.Team, "barrier")],
     "prune": [(series, "_delete"), (team.Team, "barrier")],
 }

@@ -43,7 +43,9 @@ def run_of(accelerator: Any) -> Run:
     for index, (scheduler, wrapper) in enumerate(prepared):
         paced = wrapper if steps_once_per_process(wrapper) else None
         schedules.append(Schedule(f"{numbered('scheduler', index)}.bin", scheduler, paced, accelerator.num_processes))
-    return Run(models, optimizers, schedules, engine_name(accelerator), _batch_size(accelerator), accelerator.scaler)
+    objects = {str(index): custom for index, custom in enumerate(held(accelerator, "custom_objects"))}
+    engine, batch_size = engine_name(accelerator), _batch_size(accelerator)
+    return Run("accelerate", models, optimizers, schedules, engine, batch_size, accelerator.scaler, objects)
 
 
 def _batch_size(accelerator: Any) -> int | None:

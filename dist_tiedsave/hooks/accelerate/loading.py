@@ -14,15 +14,16 @@ from accelerate.utils import load
 from dist_tiedsave.checkpoint.reentry import users_code
 from dist_tiedsave.compat.accelerate import CUDA_RNG_KEY, as_attributes, held
 from dist_tiedsave.core.errors import MismatchError
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import run_of, users_hooks
 from dist_tiedsave.hooks.device_rng import restore_own_generator
-from dist_tiedsave.hooks.handle import patched
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.storage.series import RANK_FILES
 from dist_tiedsave.training.finding import Resumable
-from dist_tiedsave.training.resume import check_native, loading_more, restore, seed_new_rank, warn_if_weights_only
+from dist_tiedsave.training.resume import Restored, check_native, loading_more, restore, warn_if_weights_only
+from dist_tiedsave.training.rng import seed_new_rank
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.transfer.team import Team
 
@@ -44,74 +45,84 @@ def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, 
     check_native(found, run, team.size)
     with tempfile.TemporaryDirectory() as scratch:
         files = found.opened.local_files(team, Path(scratch), is_needed)
-        _check_custom_objects(accelerator, found, files)
+        pickles = _count_custom_objects(accelerator, found, files)
         warn_if_weights_only(team, found)
-        loaded = "the weights"
+        if state.objects is None:
+            run = replace(run, objects={})  # the stock code loads its pickles of them
+        team.barrier()  # a hook may start a collective, which no rank should enter unless all will
+        restored = _restore(accelerator, team, found, run, files, kwargs)
+
         hidden: dict[str, Any] = {"load_hooks": users_hooks(accelerator, "load_hooks")}
         if not found.stock_loads_weights:
-            team.barrier()  # a hook may start a collective, which no rank should enter unless all will
-            _restore(accelerator, team, found, run, files, kwargs)
             hidden = {"load_hooks": {}, "models": []}
-        elif state.per_rank:
-            restore(team, found, run, files, _unpickler(kwargs))
         if found.weights_only or not state.stock_loads_optimizers:
             hidden |= {"optimizers": [], "schedulers": []}
-            loaded = "the weights" if found.weights_only else "the weights, the optimizer state and the schedulers"
-        hidden["custom_objects"] = [_NamedOnFailure(custom, loaded) for custom in held(accelerator, "custom_objects")]
+        # The stock code wants as many objects as there are pickles, whether or not we have use for them.
+        customs = held(accelerator, "custom_objects") if state.objects is None else [None] * pickles
+        hidden["custom_objects"] = [_StandIn(custom, restored.loaded) for custom in customs[:pickles]]
         has_rng = rank_files.make_ready(found, files, team.rank)
         team.barrier()
-        with team.foreign_reads(), loading_more("Accelerate's own files", f"some or all of {loaded}"):
+        with team.foreign_reads(), loading_more("Accelerate's own files", f"some or all of {restored.loaded}"):
             _call_stock(accelerator, files, hidden, kwargs)
-        found.opened.confirm_unchanged(team)
         if has_rng:
             restore_own_generator(files / rank_files.rng_file(team.rank), CUDA_RNG_KEY, team.rank)
         else:
             seed_new_rank(files / rank_files.rng_file(0), team.rank)
+        restored.load_objects()
+        found.opened.confirm_unchanged(team)
     accelerator.step = state.step
 
 
 @dataclass(frozen=True)
-class _NamedOnFailure:
-    """Stands in for an object from register_for_checkpointing."""
+class _StandIn:
+    """Takes the stock pickle of an object from register_for_checkpointing. With no object, it drops it."""
 
     custom: Any
     loaded: str
 
     def load_state_dict(self, state: Any) -> None:
-        with loading_more(f"{type(self.custom).__name__}, from register_for_checkpointing,", self.loaded):
-            self.custom.load_state_dict(state)
+        if self.custom is not None:
+            with loading_more(type(self.custom).__name__, self.loaded):
+                self.custom.load_state_dict(state)
 
 
-def _restore(accelerator: Any, team: Team, found: Resumable, run: Run, files: Path, kwargs: dict[str, Any]) -> None:
-    # Stock gives hooks the models only where it would load them itself, and skips those that they take.
-    offered = list(run.models) if run.engine == PLAIN else []
-    left = list(offered)
-    with team.foreign_reads(), users_code():
-        for hook in users_hooks(accelerator, "load_hooks").values():
-            hook(left, str(files))
-    taken = [index for index, model in enumerate(offered) if not any(model is other for other in left)]
+def _restore(accelerator: Any, team: Team, found: Resumable, run: Run, files: Path, kwargs: dict[str, Any]) -> Restored:
+    taken = [] if found.stock_loads_weights else _run_hooks(accelerator, team, run, files)
     # The arguments of torch's load_state_dict and of DeepSpeed's load_checkpoint.
     strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
     if kwargs.get("load_module_only") or not kwargs.get("load_optimizer_states", True):
         run = replace(run, optimizers=None)
     if kwargs.get("load_module_only") or not kwargs.get("load_lr_scheduler_states", True):
         run = replace(run, schedules=None)
-    restore(team, found, run, files, _unpickler(kwargs), skip=taken, strict=strict)
+    return restore(team, found, run, files, _unpickler(kwargs), skip=taken, strict=strict)
+
+
+def _run_hooks(accelerator: Any, team: Team, run: Run, files: Path) -> list[int]:
+    """Stock gives hooks the models only where it would load them itself. Returns the numbers of those they take."""
+    offered = list(run.models) if run.engine == PLAIN else []
+    left = list(offered)
+    with team.foreign_reads(), users_code():
+        for hook in users_hooks(accelerator, "load_hooks").values():
+            hook(left, str(files))
+    return [index for index, model in enumerate(offered) if not any(model is other for other in left)]
 
 
 def _unpickler(kwargs: dict[str, Any]) -> Any:
     return functools.partial(load, **{"map_location": "cpu", **(kwargs.get("load_kwargs") or {})})
 
 
-def _check_custom_objects(accelerator: Any, found: Resumable, files: Path) -> None:
-    """Stock checks this only after it has changed everything else."""
-    saved = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", path.name)) for path in files.iterdir())
-    live = len(held(accelerator, "custom_objects"))
-    if saved != live:
+def _count_custom_objects(accelerator: Any, found: Resumable, files: Path) -> int:
+    """Returns the number of stock pickles. Stock compares the counts only after it has changed everything else."""
+    state = found.state
+    assert state
+    pickles = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", path.name)) for path in files.iterdir())
+    saved, live = pickles if state.objects is None else len(state.objects), len(held(accelerator, "custom_objects"))
+    if saved != live and state.saved_through == "accelerate":
         raise MismatchError(
             f"{found.path} has {saved} objects from register_for_checkpointing, and this run has "
             f"{live}. Nothing was loaded. Register the same ones."
         )
+    return pickles
 
 
 def _call_stock(accelerator: Any, folder: Path, hidden: dict[str, Any], kwargs: dict[str, Any]) -> None:

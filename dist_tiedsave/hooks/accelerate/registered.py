@@ -10,25 +10,24 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.checkpoint import background
 from dist_tiedsave.checkpoint.export import export
-from dist_tiedsave.checkpoint.load import loading
 from dist_tiedsave.checkpoint.stock_weights import step_down
 from dist_tiedsave.compat.accelerate import as_attributes
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
-from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError, our_errors
+from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.zero import find_engines, parallelism
 from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_of, users_hooks
 from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock
-from dist_tiedsave.hooks.accelerate.saving import Request, save_on_rank_0, save_together
-from dist_tiedsave.hooks.handle import Handle, patched
+from dist_tiedsave.hooks.accelerate.saving import Request, save_state
+from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.training.finding import find
-from dist_tiedsave.training.rungs import describe_run, needs_all_ranks
+from dist_tiedsave.training.rungs import needs_all_ranks
 from dist_tiedsave.training.saver import Saver
 from dist_tiedsave.transfer.team import team_of_one
 
@@ -37,11 +36,10 @@ _STOCK_SHARD_SIZE = "10GB"
 
 def take_over(accelerator: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
     check_supported(accelerator)
-    handle = Handle(accelerator)
-    ours = _Registered(accelerator, Saver(options, native, in_background))
+    saver = Saver(options, native, in_background)
+    handle, ours = Handle(accelerator, saver), _Registered(accelerator, saver)
     for name in ("save_state", "load_state", "save_model", "end_training"):
         handle.patch(accelerator, name, getattr(ours, name))
-    handle.on_remove(ours.saver.release)
     watch_prepare(handle, accelerator, options)
     return handle
 
@@ -66,7 +64,7 @@ class _Registered:
             if safe_serialization:
                 self._save(path, kwargs)
                 return path
-            background.wait()
+            self.saver.wait()
             logger.warning("safe_serialization=False: this save goes to the stock code, and is not atomic or portable.")
             with (
                 self._overwriting(path),
@@ -83,17 +81,16 @@ class _Registered:
         options = saver.options
         if kwargs.get("exclude_frozen_parameters"):
             options = replace(options, trainable_only=True)
-        with our_errors():
-            described = describe_run(run_of(accelerator), options, native=saver.native)
-            each_node = project.save_on_each_node and accelerator.num_processes > 1
-            together = each_node or needs_all_ranks(described)
+        described = saver.describe(run_of(accelerator), options)
+        each_node = project.save_on_each_node and accelerator.num_processes > 1
+        together = each_node or needs_all_ranks(described)
         may_overwrite = not project.automatic_checkpoint_naming or path in self.skipped
         request = Request(accelerator, path, described, kwargs, may_overwrite)
 
         # A save that fails uses up its number too: it may have been committed, and other ranks have counted it.
         counts = True
         try:
-            (save_together if together else save_on_rank_0)(saver, request)
+            save_state(saver, request, together=together)
         except (UsageError, RankError):
             counts = not together and accelerator.num_processes > 1  # or it was refused on every rank that called it
             raise
@@ -108,7 +105,7 @@ class _Registered:
         path = None if automatic and input_dir is None else _given(input_dir, "load_state")
         kwargs["load_kwargs"] = load_kwargs
         with self.saver.exclusively("load_state"):
-            with loading("load_state", path or series.parent, self.saver.options.timeout) as team:
+            with self.saver.loading("load_state", path or series.parent) as team:
                 found = find(team, path, series)
                 if found.state is not None:
                     load_ours(accelerator, team, found, kwargs)
@@ -118,7 +115,7 @@ class _Registered:
             if found.state is None:
                 with team_of_one(self.saver.options.timeout).foreign_reads():
                     load_stock(accelerator, found, kwargs)
-                with loading("load_state", found.path, self.saver.options.timeout) as team:
+                with self.saver.loading("load_state", found.path) as team:
                     found.opened.confirm_unchanged(team)
 
     def save_model(
@@ -153,7 +150,7 @@ class _Registered:
 
     def end_training(self) -> None:
         try:
-            background.wait()
+            self.saver.wait()
         finally:
             type(self.accelerator).end_training(self.accelerator)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -42,6 +43,8 @@ class Resuming:
     # The folder that the stock methods are given.
     files: str
     is_restored: bool = False
+    # Holds our stand-in for transformers' deepspeed_load_checkpoint, from the start of train() until its call.
+    patch: ExitStack = field(default_factory=ExitStack)
 
 
 @dataclass
@@ -67,10 +70,10 @@ class TrainerBase(Trainer):
     def _tiedsave_run(self, *, weights_only: bool = False) -> Run:
         engine = engine_name(self.accelerator)
         if weights_only:
-            return Run([self.model_wrapped], None, None, engine)
+            return Run("trainer", [self.model_wrapped], None, None, engine)
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         schedules = [] if scheduler is None else [Schedule("scheduler.pt", scheduler)]
-        return Run([self.model_wrapped], [self.optimizer], schedules, engine, None, self.accelerator.scaler)
+        return Run("trainer", [self.model_wrapped], [self.optimizer], schedules, engine, None, self.accelerator.scaler)
 
     def _tiedsave_leads_node(self) -> bool | None:
         return bool(self.args.should_save) if self.args.save_on_each_node else None

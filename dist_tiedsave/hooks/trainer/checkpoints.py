@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dist_tiedsave.checkpoint import background
+from dist_tiedsave.checkpoint.afterwards import Aftercare
 from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.checkpoint.stock_weights import check_stock_weights
 from dist_tiedsave.compat.trainer import rng_file
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.hooks.device_rng import note_device
-from dist_tiedsave.hooks.handle import patched
-from dist_tiedsave.hooks.native import engines_writing
 from dist_tiedsave.hooks.trainer.base import Checkpointing
 from dist_tiedsave.hooks.trainer.exports import ExportMixin
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.run_state import PLAIN, TRAINER_STATE
-from dist_tiedsave.training.rungs import DescribedRun, Rung, describe_run
-from dist_tiedsave.training.saver import HostFiles, Target
+from dist_tiedsave.training.engine_saves import engines_writing
+from dist_tiedsave.training.rungs import DescribedRun, Rung
+from dist_tiedsave.training.saver import HostFiles
 
 _CALL = "Trainer's checkpoint"
 _STOCK_FILES = re.compile(
@@ -32,24 +31,12 @@ _STOCK_FILES = re.compile(
 
 
 class CheckpointMixin(ExportMixin):
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        stock = self.callback_handler.on_train_begin
-
-        # This is the first point, in every version of Trainer, at which the engine and the optimizer are there.
-        def on_train_begin(*arguments: Any) -> Any:
-            self._tiedsave_begin(kwargs.get("trial"))
-            return stock(*arguments)
-
-        with patched(self.callback_handler, on_train_begin=on_train_begin):
-            return super()._inner_training_loop(*args, **kwargs)
-
-    def _tiedsave_begin(self, trial: Any) -> None:
+    def _tiedsave_rehearse(self, trial: Any) -> None:
         if self.args.save_strategy == "no":
             return
-        saver = self._tiedsave.saver
+        saver, folder = self._tiedsave.saver, self._tiedsave_series(trial).parent
         with saver.exclusively(_CALL):
-            folder = self._tiedsave_series(trial).parent
-            saver.rehearse(f"the rehearsal of {_CALL}", folder, self._tiedsave_describe(), self._tiedsave_foresee)
+            self._tiedsave_foresee(saver.rehearse(f"the rehearsal of {_CALL}", folder, self._tiedsave_describe()))
 
     def _tiedsave_foresee(self, rung: Rung) -> None:
         """Raises now what the stock save would raise at the first checkpoint, where that can be told."""
@@ -67,18 +54,18 @@ class CheckpointMixin(ExportMixin):
                 )
 
     def _tiedsave_describe(self) -> DescribedRun:
-        saver, only_model = self._tiedsave.saver, self.args.save_only_model
-        run = self._tiedsave_run(weights_only=only_model)
-        return describe_run(run, saver.options, native=saver.native and not only_model)
+        return self._tiedsave.saver.describe(self._tiedsave_run(weights_only=self.args.save_only_model))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         saver, series = self._tiedsave.saver, self._tiedsave_series(trial)
         path, limit = series.path(self.state.global_step), max(self.args.save_total_limit or 0, 0)
-        with saver.exclusively(_CALL):
-            target = Target(_CALL, path, series, limit, self._tiedsave_leads_node())
-            saver.save(target, self._tiedsave_describe(), functools.partial(self._tiedsave_host_files, model, trial))
+        with saver.exclusively(_CALL), saver.begin(_CALL, path, self._tiedsave_describe()) as (draft, rung):
+            host = self._tiedsave_host_files(model, trial, draft, rung)
+            best = self.state.best_model_checkpoint
+            aftercare = Aftercare(self._tiedsave_leads_node(), series, limit, [as_path(best)] if best else [])
+            saver.finish(draft, rung, host, aftercare)
         if self.args.push_to_hub:
-            background.wait()
+            self._tiedsave.saver.wait()
             self._push_from_checkpoint(str(path))
 
     def _tiedsave_host_files(self, model: Any, trial: Any, draft: Draft, rung: Rung) -> HostFiles:
@@ -89,7 +76,6 @@ class CheckpointMixin(ExportMixin):
             draft.foreign_writes() as folder,
             patched(self._tiedsave, checkpointing=checkpointing),
             patched(self, _get_output_dir=lambda trial: str(folder.parent), _push_from_checkpoint=lambda folder: None),
-            engines_writing([self.model_wrapped]),
         ):
             try:
                 super()._save_checkpoint(model, trial)
@@ -105,29 +91,30 @@ class CheckpointMixin(ExportMixin):
         weights_folder = team.decide(checkpointing.folder, lambda folders: folders[0])
         if team.rank == 0:
             self.state.save_to_json(str(folder / TRAINER_STATE))
-        best = self.state.best_model_checkpoint
         return HostFiles(
             [weights_folder],
             stock_names=_STOCK_FILES,
-            keep=[as_path(best)] if best else [],
             only_model=bool(self.args.save_only_model),
             global_step=self.state.global_step,
         )
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         checkpointing = self._tiedsave.checkpointing
-        if checkpointing is None or checkpointing.rung.stock_saves_optimizers:
+        if checkpointing is None:
             super()._save_optimizer_and_scheduler(output_dir)
+        elif checkpointing.rung.stock_saves_optimizers:
+            with engines_writing([self.model_wrapped], checkpointing.rung.described.run.engine):
+                super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         note_device(Path(output_dir, rng_file(self.args.process_index, self.args.world_size)))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        background.wait()  # stock deletes checkpoints here
+        self._tiedsave.saver.wait()  # stock deletes checkpoints here
         return super()._finalize_training(*args, **kwargs)
 
     def _sorted_checkpoints(self, *args: Any, **kwargs: Any) -> Any:
         if self._tiedsave.checkpointing is None:
-            background.wait()  # the same, in transformers 4
+            self._tiedsave.saver.wait()  # the same, in transformers 4
         return super()._sorted_checkpoints(*args, **kwargs)

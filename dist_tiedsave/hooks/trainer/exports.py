@@ -15,11 +15,11 @@ from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
 from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.errors import TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.model import is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.zero import parallelism
-from dist_tiedsave.hooks.handle import patched
-from dist_tiedsave.hooks.native import engines_writing, stock_save_pretrained
+from dist_tiedsave.hooks.native import engine_name, stock_save_pretrained
 from dist_tiedsave.hooks.pretrained import (
     DeferredExport,
     deferred_exports,
@@ -29,6 +29,7 @@ from dist_tiedsave.hooks.pretrained import (
 from dist_tiedsave.hooks.trainer.base import TrainerBase
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
+from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.transfer.team import meet
 
 
@@ -88,7 +89,7 @@ class ExportMixin(TrainerBase):
         engine = self.model_wrapped if self.is_deepspeed_enabled else None
         is_autotp = engine is not None and gathers_its_slices(engine)
         with ExitStack() as stack:
-            stack.enter_context(engines_writing([self.model_wrapped]))
+            stack.enter_context(engines_writing([self.model_wrapped], engine_name(self.accelerator)))
             if engine is not None and parallelism(engine) and not is_autotp:
                 # Stock would write rank 0's experts, stage or slices as if they were the model.
                 if is_all_there_is:

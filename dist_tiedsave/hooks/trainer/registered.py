@@ -20,9 +20,9 @@ from dist_tiedsave.training.saver import Saver
 
 def take_over(trainer: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
     check()
-    handle, saver = Handle(trainer), Saver(options, native, in_background)
+    saver = Saver(options, native, in_background)
+    handle = Handle(trainer, saver)
     handle.patch(trainer, "_tiedsave", Settings(handle, saver))
-    handle.on_remove(saver.release)
     original = type(trainer)
     bases = (TrainerMixin,) if original is transformers.Trainer else (original, TrainerMixin)
     trainer.__class__ = type(original.__name__, bases, {"__module__": original.__module__})

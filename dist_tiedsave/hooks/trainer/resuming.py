@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainerControl, TrainerState
 
 from dist_tiedsave.checkpoint.export import load_model
-from dist_tiedsave.checkpoint.load import loading
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.hooks.device_rng import restore_own_generator
-from dist_tiedsave.hooks.handle import patched
 from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.checkpoints import CheckpointMixin
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.training.finding import find, find_weights
-from dist_tiedsave.training.resume import check_native, loading_more, restore, seed_new_rank, warn_if_weights_only
+from dist_tiedsave.storage.run_state import TRAINER_STATE
+from dist_tiedsave.training.finding import Resumable, find, find_weights
+from dist_tiedsave.training.resume import check_native, loading_more, restore, saved_progress, warn_if_weights_only
+from dist_tiedsave.training.rng import seed_new_rank
 from dist_tiedsave.transfer.team import team_of_one
 
 _CALL = "resume_from_checkpoint"
@@ -32,20 +33,29 @@ _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
 
 class TrainerMixin(CheckpointMixin):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not resume_from_checkpoint:
+        stock_begin, trial = self.callback_handler.on_train_begin, args[0] if args else kwargs.get("trial")
+
+        # This is the first point, in every version of Trainer, at which the engine and the optimizer are there.
+        def on_train_begin(*arguments: Any) -> Any:
+            self._tiedsave_end_resume()
+            self._tiedsave_rehearse(trial)
+            return stock_begin(*arguments)
+
+        with ExitStack() as stack:
+            stack.enter_context(patched(self.callback_handler, on_train_begin=on_train_begin))
+            if resume_from_checkpoint:
+                path = None if resume_from_checkpoint is True else as_path(resume_from_checkpoint)
+                resuming = self._tiedsave_open(path, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+                stack.enter_context(patched(self._tiedsave, resuming=resuming))
+                stack.enter_context(resuming.patch)
+                self._tiedsave_stand_in_for_deepspeed(resuming)
+                resume_from_checkpoint = resuming.files
             return super().train(resume_from_checkpoint, *args, **kwargs)
-        path = None if resume_from_checkpoint is True else as_path(resume_from_checkpoint)
-        module = trainer_module()
-        with tempfile.TemporaryDirectory() as scratch:
-            resuming = self._tiedsave_open(path, Path(scratch))
-            load = functools.partial(self._tiedsave_deepspeed_load, module.deepspeed_load_checkpoint)
-            with patched(self._tiedsave, resuming=resuming), patched(module, deepspeed_load_checkpoint=load):
-                return super().train(resuming.files, *args, **kwargs)
 
     def _tiedsave_open(self, path: Path | None, scratch: Path) -> Resuming:
         """Verifies a checkpoint, and finds a folder in which this rank has its small files."""
         series = self._tiedsave_series()
-        with loading(_CALL, path or series.parent, self._tiedsave.saver.options.timeout) as team:
+        with self._tiedsave.saver.loading(_CALL, path or series.parent) as team:
             found = find(team, path, series)
             if found.state is None:
                 if team.rank == 0:
@@ -53,7 +63,9 @@ class TrainerMixin(CheckpointMixin):
                 return Resuming(found, str(found.path))
             check_native(found, self._tiedsave_run(weights_only=True), team.size)
             warn_if_weights_only(team, found)
-            files = found.opened.local_files(team, scratch, lambda name: not found.is_read_by_pieces(name))
+            files = found.local_files(team, scratch)
+            if found.state.saved_through != "trainer":
+                files = _with_trainer_state(found, files, scratch / "view")
             return Resuming(found, str(files))
 
     def _tiedsave_warn_of_lost_optimizer(self, path: Path) -> None:
@@ -68,13 +80,22 @@ class TrainerMixin(CheckpointMixin):
             cause,
         )
 
-    def _tiedsave_deepspeed_load(self, stock: Callable[..., None], engine: Any, path: str, **kwargs: Any) -> None:
-        """Stock calls a function here and not a method, and so also for other Trainers and for the best model."""
-        resuming = self._tiedsave.resuming
-        is_resume = resuming is not None and engine is self.model_wrapped and path == resuming.files
-        if not (is_resume and self._tiedsave_restores_weights()):
+    def _tiedsave_stand_in_for_deepspeed(self, resuming: Resuming) -> None:
+        """Under DeepSpeed, stock loads through a function of its module and not through a method."""
+        resuming.patch.close()
+        if not self.is_deepspeed_enabled:
+            return
+        stock = trainer_module().deepspeed_load_checkpoint
+
+        def load(engine: Any, *args: Any, **kwargs: Any) -> None:
+            if engine is self.model_wrapped:
+                resuming.patch.close()
+                if not resuming.found.stock_loads_weights:
+                    return  # all of it is loaded at once, with the optimizer and the scheduler
             with self._tiedsave_stock_reads():
-                stock(engine, path, **kwargs)
+                stock(engine, *args, **kwargs)
+
+        resuming.patch.enter_context(patched(trainer_module(), deepspeed_load_checkpoint=load))
 
     def _tiedsave_stock_reads(self) -> AbstractContextManager[None]:
         """A rank that is done waits at our next meeting, and must hear that this one is still reading."""
@@ -89,17 +110,20 @@ class TrainerMixin(CheckpointMixin):
         if resuming and resuming.found.state and not self.args.auto_find_batch_size:
             # transformers 4 takes the saved size per device, which is another global batch on other ranks.
             batch_size = self.args.train_batch_size
+        if resuming:
+            self._tiedsave_stand_in_for_deepspeed(resuming)  # auto_find_batch_size resumes again at each size
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
-    def _tiedsave_begin(self, trial: Any) -> None:
+    def _tiedsave_end_resume(self) -> None:
         resuming = self._tiedsave.resuming
-        if resuming and not resuming.is_restored and self._tiedsave_restores_weights():
+        if resuming is None:
+            return
+        resuming.patch.close()
+        if not resuming.is_restored and self._tiedsave_restores_weights():
             # A subclass has loaded the optimizer in its own way, and the weights would have been loaded with it.
             self._tiedsave_restore(resuming, weights_only=True)
-        if resuming:
-            with loading(_CALL, resuming.found.path, self._tiedsave.saver.options.timeout) as team:
-                resuming.found.opened.confirm_unchanged(team)  # stock has read files of its own by now
-        super()._tiedsave_begin(trial)
+        with self._tiedsave.saver.loading(_CALL, resuming.found.path) as team:
+            resuming.found.opened.confirm_unchanged(team)  # stock has read files of its own by now
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         resuming, path = self._tiedsave.resuming, as_path(resume_from_checkpoint)
@@ -131,7 +155,7 @@ class TrainerMixin(CheckpointMixin):
 
     def _tiedsave_restore(self, resuming: Resuming, *, weights_only: bool) -> None:
         saver, run = self._tiedsave.saver, self._tiedsave_run(weights_only=weights_only)
-        with saver.exclusively(_CALL), loading(_CALL, resuming.found.path, saver.options.timeout) as team:
+        with saver.exclusively(_CALL), saver.loading(_CALL, resuming.found.path) as team:
             restore(team, resuming.found, run, Path(resuming.files), _unpickle)
         resuming.is_restored = True
 
@@ -157,14 +181,12 @@ class TrainerMixin(CheckpointMixin):
 
     def _load_best_model(self) -> None:
         path = as_path(self.state.best_model_checkpoint)
-        if self._tiedsave_load_our_weights(path):
-            return
-        with patched(self._tiedsave, resuming=None):
+        if not self._tiedsave_load_our_weights(path):
             super()._load_best_model()
 
     def _tiedsave_load_our_weights(self, path: Path) -> bool:
         """Loads the weights of one of our checkpoints. Returns False if they are not ours."""
-        with loading("Trainer's load", path, self._tiedsave.saver.options.timeout) as team:
+        with self._tiedsave.saver.loading("Trainer's load", path) as team:
             found = find_weights(team, path)
             if found:
                 restore(team, found, self._tiedsave_run(weights_only=True), path, _unpickle)
@@ -177,3 +199,13 @@ class TrainerMixin(CheckpointMixin):
             return False
         load_model(self.model, path, strict=False, timeout=self._tiedsave.saver.options.timeout)
         return True
+
+
+def _with_trainer_state(found: Resumable, files: Path, view: Path) -> Path:
+    """Another front end's checkpoint as Trainer needs it: with a state of its own, which tells it the step."""
+    view.mkdir()
+    for entry in files.iterdir():
+        (view / entry.name).symlink_to(entry)
+    state = TrainerState(global_step=saved_progress(found, files)[0], stateful_callbacks=[TrainerControl()])
+    state.save_to_json(str(view / TRAINER_STATE))
+    return view

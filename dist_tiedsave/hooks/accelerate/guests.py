@@ -1,0 +1,111 @@
+"""Under DDP rank 0 saves alone. The other ranks, if they call save_state, add what only they have."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dist_tiedsave.checkpoint.draft import Draft
+from dist_tiedsave.compat.accelerate import held
+from dist_tiedsave.core.errors import as_ours
+from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.hooks.accelerate import rank_files
+from dist_tiedsave.hooks.accelerate.live import users_hooks
+from dist_tiedsave.hooks.accelerate.stock import ALL_STATE, call_stock, weights_for_hooks
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit import Staging
+from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.training import stateful
+from dist_tiedsave.training.rungs import DescribedRun
+from dist_tiedsave.transfer.guests import Invitation, Occasion, find_invitation
+from dist_tiedsave.transfer.team import meet
+
+# What a rank that cannot see the draft may send through the job's store, which refuses a value of 8 MiB.
+_LARGEST_FRAME = 1 << 20
+
+
+class _Welcome(msgspec.Struct, frozen=True):
+    """What rank 0 tells its guests."""
+
+    target: str
+    save_id: str
+    objects: dict[str, stateful.Summary]
+
+
+def admit(invitation: Invitation, draft: Draft, described: DescribedRun) -> None:
+    summaries = {captured.name: stateful.summarize(captured) for captured in described.objects}
+    invitation.admit(msgspec.msgpack.encode(_Welcome(str(draft.staging.target), draft.staging.id, summaries)))
+
+
+def take_parcels(invitation: Invitation, draft: Draft) -> int:
+    """Puts the guests' files into the draft. Returns how many came in time."""
+    parcels = invitation.close()
+    for parcel in parcels.values():
+        for name, data in msgspec.msgpack.decode(parcel, type=dict[str, bytes]).items():
+            draft.write(name, data)
+    return len(parcels)
+
+
+def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occasion) -> None:
+    """Adds this rank's RNG state, its objects' state where that differs, and what its hooks write."""
+    rank = accelerator.process_index
+    with tempfile.TemporaryDirectory() as scratch:
+        call_stock(accelerator, Path(scratch), ALL_STATE, {})
+        rng_state = Path(scratch, rank_files.rng_file(rank)).read_bytes()
+    guest = find_invitation(occasion, described.options.timeout)
+    welcome = guest.enter() if guest else None
+    if guest and welcome:
+        try:
+            parcel = _add_on_time(accelerator, path, described, msgspec.msgpack.decode(welcome, type=_Welcome))
+        except BaseException as error:
+            guest.fail(str(as_ours(error)))
+            raise
+        guest.leave(msgspec.msgpack.encode({**parcel, rank_files.rng_file(rank): rng_state}))
+        return
+    # A checkpoint that is there and is not this save's must stay as it is.
+    may_add = guest.was_committed() if guest else not (path / MANIFEST).exists()
+    if may_add:
+        rank_files.add(rng_state, path, rank, occasion.stamp)
+        _run_hooks(accelerator, described, path)
+
+
+def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome: _Welcome) -> dict[str, bytes]:
+    """Returns the files that have to go through rank 0."""
+    stagings = (Staging(path, welcome.save_id), Staging(Path(welcome.target), welcome.save_id))
+    folder = next((staging.folder for staging in stagings if staging.probe.exists()), None)
+    # On a disk of its own, the files of this rank's hooks stay on its node, as in stock.
+    _run_hooks(accelerator, described, folder or path)
+    parcel = {}
+    for captured in (captured for captured in described.objects if captured.name in welcome.objects):
+        name = stateful.frame_file(captured.name, accelerator.process_index)
+        frame = stateful.own_frame(captured, welcome.objects[captured.name])
+        if frame is None:
+            continue
+        if folder:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(frame)
+        elif len(frame) <= _LARGEST_FRAME:
+            parcel[name] = frame
+        else:
+            warn_once(
+                f"The state of object {captured.name} from register_for_checkpointing differs from rank 0's, and this "
+                "node cannot see the folder, so only rank 0's is kept. Turn on save_on_each_node."
+            )
+    return parcel
+
+
+def _run_hooks(accelerator: Any, described: DescribedRun, folder: Path) -> None:
+    hooks = users_hooks(accelerator, "save_hooks").values()
+    if not hooks:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = weights_for_hooks(accelerator, described.run)
+    with (
+        meet("save_state", folder.name, described.options.timeout, alone=True) as team,
+        team.ticking_while(lambda: disk.size_under(folder)),
+    ):
+        for hook in hooks:
+            hook(held(accelerator, "models"), weights, str(folder))

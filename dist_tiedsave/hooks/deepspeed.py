@@ -1,0 +1,189 @@
+"""Takes over save_checkpoint, load_checkpoint and save_16bit_model of one DeepSpeed engine."""
+
+from __future__ import annotations
+
+import functools
+import re
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_tiedsave.checkpoint.afterwards import LATEST, Aftercare
+from dist_tiedsave.checkpoint.draft import open_draft
+from dist_tiedsave.checkpoint.reentry import users_code
+from dist_tiedsave.checkpoint.save import begin_save, finish, plan_files
+from dist_tiedsave.checkpoint.weights import choose_weights, model_contents
+from dist_tiedsave.compat import checkpoint_writers
+from dist_tiedsave.core.errors import UsageError
+from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.hooks.handle import Handle
+from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
+from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training import roles
+from dist_tiedsave.training.engine_saves import engines_writing
+from dist_tiedsave.training.finding import find
+from dist_tiedsave.training.resume import check_native, restore, warn_if_weights_only
+from dist_tiedsave.training.run import Run
+from dist_tiedsave.training.rungs import choose_rung
+from dist_tiedsave.training.saver import HostFiles, Saver
+
+_CLIENT_STATE = "client_state"
+_WEIGHTS_FILE = "pytorch_model.bin"
+_STOCK_FILES = re.compile(r".*_(model|optim)_states\.pt")
+_unpickle = functools.partial(torch.load, map_location="cpu", weights_only=False)
+
+
+def take_over(engine: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
+    saver = Saver(options, native, in_background)
+    handle, ours = Handle(engine, saver), _Registered(engine, saver)
+    for name in ("save_checkpoint", "load_checkpoint", "save_16bit_model"):
+        handle.patch(engine, name, getattr(ours, name))
+    take_over_save_pretrained(handle, engine, options)
+    return handle
+
+
+@dataclass
+class _ClientState:
+    values: Any = field(default_factory=dict)
+
+    def state_dict(self) -> Any:
+        return self.values
+
+    def load_state_dict(self, values: Any) -> None:
+        self.values = values
+
+
+@dataclass
+class _Registered:
+    """A checkpoint is the folder of one tag. As in stock, it holds no RNG state."""
+
+    engine: Any
+    saver: Saver
+
+    def save_checkpoint(
+        self,
+        save_dir: str,
+        tag: object = None,
+        client_state: Any = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        engine, saver = self.engine, self.saver
+        tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        root, client = as_path(save_dir), _ClientState({} if client_state is None else client_state)
+        options = replace(saver.options, trainable_only=True) if exclude_frozen_parameters else saver.options
+        with saver.exclusively("save_checkpoint"):
+            described = saver.describe(self._run({_CLIENT_STATE: client}), options)
+            if reason := checkpoint_writers.state_of_its_own(engine):
+                described = replace(described, native=described.native or reason)
+            with saver.begin("save_checkpoint", as_path(root / tag), described) as (draft, rung):
+                if rung.native:
+                    draft.team.barrier()  # no rank should enter the engine's collectives unless all will
+                    with draft.foreign_writes() as folder, engines_writing([engine], described.run.engine):
+                        type(engine).save_checkpoint(
+                            engine, str(folder.parent), folder.name, client.values, False, exclude_frozen_parameters
+                        )
+                leads_node = engine.local_rank == 0 if engine.use_node_local_storage() else None
+                aftercare = Aftercare(leads_node, latest=(root / LATEST, tag) if save_latest else None)
+                host = HostFiles(stock_names=_STOCK_FILES, global_step=engine.global_steps)
+                saver.finish(draft, rung, host, aftercare)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Any = None,
+    ) -> tuple[str | None, Any]:
+        engine, root = self.engine, as_path(load_dir)
+        flags = (load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn)
+        with self.saver.exclusively("load_checkpoint"), self.saver.loading("load_checkpoint", root) as team:
+            path = None if engine.load_universal_checkpoint() else team.lead(lambda: _ours_in(root, tag))
+            if path is None:
+                with team.foreign_reads():
+                    return _stock_load(engine, load_dir, tag, flags)
+            found = find(team, root / path, Series(root, "global_step", MANIFEST))
+            assert found.state
+            client = _ClientState()
+            run = self._run({_CLIENT_STATE: client} if _CLIENT_STATE in (found.state.objects or ()) else {})
+            check_native(found, run, team.size)
+            warn_if_weights_only(team, found)
+            with tempfile.TemporaryDirectory() as scratch:
+                files = found.local_files(team, Path(scratch))
+                if found.stock_loads_weights:
+                    team.barrier()
+                    with team.foreign_reads():
+                        loaded = _stock_load(engine, str(files.parent), files.name, flags)
+                    found.opened.confirm_unchanged(team)
+                    return loaded
+                if custom_load_fn is not None:
+                    raise UsageError(
+                        f"custom_load_fn needs DeepSpeed's own files, and {found.path} is portable. "
+                        "Save with register(engine, native=True), or use load_module_strict=False."
+                    )
+                if load_module_only or not load_optimizer_states:
+                    run = replace(run, optimizers=None)
+                if load_module_only or not load_lr_scheduler_states:
+                    run = replace(run, schedules=None)
+                restore(team, found, run, files, _unpickle, strict=load_module_strict).load_objects()
+                found.opened.confirm_unchanged(team)
+            if not load_module_only and found.state.global_step is not None:
+                engine.global_steps = found.state.global_step  # also where the optimizer state is left out
+            return str(found.path), {"global_samples": engine.global_samples, **client.values}
+
+    def save_16bit_model(
+        self, save_dir: str, save_filename: str = _WEIGHTS_FILE, exclude_frozen_parameters: bool = False
+    ) -> bool:
+        """Scripts go on to torch.load the file that stock writes, so that is written too, wherever stock can."""
+        engine, path = self.engine, as_path(save_dir)
+        stock = functools.partial(
+            type(engine).save_16bit_model, engine, exclude_frozen_parameters=exclude_frozen_parameters
+        )
+        if save_filename not in (_WEIGHTS_FILE, "model.safetensors"):
+            return bool(stock(save_dir, save_filename))  # ours would replace the model that the folder is of
+        options = replace(self.saver.options, trainable_only=exclude_frozen_parameters)
+        described = self.saver.describe(replace(self._run({}), optimizers=None, schedules=None), options)
+        with begin_save("save_16bit_model", path, options, alone=False) as save:
+            reason = choose_rung(save.team, described).stock_weights
+            if reason is None:
+                contents = model_contents(save.team, choose_weights(described.models[0], options), options)
+                draft = open_draft(save)
+                if save_filename == _WEIGHTS_FILE:
+                    with draft.foreign_writes() as folder, engines_writing([engine], described.run.engine):
+                        stock(str(folder))
+                finish(plan_files(draft, contents), Aftercare())
+                return True
+        warn_once(f"save_16bit_model goes to the stock code, because {reason}.")
+        return bool(stock(save_dir, save_filename))
+
+    def _run(self, objects: dict[str, Any]) -> Run:
+        return replace(roles.run_of({"model": self.engine}, "deepspeed"), objects=objects, names=None)
+
+
+def _ours_in(root: Path, tag: object) -> str | None:
+    """Where one of our checkpoints is, relative to `root`. None if it is for the stock code to find or miss.
+
+    A checkpoint of another front end has no tag, so `root` may be the checkpoint itself.
+    """
+    if tag is None and (root / LATEST).is_file():
+        tag = (root / LATEST).read_text(encoding="utf-8-sig").strip()
+    name = "." if tag is None else str(tag)
+    manifest = open_folder(root / name).manifest if (root / name).is_dir() else None
+    return name if manifest and manifest.state is not None else None
+
+
+def _stock_load(engine: Any, load_dir: str, tag: object, flags: tuple[Any, ...]) -> tuple[str | None, Any]:
+    with users_code():
+        loaded: tuple[str | None, Any] = type(engine).load_checkpoint(engine, load_dir, tag, *flags)
+    return loaded

@@ -1,0 +1,138 @@
+"""Numbered checkpoints for a script that uses neither Accelerate nor Trainer."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_tiedsave.checkpoint.afterwards import Aftercare
+from dist_tiedsave.checkpoint.contents import Report
+from dist_tiedsave.compat import check_installed
+from dist_tiedsave.core.errors import NoCheckpointError, UsageError
+from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
+from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.manifest import MANIFEST
+from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training import rng, roles
+from dist_tiedsave.training.finding import Resumable, find
+from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
+from dist_tiedsave.training.saver import HostFiles, Saver
+from dist_tiedsave.transfer.team import Team
+
+_unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a resumed run stands. It is all zeros and None if there was no checkpoint."""
+
+    # Optimizer steps done.
+    step: int = 0
+    # These two are 0 unless the checkpoint records them. Samples are counted over all ranks.
+    epoch: int = 0
+    samples: int = 0
+    path: Path | None = None
+
+
+class Checkpointer:
+    """Saves `state` as `folder/checkpoint-<step>`, and resumes it on any engine and number of ranks.
+
+    `state` has, by name: modules, DeepSpeed engines, optimizers, schedulers, plain dicts, and any object with
+    state_dict() and load_state_dict(). It is read at each call, so an entry may be replaced. The first module is at
+    the checkpoint's root. Making a Checkpointer is not collective.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        keep: int | None = None,
+        background: bool = False,
+        trainable_only: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+        max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+        writers: int | str = "auto",
+        ties: str = "once",
+        progress: bool | None = None,
+    ) -> None:
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise UsageError(f"keep={keep!r} is not a number of checkpoints. Give 1 or more, or None to keep all.")
+        check_installed()
+        roles.run_of(state, "checkpointer")
+        options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
+        self._state, self._keep = state, keep
+        self._series = Series(as_path(folder), "checkpoint-", MANIFEST)
+        self._saver = Saver(options, native=False, in_background=background)
+
+    def save(self, step: int) -> Report:
+        """Collective. With `background=True` it returns once the state is copied, and the report is empty."""
+        step, saver = _checked_step(step), self._saver
+        with saver.exclusively("Checkpointer.save"):
+            described = saver.describe(roles.run_of(self._state, "checkpointer"))
+            with saver.begin("Checkpointer.save", self._series.path(step), described) as (draft, rung):
+                draft.team.agree({"the step": str(step)})
+                draft.write(rng.rng_file(draft.team.rank), rng.rng_states())
+                aftercare = Aftercare(series=self._series, limit=self._keep)
+                return saver.finish(draft, rung, HostFiles(global_step=step), aftercare)
+
+    def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
+        """Loads `path`, or the newest sound checkpoint if there is one, and then rehearses a save. Collective."""
+        given, saver, call = None if path is None else as_path(path), self._saver, "Checkpointer.resume"
+        with saver.exclusively(call):
+            with saver.loading(call, given or self._series.parent) as team:
+                found = self._find(team, given)
+                position = Position() if found is None else self._load(team, found)
+            saver.rehearse(call, self._series.parent, saver.describe(roles.run_of(self._state, "checkpointer")))
+        return position
+
+    def wait(self) -> None:
+        """Returns when a background save is on disk, or raises its failure."""
+        self._saver.wait()
+
+    def __enter__(self) -> Checkpointer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._saver.close()
+
+    def _find(self, team: Team, path: Path | None) -> Resumable | None:
+        if path is None and team.lead(self._series.is_empty):
+            return None
+        found = find(team, path, self._series)
+        if found.state is None:
+            raise NoCheckpointError(f"{found.path} holds weights alone, and no training state. Use load_model.")
+        return found
+
+    def _load(self, team: Team, found: Resumable) -> Position:
+        assert found.state
+        run = roles.run_of(self._state, "checkpointer", found.state.names)
+        check_native(found, run, team.size)
+        warn_if_weights_only(team, found)
+        with tempfile.TemporaryDirectory() as scratch:
+            files = found.local_files(team, Path(scratch))
+            restore(team, found, run, files, _unpickle).load_objects()
+            if team.rank < found.state.ranks and (files / rng.rng_file(team.rank)).exists():
+                rng.restore_rng_states(files / rng.rng_file(team.rank))
+            else:
+                rng.seed_new_rank(files / rng.rng_file(0), team.rank)
+            step, samples = saved_progress(found, files)
+            found.opened.confirm_unchanged(team)
+        return Position(step, samples=samples, path=found.path)
+
+
+def _checked_step(step: Any) -> int:
+    try:
+        if not isinstance(step, bool) and operator.index(step) >= 0:
+            return operator.index(step)
+    except TypeError:
+        pass
+    raise UsageError(f"step={step!r} is not a count of optimizer steps. Give a whole number, 0 or more.")

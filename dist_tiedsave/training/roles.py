@@ -1,0 +1,108 @@
+"""Sorts what a script hands to a Checkpointer into models, optimizers, schedulers and other objects."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from dist_tiedsave.compat.deepspeed_optimizers import wraps_optimizer
+from dist_tiedsave.core.errors import UsageError
+from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.names import numbered
+from dist_tiedsave.engines.optimizer import is_optimizer
+from dist_tiedsave.engines.zero import engine_classes
+from dist_tiedsave.storage.run_state import PLAIN, FrontEnd, Names
+from dist_tiedsave.training.run import Run
+from dist_tiedsave.training.schedulers import Schedule
+
+
+@dataclass(frozen=True)
+class _UpdatedInPlace:
+    """Makes a plain dict stateful."""
+
+    values: dict[Any, Any]
+
+    def state_dict(self) -> dict[Any, Any]:
+        return dict(self.values)
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        self.values.clear()
+        self.values.update(state)
+
+
+def run_of(state: Mapping[str, Any], front_end: FrontEnd, order: Names | None = None) -> Run:
+    """With `order`, things of one kind are put in the order in which they were saved under the same names."""
+    if not isinstance(state, Mapping):
+        raise UsageError(f'state= is a {type(state).__name__}. Give a dict by name, such as {{"model": model}}.')
+    models, optimizers, schedulers, objects = _sorted_by_role(state)
+    if not models:
+        raise UsageError("state= has no torch.nn.Module or DeepSpeed engine. A checkpoint needs weights.")
+    if order:
+        models = _in_order(models, order.models)
+        optimizers = _in_order(optimizers, order.optimizers)
+        schedulers = _in_order(schedulers, order.schedulers)
+    engine = next((model for model in models.values() if isinstance(model, engine_classes())), None)
+    return Run(
+        front_end,
+        list(models.values()),
+        list(optimizers.values()),
+        [Schedule(f"{numbered('scheduler', i)}.bin", scheduler) for i, scheduler in enumerate(schedulers.values())],
+        PLAIN if engine is None else f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}",
+        objects=objects,
+        names=Names(list(models), list(optimizers), list(schedulers)),
+    )
+
+
+def _sorted_by_role(state: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+    models: dict[str, Any] = {}
+    optimizers: dict[str, Any] = {}
+    schedulers: dict[str, Any] = {}
+    objects: dict[str, Any] = {}
+    engines = [value for value in state.values() if isinstance(value, engine_classes())]
+    brought = [part for e in engines for part in (e.optimizer, e.basic_optimizer, e.lr_scheduler) if part is not None]
+    for name, value in state.items():
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+            raise UsageError(f"{name!r} cannot be a name in state=, since it names a folder. Use letters and digits.")
+        if any(value is part for part in brought):
+            continue
+        if isinstance(value, engine_classes()):
+            models[name] = value
+            if value.optimizer is not None and is_optimizer(value.optimizer):
+                optimizers[name] = value.optimizer
+            if value.lr_scheduler is not None:
+                schedulers[name] = value.lr_scheduler
+        elif wraps_optimizer(value):
+            raise UsageError(f"{name!r} is a DeepSpeed optimizer. Put its engine into state=, which brings it along.")
+        elif isinstance(value, nn.Module):
+            models[name] = value
+        elif isinstance(value, torch.optim.Optimizer):
+            optimizers[name] = value
+        elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            schedulers[name] = value
+        elif callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+            objects[name] = value
+        elif isinstance(value, dict):
+            objects[name] = _UpdatedInPlace(value)
+        elif isinstance(value, DataLoader):
+            warn_once(f"{name!r} has no state_dict(), so its place in the data is not kept. Use a StatefulDataLoader.")
+        else:
+            raise UsageError(
+                f"{name!r} is a {type(value).__name__}, which has no state_dict() and load_state_dict(). "
+                "Put plain values into a dict, which a resume updates in place."
+            )
+    return models, optimizers, schedulers, objects
+
+
+def _in_order(by_name: dict[str, Any], saved: list[str]) -> dict[str, Any]:
+    """Those that were saved under their name take their old places, and the others fill the gaps."""
+    if len(by_name) != len(saved):
+        return by_name
+    others = iter([name for name in by_name if name not in saved])
+    names = [name if name in by_name else next(others) for name in saved]
+    return {name: by_name[name] for name in names}

@@ -1,0 +1,100 @@
+"""What a checkpoint holds of a run."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dist_tiedsave.checkpoint.contents import Contents
+from dist_tiedsave.checkpoint.draft import Draft
+from dist_tiedsave.core.names import numbered
+from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.storage.optimizer_record import GROUPS
+from dist_tiedsave.storage.run_state import RunState, optimizer_stem
+from dist_tiedsave.training import stateful
+from dist_tiedsave.training.optimizers import describe_state, optimizer_record
+from dist_tiedsave.training.run import Run, model_folders
+from dist_tiedsave.training.rungs import Rung, model_files
+from dist_tiedsave.training.schedulers import Schedule
+from dist_tiedsave.training.stateful import Captured
+from dist_tiedsave.transfer.store import world
+
+
+@dataclass(frozen=True)
+class HostFiles:
+    """What a front end tells, after it has written its host's own files into the draft."""
+
+    # The folder of each model, or None to leave it out. By default the first model is at the root.
+    folders: Sequence[str | None] | None = None
+    # Values that a hook has put in place of a model's own, by the model's number.
+    state_dicts: Mapping[int, Any] = field(default_factory=dict)
+    # The names of what the host's stock save writes. Left beside a newer checkpoint, a stock load would mix the two.
+    stock_names: re.Pattern[str] | None = None
+    # These go into the RunState.
+    step: int = 0
+    stamp: int | None = None
+    only_model: bool | None = None
+    global_step: int | None = None
+
+
+def contents_of(draft: Draft, rung: Rung, host: HostFiles) -> Contents:
+    """Collective."""
+    described, run = rung.described, rung.described.run
+    folders = model_folders(len(run.models)) if host.folders is None else host.folders
+    contents = Contents(replaces=host.stock_names)
+    for index, (files, folder) in enumerate(zip(rung.weights, folders, strict=False)):
+        if index in host.state_dicts:
+            files = model_files(draft.team, described, described.models[index], host.state_dicts[index])
+        if folder is not None:
+            contents.add(files.contents(folder))
+    for index, portable in enumerate(rung.optimizers):
+        contents.sets.append(TensorSet(optimizer_stem(index), tuple(describe_state(portable))))
+        record = optimizer_record(portable, run.scaler)
+        contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
+    schedules = run.schedules or ()
+    if not rung.stock_saves_optimizers:
+        contents.files |= {schedule.file: _scheduler_file(schedule, run) for schedule in schedules}
+    draft.team.agree({"the other stateful objects": str(list(run.objects))})
+    for captured in described.objects:
+        _add_object(draft, captured, contents)
+    contents.state = RunState(
+        engine=run.engine,
+        ranks=world()[1],
+        native=rung.native,
+        models=[None] * len(run.models) if rung.stock_weights else list(folders),
+        optimizers=len(run.real_optimizers()),
+        schedulers=[schedule.record(run.batch_size) for schedule in schedules],
+        stock_weights=rung.stock_weights,
+        per_rank=rung.has_own_files,
+        step=host.step,
+        stamp=host.stamp,
+        only_model=host.only_model,
+        global_step=host.global_step,
+        front_end=run.front_end,
+        objects=list(run.objects),
+        names=run.names,
+    )
+    return contents
+
+
+def _scheduler_file(schedule: Schedule, run: Run) -> bytes:
+    state = schedule.scheduler.state_dict()
+    if run.may_pickle:
+        return stateful.pickled(state)
+    return stateful.safely_pickled(stateful.with_python_numbers(state), type(schedule.scheduler).__name__)
+
+
+def _add_object(draft: Draft, captured: Captured, contents: Contents) -> None:
+    """Collective."""
+    team = draft.team
+    rank_0s = team.lead(lambda: stateful.summarize(captured)) if team.size > 1 else None
+    if team.rank == 0 or rank_0s is None:
+        contents.sets.append(stateful.tensor_set(captured))
+        contents.files[stateful.frame_file(captured.name)] = stateful.frame_of(captured, captured.tensors.keys())
+        return
+    contents.sets.append(stateful.tensor_set(captured, rank_0s))
+    if frame := stateful.own_frame(captured, rank_0s):
+        draft.write(stateful.frame_file(captured.name, team.rank), frame)
