@@ -8,7 +8,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 STACKS := oldest older middle newest
 STACK ?= oldest
 # What depends most on the libraries' versions: the engines, resuming and Trainer.
-STACK_TESTS := tests/compat tests/engines tests/checkpoint/test_resume.py tests/hooks/test_trainer.py \
+STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/hooks/test_trainer.py \
 	tests/hooks/test_trainer_resuming.py
 
 .PHONY: demo test lint test-stack test-stacks test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential bench

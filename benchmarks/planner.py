@@ -10,8 +10,8 @@ import torch
 
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, parse_size
 from dist_tiedsave.core.plan import make_plan
-from dist_tiedsave.core.routes import Place, make_routes
-from dist_tiedsave.core.sharding import Seat
+from dist_tiedsave.core.routes import RankLocation, make_routes
+from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import TensorSet, in_stripe
 
 # Width, MLP width and depth of Llama 3.1. Both have 128,256 tokens and 1,024 columns of keys and values.
@@ -32,7 +32,7 @@ def _plan(shapes: dict[str, tuple[int, ...]], ranks: int, *, state: bool) -> dic
     def described(prefix: str, dtype: torch.dtype) -> list:
         stripes = (torch.empty(-(-math.prod(shape) // ranks), dtype=dtype, device="meta") for shape in shapes.values())
         return [
-            replace(in_stripe(shape, stripe, 0, ranks, Seat("all", 0)), name=prefix + name)
+            replace(in_stripe(shape, stripe, 0, ranks, ShardIndex("all", 0)), name=prefix + name)
             for (name, shape), stripe in zip(shapes.items(), stripes, strict=True)
         ]
 
@@ -42,7 +42,7 @@ def _plan(shapes: dict[str, tuple[int, ...]], ranks: int, *, state: bool) -> dic
         sets.append(TensorSet("optimizer/state", tuple(moments)))
     plan = make_plan(sets, parse_size(DEFAULT_SHARD_SIZE))
     plan.outline()
-    places = [Place(f"node{rank // PER_NODE}", True, None, (rank,)) for rank in range(ranks)]
+    places = [RankLocation(f"node{rank // PER_NODE}", True, None, (rank,)) for rank in range(ranks)]
     routes = pickle.loads(pickle.dumps(make_routes(plan, places, "auto")))
     by_node = [0] * -(-ranks // PER_NODE)
     for file, owner in zip(plan.files, routes.owners, strict=True):

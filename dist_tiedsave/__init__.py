@@ -15,11 +15,11 @@ from dist_tiedsave.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from dist_tiedsave.checkpoint.contents import Report
-    from dist_tiedsave.checkpoint.export import load_file, load_model, save_file, save_model
+    from dist_tiedsave.api import load_file, load_model, save_file, save_model
     from dist_tiedsave.hooks.accelerate.bare import load_hook, save_hook
     from dist_tiedsave.hooks.handle import Handle
     from dist_tiedsave.hooks.register import register
+    from dist_tiedsave.pipeline.contents import Report
     from dist_tiedsave.training.checkpointer import Checkpointer, Position
 
 __version__ = "0.1.0"
@@ -49,14 +49,14 @@ _HOMES = {
     "Checkpointer": "training.checkpointer",
     "Handle": "hooks.handle",
     "Position": "training.checkpointer",
-    "Report": "checkpoint.contents",
-    "load_file": "checkpoint.export",
+    "Report": "pipeline.contents",
+    "load_file": "api",
     "load_hook": "hooks.accelerate.bare",
-    "load_model": "checkpoint.export",
+    "load_model": "api",
     "register": "hooks.register",
-    "save_file": "checkpoint.export",
+    "save_file": "api",
     "save_hook": "hooks.accelerate.bare",
-    "save_model": "checkpoint.export",
+    "save_model": "api",
 }
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dist_tiedsave.core.errors import some
+from dist_tiedsave.core.errors import abbreviate
 
 if TYPE_CHECKING:
     from dist_tiedsave.cli.doctor.diagnosis import Diagnosis, Failure
@@ -45,7 +45,7 @@ def _rows(title: str, values: list[str]) -> Iterator[str]:
 def _finding(finding: Finding, label: str = "") -> Iterator[str]:
     yield ""
     yield f"{label or finding.kind.upper()}: {finding.problem}"
-    yield from _rows("  where", [some(finding.subjects, 4)] if finding.subjects else [])
+    yield from _rows("  where", [abbreviate(finding.subjects, 4)] if finding.subjects else [])
     yield from _rows("  cause", [finding.cause])
     if label != "MENDED":
         yield from _rows("  remedy", [finding.remedy])
@@ -96,7 +96,7 @@ def comparison(found: Comparison) -> Iterator[str]:
 def converted(found: Converted) -> Iterator[str]:
     yield from _rows("read", [found.source])
     yield from _rows("wrote", [f"{found.output} ({size(found.report.bytes)} of weights)"])
-    yield from _rows("files", [some(found.report.files)])
+    yield from _rows("files", [abbreviate(found.report.files)])
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.report.ties.items()])
     yield from _rows("notes", found.notes)
     for finding in found.mended:
@@ -108,7 +108,7 @@ def converted(found: Converted) -> Iterator[str]:
 
 
 def _ranks(ranks: list[int]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {some(ranks)}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {abbreviate(ranks)}"
 
 
 def failure(found: Failure) -> str:

@@ -9,8 +9,9 @@ from dist_tiedsave.compat.base import need
 
 def writing_methods(engine: Any) -> list[tuple[Any, str]]:
     """The methods, each with its owner, that touch the disk between the collectives of save_checkpoint."""
-    methods = [(engine, "_copy_recovery_script"), (engine.checkpoint_engine, "makedirs")]
-    methods.append((engine.checkpoint_engine, "save"))
+    methods = [(engine, "_copy_recovery_script")]
+    if (writer := _writer(engine)) is not None:
+        methods += [(writer, "makedirs"), (writer, "save")]
     for owner, name in methods:
         need(owner, name, library="deepspeed")
     # DeepSpeed 0.18 writes `latest` inside save_checkpoint itself. If this is absent, only that file goes unguarded.
@@ -19,8 +20,13 @@ def writing_methods(engine: Any) -> list[tuple[Any, str]]:
 
 def finish_writing(engine: Any) -> None:
     """The decoupled writer is another process, for which the engine would wait only at its next step. Collective."""
-    if need(engine.checkpoint_engine, "is_decoupled", library="deepspeed")():
+    if (writer := _writer(engine)) is not None and need(writer, "is_decoupled", library="deepspeed")():
         need(engine, "_commit_decoupled_checkpoint", library="deepspeed")()
+
+
+def _writer(engine: Any) -> Any:
+    """DeepSpeed 0.18 leaves it None under ZeRO-3 with no optimizer."""
+    return need(engine, "checkpoint_engine", library="deepspeed")
 
 
 def gathers_its_slices(engine: Any) -> bool:

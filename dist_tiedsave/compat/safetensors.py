@@ -10,7 +10,7 @@ import safetensors
 import torch
 
 from dist_tiedsave.compat.base import VersionError, at_least, version
-from dist_tiedsave.core.errors import some
+from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.stored import FP4, Stored
 
 # Every supported release reads all other dtypes, and 0.8 reads these too.
@@ -34,6 +34,6 @@ def read_tensors(path: Path, stored: Mapping[str, Stored], device: str | int, ba
         if is_recent or not newer:
             raise
         raise VersionError(
-            f"safetensors {version('safetensors')} cannot read {path}, which holds {some(newer)}. "
+            f"safetensors {version('safetensors')} cannot read {path}, which holds {abbreviate(newer)}. "
             "Upgrade safetensors to 0.8."
         ) from error

@@ -54,7 +54,7 @@ class RankError(TiedSaveError):
     """A rank is absent, has stopped, or disagrees with the others."""
 
 
-def some(names: Iterable[object], most: int = 8) -> str:
+def abbreviate(names: Iterable[object], most: int = 8) -> str:
     """A list for a message, cut short where it is long."""
     items = [str(name) for name in names]
     rest = f" and {len(items) - most} more" if len(items) > most else ""

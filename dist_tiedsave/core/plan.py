@@ -9,12 +9,12 @@ from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import natural, shard_files
 from dist_tiedsave.core.spans import tiling_fault
 from dist_tiedsave.core.stored import DTYPES, FP4, dtype_name
-from dist_tiedsave.core.tensors import Conversion, Tensor, TensorSet
+from dist_tiedsave.core.tensors import Conversion, TensorSet, TensorSpec
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    tensor: Tensor
+    tensor: TensorSpec
     offset: int
 
 
@@ -38,7 +38,7 @@ class Plan:
     def nbytes(self) -> int:
         return sum(file.nbytes for file in self.files)
 
-    def sources(self) -> Iterator[Tensor]:
+    def sources(self) -> Iterator[TensorSpec]:
         """The live tensors that are read: those written as they are, and the inputs of conversions."""
         seen = set()
         for file in self.files:
@@ -52,7 +52,7 @@ class Plan:
 
     def groups(self) -> dict[Hashable, int | None]:
         """This rank's part in each group of ranks, in an order that is the same on all ranks."""
-        return dict(tensor.seat for tensor in self.sources() if tensor.seat)
+        return dict(tensor.shard_index for tensor in self.sources() if tensor.shard_index)
 
     def outline(self) -> dict[str, str]:
         """What must be equal on all ranks, in words that can go into a message."""
@@ -63,15 +63,15 @@ class Plan:
                 lines[f"{file.set.stem}: {tensor.name}"] = f"{dtype_name(tensor.dtype)} {tensor.shape}"
         for tensor in self.sources():
             fact = f"the parts of {tensor.name}"
-            parts = f"{tensor.sharding} in group {number[tensor.seat.group]}" if tensor.seat else "whole"
+            parts = f"{tensor.sharding} in group {number[tensor.shard_index.group]}" if tensor.shard_index else "whole"
             lines[fact] = f"{lines[fact]}, {parts}" if fact in lines else parts  # several models may share a name
         return lines
 
-    def with_sources(self, change: Callable[[Tensor], Tensor]) -> Plan:
+    def with_sources(self, change: Callable[[TensorSpec], TensorSpec]) -> Plan:
         """The same plan, reading from other memory."""
-        changed: dict[Conversion[Tensor], Conversion[Tensor]] = {}
+        changed: dict[Conversion[TensorSpec], Conversion[TensorSpec]] = {}
 
-        def moved(tensor: Tensor) -> Tensor:
+        def moved(tensor: TensorSpec) -> TensorSpec:
             old = tensor.conversion
             if old is None:
                 return change(tensor)
@@ -95,7 +95,7 @@ def make_plan(sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
     return plan
 
 
-def lay_out(tensors: Iterable[Tensor]) -> tuple[Entry, ...]:
+def lay_out(tensors: Iterable[TensorSpec]) -> tuple[Entry, ...]:
     """Packs tensors with no holes. The widest elements go first, which leaves every tensor aligned."""
     entries, offset = [], 0
     for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize):
@@ -104,7 +104,7 @@ def lay_out(tensors: Iterable[Tensor]) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
-def check(tensor: Tensor) -> None:
+def check(tensor: TensorSpec) -> None:
     """Refuses a tensor unless its pieces, over all ranks, cover it exactly once."""
     if tensor.problem:
         raise UnsupportedError(f"{tensor.name} {tensor.problem}")
@@ -118,7 +118,7 @@ def check(tensor: Tensor) -> None:
     if tensor.sharding is None:
         fault = tiling_fault(spans, tensor.numel)
     else:
-        part = tensor.seat.part if tensor.seat else None
+        part = tensor.shard_index.part if tensor.shard_index else None
         expected = [] if part is None else list(tensor.sharding.spans(part))
         fault = tensor.sharding.fault() or (f"this rank holds {spans}, not {expected}" if spans != expected else None)
     if fault:
@@ -134,24 +134,24 @@ def find_holders(plan: Plan, parts_by_rank: Sequence[Sequence[int | None]]) -> l
                 holder.setdefault(part, rank)
     by_group = dict(zip(plan.groups(), holders, strict=True))
     for tensor in plan.sources():
-        if tensor.sharding and tensor.seat and len(by_group[tensor.seat.group]) != tensor.sharding.parts:
+        if tensor.sharding and tensor.shard_index and len(by_group[tensor.shard_index.group]) != tensor.sharding.parts:
             raise UnsupportedError(
                 f"{tensor.name} has {tensor.sharding.parts} parts, but the ranks hold "
-                f"{len(by_group[tensor.seat.group])}. Every rank must wrap the model in the same way."
+                f"{len(by_group[tensor.shard_index.group])}. Every rank must wrap the model in the same way."
             )
     return holders
 
 
-def _ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
+def _ordered(tensors: Iterable[TensorSpec]) -> list[TensorSpec]:
     """By name, since engines keep parameters in different orders. A conversion's outputs stay together."""
-    groups: dict[object, list[Tensor]] = {}
+    groups: dict[object, list[TensorSpec]] = {}
     for tensor in sorted(tensors, key=lambda tensor: natural(tensor.name)):
         groups.setdefault(tensor.conversion or tensor, []).append(tensor)
     return [tensor for group in groups.values() for tensor in group]
 
 
-def _split(tensors: list[Tensor], limit: int | None) -> list[list[Tensor]]:
-    shards: list[list[Tensor]] = [[]]
+def _split(tensors: list[TensorSpec], limit: int | None) -> list[list[TensorSpec]]:
+    shards: list[list[TensorSpec]] = [[]]
     size = 0
     for tensor in tensors:
         if limit is not None and shards[-1] and size + tensor.nbytes > limit:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from dist_tiedsave.core.plan import Entry, File, Plan, find_holders, lay_out
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.core.tensors import Conversion, Tensor
+from dist_tiedsave.core.tensors import Conversion, TensorSpec
 
 
-class Place(NamedTuple):
+class RankLocation(NamedTuple):
     """What a rank tells of itself. `disk` names the local file system on which it sees the folder, if it is one."""
 
     host: str
@@ -33,7 +33,7 @@ class Routes:
         return rank in self.disks and self.disks[rank] == self.disks.get(owner)
 
 
-def make_routes(plan: Plan, places: Sequence[Place], writers: int | str) -> Routes:
+def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str) -> Routes:
     by_host: dict[str, list[int]] = {}
     for rank, place in enumerate(places):
         if place.sees:
@@ -58,11 +58,11 @@ class Suppliers:
     def __init__(self, plan: Plan, routes: Routes) -> None:
         self._holders: dict[Hashable, Mapping[int, int]] = dict(zip(plan.groups(), routes.holders, strict=True))
 
-    def of(self, tensor: Tensor, part: int) -> int:
-        return self._holders[tensor.seat.group][part] if tensor.seat else 0
+    def of(self, tensor: TensorSpec, part: int) -> int:
+        return self._holders[tensor.shard_index.group][part] if tensor.shard_index else 0
 
-    def is_me(self, tensor: Tensor, rank: int) -> bool:
-        part = tensor.seat.part if tensor.seat else 0
+    def is_me(self, tensor: TensorSpec, rank: int) -> bool:
+        part = tensor.shard_index.part if tensor.shard_index else 0
         return part is not None and self.of(tensor, part) == rank
 
 
@@ -73,7 +73,7 @@ class Window:
     file: File
     # Entries, each with a range of its elements.
     slices: list[tuple[Entry, int, int]]
-    conversion: Conversion[Tensor] | None = None
+    conversion: Conversion[TensorSpec] | None = None
     # On a conversion's last window, the entries of the file that can now be made.
     outputs: tuple[Entry, ...] = ()
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dist_tiedsave.core.spans import Span, box_spans, tiling_fault
 
 
-class Seat(NamedTuple):
+class ShardIndex(NamedTuple):
     """The part that this rank holds. Tensors with an equal `group` number their parts alike."""
 
     group: Hashable

@@ -10,7 +10,7 @@ from typing import Generic, Literal, TypeVar
 import torch
 
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.sharding import Seat, Sharding, Striped
+from dist_tiedsave.core.sharding import ShardIndex, Sharding, Striped
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import Stored
 
@@ -39,7 +39,7 @@ class Conversion(Generic[Input]):
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class TensorSpec:
     """`dtype` is the one to write; pieces of another dtype are cast on the way."""
 
     name: str
@@ -48,7 +48,7 @@ class Tensor:
     pieces: tuple[Piece, ...] = ()
     # Both are None where every rank holds the tensor whole.
     sharding: Sharding | None = None
-    seat: Seat | None = None
+    shard_index: ShardIndex | None = None
     # Equal for the names of one live parameter or buffer.
     key: Hashable = field(default_factory=object)
     # "derived" is made by state_dict() or get_extra_state(); "packed" is a quantized parameter, never cast.
@@ -56,7 +56,7 @@ class Tensor:
     trainable: bool = False
     # Why the values cannot be had. It is an error only if the tensor is to be written or filled.
     problem: str | None = None
-    conversion: Conversion[Tensor] | None = None
+    conversion: Conversion[TensorSpec] | None = None
 
     @property
     def numel(self) -> int:
@@ -87,7 +87,7 @@ class TensorSet:
     """What goes into one file, or one indexed series of files. `ties` maps aliases to kept names."""
 
     stem: str
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[TensorSpec, ...]
     ties: Mapping[str, str] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=lambda: {"format": "pt"})
     splittable: bool = True
@@ -108,21 +108,25 @@ class Converted:
 Source = Stored | Converted
 
 
-def whole(name: str, data: torch.Tensor) -> Tensor:
+def whole(name: str, data: torch.Tensor) -> TensorSpec:
     pieces = (Piece(Span(0, data.numel()), data),) if data.numel() else ()
-    return Tensor(name, data.dtype, tuple(data.shape), pieces)
+    return TensorSpec(name, data.dtype, tuple(data.shape), pieces)
 
 
-def in_stripe(shape: tuple[int, ...], stripe: torch.Tensor, offset: int, parts: int, seat: Seat) -> Tensor:
+def in_stripe(
+    shape: tuple[int, ...], stripe: torch.Tensor, offset: int, parts: int, shard_index: ShardIndex
+) -> TensorSpec:
     """The tensor that starts at `offset` of a flat buffer, of whose `parts` equal stripes this rank has one."""
-    assert seat.part is not None
+    assert shard_index.part is not None
     sharding = Striped(math.prod(shape), parts, stripe.numel(), offset)
-    shift = offset - seat.part * sharding.size
+    shift = offset - shard_index.part * sharding.size
     flat = stripe.detach().view(-1)
-    pieces = tuple(Piece(span, flat[span.start + shift : span.stop + shift]) for span in sharding.spans(seat.part))
+    pieces = tuple(
+        Piece(span, flat[span.start + shift : span.stop + shift]) for span in sharding.spans(shard_index.part)
+    )
     if parts == 1:
-        return Tensor("", stripe.dtype, shape, pieces)
-    return Tensor("", stripe.dtype, shape, pieces, sharding, seat)
+        return TensorSpec("", stripe.dtype, shape, pieces)
+    return TensorSpec("", stripe.dtype, shape, pieces, sharding, shard_index)
 
 
 def torch_dtype(name: str) -> torch.dtype:

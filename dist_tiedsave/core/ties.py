@@ -6,14 +6,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import torch
 
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import same_bytes
 
 # The names of one tensor, in the order in which they were given.
-Tie = list[Tensor]
+Tie = list[TensorSpec]
 
 
-def identity(tensor: Tensor) -> Hashable:
+def identity(tensor: TensorSpec) -> Hashable:
     """Equal for one live object, and for exactly the same view of real memory."""
     data = tensor.pieces[0].source if len(tensor.pieces) == 1 and tensor.sharding is None else None
     if not isinstance(data, torch.Tensor):
@@ -22,7 +22,7 @@ def identity(tensor: Tensor) -> Hashable:
     return view, tensor.shape, tensor.dtype
 
 
-def find_ties(tensors: Iterable[Tensor]) -> list[Tie]:
+def find_ties(tensors: Iterable[TensorSpec]) -> list[Tie]:
     ties: dict[Hashable, Tie] = {}
     for tensor in tensors:
         ties.setdefault(identity(tensor), []).append(tensor)
@@ -30,7 +30,7 @@ def find_ties(tensors: Iterable[Tensor]) -> list[Tie]:
 
 
 def confirm_ties(
-    tensors: Iterable[Tensor],
+    tensors: Iterable[TensorSpec],
     claimed: Mapping[str, Hashable],
     everywhere: Callable[[bool], bool] = bool,
 ) -> list[Tie]:

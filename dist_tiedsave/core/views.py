@@ -8,7 +8,7 @@ import torch
 
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 
 
 def blocks(data: torch.Tensor, low: int, high: int) -> Iterator[torch.Tensor]:
@@ -61,7 +61,7 @@ def memory(data: torch.Tensor) -> memoryview:
     return data.numpy().data
 
 
-def read(tensor: Tensor, low: int, high: int) -> torch.Tensor:
+def read(tensor: TensorSpec, low: int, high: int) -> torch.Tensor:
     """A host copy of elements [low, high). What this rank does not hold is zero."""
     out = torch.zeros((high - low) * tensor.dtype.itemsize, dtype=torch.uint8, device="cpu").view(tensor.dtype)
     for piece in tensor.pieces:
@@ -74,19 +74,19 @@ def read(tensor: Tensor, low: int, high: int) -> torch.Tensor:
     return out
 
 
-def write(tensor: Tensor, values: torch.Tensor) -> None:
+def write(tensor: TensorSpec, values: torch.Tensor) -> None:
     """Fills this rank's pieces from the whole tensor's `values`."""
     flat = values.contiguous().view(-1)
     for piece in tensor.pieces:
         copy_in(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
 
 
-def chunks(tensor: Tensor) -> Iterator[tuple[int, int]]:
+def chunks(tensor: TensorSpec) -> Iterator[tuple[int, int]]:
     step = CHUNK // tensor.dtype.itemsize
     return ((low, min(low + step, tensor.numel)) for low in range(0, tensor.numel, step))
 
 
-def same_bytes(a: Tensor, b: Tensor) -> bool:
+def same_bytes(a: TensorSpec, b: TensorSpec) -> bool:
     """Compares what this rank holds of two tensors bit for bit, so that NaN equals NaN and 0 is not -0."""
     if (a.dtype, a.shape, a.sharding) != (b.dtype, b.shape, b.sharding):
         return False

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.dtensor import fsdp2_classes, is_cut, is_dtensor, local_tensor, split_factor
-from dist_tiedsave.core.sharding import Cut, Grid, Seat, Sharding, Striped
-from dist_tiedsave.core.tensors import Piece, Tensor, whole
+from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Sharding, Striped
+from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
 from dist_tiedsave.engines import plain, wrappers
 
 __all__ = ["describe", "is_dtensor", "local", "original_class"]
@@ -20,7 +20,7 @@ def local(value: Any) -> Any:
     return local_tensor(value) if is_dtensor(value) else value
 
 
-def describe(value: Any) -> Tensor:
+def describe(value: Any) -> TensorSpec:
     shape, mesh = tuple(value.shape), value.device_mesh
     held = wrappers.inner(local_tensor(value))
     if problem := plain.describe(held).problem:
@@ -32,7 +32,7 @@ def describe(value: Any) -> Tensor:
     data = held.data
     cuts = _cuts(value)
     if not cuts or not value.numel():
-        return whole("", data) if value.numel() else Tensor("", value.dtype, shape)
+        return whole("", data) if value.numel() else TensorSpec("", value.dtype, shape)
 
     grid, coordinate = Grid(shape, tuple(cuts.values())), mesh.get_coordinate()
     part, pieces = None, []
@@ -51,7 +51,7 @@ def describe(value: Any) -> Tensor:
     sharding: Sharding = grid
     if grid.cuts == (Cut(0, grid.parts),):
         sharding = Striped(value.numel(), grid.parts, -(-shape[0] // grid.parts) * math.prod(shape[1:]))
-    return Tensor("", value.dtype, shape, tuple(pieces), sharding, Seat((mesh, tuple(cuts)), part))
+    return TensorSpec("", value.dtype, shape, tuple(pieces), sharding, ShardIndex((mesh, tuple(cuts)), part))
 
 
 def _cuts(value: Any) -> dict[int, Cut]:

@@ -14,8 +14,8 @@ from dist_tiedsave.compat import fsdp1 as upstream
 from dist_tiedsave.compat.base import instances
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.sharding import Seat
-from dist_tiedsave.core.tensors import Piece, Tensor, in_stripe
+from dist_tiedsave.core.sharding import ShardIndex
+from dist_tiedsave.core.tensors import Piece, TensorSpec, in_stripe
 from dist_tiedsave.engines import plain
 from dist_tiedsave.engines.slots import Slot
 
@@ -47,9 +47,9 @@ def _looks_flattened(module: nn.Module) -> bool:
     return upstream.is_managed(module) and torch.Tensor in map(type, vars(module).values())
 
 
-def parameters(wrappers: Iterable[Any]) -> dict[int, dict[str, Tensor]]:
+def parameters(wrappers: Iterable[Any]) -> dict[int, dict[str, TensorSpec]]:
     """The parameters that the units took, by the id of their module and then by attribute."""
-    found: dict[int, dict[str, Tensor]] = {}
+    found: dict[int, dict[str, TensorSpec]] = {}
     for unit in wrappers:
         pairs = list(zip(upstream.members(unit), _cut(unit, upstream.local_shard(unit)), strict=True))
         for member, tensor in pairs:
@@ -89,10 +89,10 @@ def slots(wrappers: Iterable[Any]) -> dict[int, Slot]:
     return found
 
 
-def _cut(unit: Any, stripe: torch.Tensor) -> list[Tensor]:
+def _cut(unit: Any, stripe: torch.Tensor) -> list[TensorSpec]:
     flat = upstream.flat_parameter(unit)
     part, parts = upstream.stripe_position(unit)
-    seat = Seat(upstream.process_group(unit), part)
+    shard_index = ShardIndex(upstream.process_group(unit), part)
     problem = plain.describe(stripe).problem
     if upstream.has_tensor_parallelism(unit):
         problem = "is under both FSDP1 and tensor parallelism. Use FSDP2, or pass a gathered state_dict=."
@@ -101,7 +101,7 @@ def _cut(unit: Any, stripe: torch.Tensor) -> list[Tensor]:
         param = member.original
         tensors.append(
             replace(
-                in_stripe(member.shape, stripe, member.offset, parts, seat),
+                in_stripe(member.shape, stripe, member.offset, parts, shard_index),
                 key=(id(flat), index) if param is None else id(param),
                 trainable=(flat if param is None else param).requires_grad,
                 problem=problem or _layout_problem(member),
@@ -116,5 +116,5 @@ def _layout_problem(member: upstream.Member) -> str | None:
     return "is not contiguous (channels_last?), so FSDP1 holds it in another order. Pass a gathered state_dict=."
 
 
-def _like(tensor: Tensor, local: torch.Tensor) -> list[Tensor]:
+def _like(tensor: TensorSpec, local: torch.Tensor) -> list[TensorSpec]:
     return [replace(tensor, dtype=local.dtype, pieces=tuple(Piece(p.span, local.detach()) for p in tensor.pieces))]

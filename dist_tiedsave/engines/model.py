@@ -19,20 +19,20 @@ from dist_tiedsave.compat.modules import buffers_of, parameters_of
 from dist_tiedsave.compat.tensors import is_packed
 from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines import dtensor, fsdp1, parallel, plain, wrappers, zero
 from dist_tiedsave.engines.modules import bare_copy
 from dist_tiedsave.engines.slots import NotPortableError
 
 
 @dataclass(frozen=True)
-class Model:
+class DescribedModel:
     # A copy of the module tree with no wrappers.
     bare: nn.Module
     # What state_dict() names.
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorSpec]
     # Every parameter and buffer of `bare`, by its id.
-    objects: dict[int, Tensor]
+    objects: dict[int, TensorSpec]
     deepspeed: list[Any]
     fsdp1: list[Any]
     # Set where ranks hold different tensors under one name.
@@ -55,7 +55,7 @@ class Model:
 
         return bare_copy(self.bare, visit)
 
-    def masters(self) -> dict[Hashable, Tensor]:
+    def masters(self) -> dict[Hashable, TensorSpec]:
         """The engine's master weights, by the key of their parameter."""
         slots = [slot for optimizer in self._deepspeed_optimizers() for slot in zero.slots(optimizer)]
         return {tensor.key: tensor for slot in slots for tensor in slot.members}
@@ -68,7 +68,7 @@ class Model:
         for param in self.bare.parameters():
             wrappers.forget_cached_scale(dtensor.local(param))
 
-    def masters_to_fill(self) -> dict[Hashable, Tensor] | None:
+    def masters_to_fill(self) -> dict[Hashable, TensorSpec] | None:
         """None where they cannot be reached, and `refresh_masters` has to stand in."""
         try:
             return self.masters()
@@ -101,13 +101,13 @@ class Model:
         return [engine.optimizer for engine in self.deepspeed if wraps_optimizer(engine.optimizer)]
 
 
-def describe_value(value: object) -> Tensor:
+def describe_value(value: object) -> TensorSpec:
     if dtensor.is_dtensor(value):
         return dtensor.describe(value)
     return zero.describe(value) if is_partitioned(value) else plain.describe(value)
 
 
-def describe_values(values: Mapping[str, object]) -> list[Tensor]:
+def describe_values(values: Mapping[str, object]) -> list[TensorSpec]:
     """Describes a dict of tensors as it stands: a ZeRO-3 placeholder stays the empty tensor that it is."""
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise UsageError(f"Expected a dict of tensors by name, and got {type(values).__name__} or other keys.")
@@ -131,7 +131,7 @@ def is_sharded(model: object) -> bool:
     return any(map(is_sharded_unit, fsdp1.find_wrappers(model)))
 
 
-def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False) -> Model:
+def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False) -> DescribedModel:
     """Local: it starts no collective and moves no bytes. `only_ties` spares the search for an engine."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, and got {type(model).__name__}. For a dict, use save_file.")
@@ -141,14 +141,14 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
         fsdp1.reshard(units)
     flattened = fsdp1.parameters(units)
     buffer_dtypes = fsdp1.buffer_dtypes(units)
-    objects: dict[int, Tensor] = {
+    objects: dict[int, TensorSpec] = {
         id(param): replace(zero.describe_transposed(param), key=id(param), trainable=param.requires_grad)
         for engine in filter(zero.holds_transposed, engines)
         for param in engine.parameters()
         if len(full_shape(param)) == 2
     }
     offload_maps: list[tuple[str, offload.Store]] = []
-    offloaded: dict[str, Tensor] = {}
+    offloaded: dict[str, TensorSpec] = {}
     modules: dict[str, nn.Module] = {}
 
     def visit(module: nn.Module, prefix: str, bare: nn.Module) -> None:
@@ -190,10 +190,10 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
             problem = f"is under {parallelism}, where ranks hold different tensors. Pass a gathered state_dict=."
             tensor = replace(tensor, problem=problem)
         tensors[name] = replace(tensor, name=name)
-    return Model(bare, tensors, objects, engines, units, parallelism, modules, model)
+    return DescribedModel(bare, tensors, objects, engines, units, parallelism, modules, model)
 
 
-def _describe_object(value: torch.Tensor, is_parameter: bool, buffer_dtypes: Mapping[int, torch.dtype]) -> Tensor:
+def _describe_object(value: torch.Tensor, is_parameter: bool, buffer_dtypes: Mapping[int, torch.dtype]) -> TensorSpec:
     tensor = replace(describe_value(value), key=id(value))
     if not is_parameter:
         return replace(tensor, kind="buffer", dtype=buffer_dtypes.get(id(value), tensor.dtype))

@@ -11,14 +11,14 @@ import torch
 
 from dist_tiedsave.compat import deepspeed_optimizers
 from dist_tiedsave.compat.base import loaded
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines import dtensor, fsdp1, zero
-from dist_tiedsave.engines.model import Model, describe_value
+from dist_tiedsave.engines.model import DescribedModel, describe_value
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class DescribedOptimizer:
     # The one that holds `state` and `param_groups`, under all wrappers.
     basic: Any
     slots: list[Slot]
@@ -58,7 +58,7 @@ class Optimizer:
             zero.state_was_made(self.engine.optimizer)
 
 
-def describe_optimizer(optimizer: Any, models: Sequence[Model]) -> Optimizer:
+def describe_optimizer(optimizer: Any, models: Sequence[DescribedModel]) -> DescribedOptimizer:
     while isinstance(optimizer, loaded("accelerate.optimizer", "AcceleratedOptimizer")):
         optimizer = optimizer.optimizer
     engine = next((e for model in models for e in model.deepspeed if e.optimizer is optimizer), None)
@@ -77,7 +77,7 @@ def describe_optimizer(optimizer: Any, models: Sequence[Model]) -> Optimizer:
         )
     if type(basic).state_dict is not torch.optim.Optimizer.state_dict:
         raise NotPortableError(f"{type(basic).__name__} has a state_dict() of its own")
-    return Optimizer(basic, slots, engine)
+    return DescribedOptimizer(basic, slots, engine)
 
 
 def _own_slot(param: torch.Tensor, group: int) -> Slot:
@@ -87,7 +87,7 @@ def _own_slot(param: torch.Tensor, group: int) -> Slot:
     return Slot(param, group, cut, param.detach(), is_whole=not dtensor.is_dtensor(param))
 
 
-def _cut_own(key: int, value: torch.Tensor) -> list[Tensor]:
+def _cut_own(key: int, value: torch.Tensor) -> list[TensorSpec]:
     return [replace(describe_value(value), key=key)]
 
 

@@ -10,17 +10,17 @@ from torch import nn
 from dist_tiedsave.compat.offload import Store
 from dist_tiedsave.compat.tensors import plain_view
 from dist_tiedsave.core.spans import Span
-from dist_tiedsave.core.tensors import Piece, Tensor, whole
+from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
 from dist_tiedsave.engines import wrappers
 
 
-def refused(value: object, problem: str) -> Tensor:
+def refused(value: object, problem: str) -> TensorSpec:
     if isinstance(value, torch.Tensor) and not value.is_nested and not nn.parameter.is_lazy(value):
-        return Tensor("", value.dtype, tuple(value.shape), problem=problem)
-    return Tensor("", torch.uint8, (0,), problem=problem)
+        return TensorSpec("", value.dtype, tuple(value.shape), problem=problem)
+    return TensorSpec("", torch.uint8, (0,), problem=problem)
 
 
-def describe(value: object) -> Tensor:
+def describe(value: object) -> TensorSpec:
     value = wrappers.inner(value)
     if not isinstance(value, torch.Tensor):
         kind = type(value).__name__
@@ -40,7 +40,7 @@ def describe(value: object) -> Tensor:
     return whole("", data)
 
 
-def describe_offloaded(value: torch.Tensor, store: Store, name: str, *, to_fill: bool) -> Tensor | None:
+def describe_offloaded(value: torch.Tensor, store: Store, name: str, *, to_fill: bool) -> TensorSpec | None:
     """A meta tensor whose values are in `store` under `name`. They are fetched when their turn comes."""
     key, in_memory = store.prefix + name, store.in_memory
     if key in in_memory:
@@ -63,4 +63,4 @@ def describe_offloaded(value: torch.Tensor, store: Store, name: str, *, to_fill:
         return data
 
     pieces = (Piece(Span(0, value.numel()), fetch),)
-    return Tensor("", value.dtype, tuple(value.shape), pieces, key=("offloaded", *identity))
+    return TensorSpec("", value.dtype, tuple(value.shape), pieces, key=("offloaded", *identity))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 
 
 class NotPortableError(Exception):
@@ -25,7 +25,7 @@ class Slot:
 
     holder: torch.Tensor
     group: int
-    cut: Callable[[torch.Tensor], list[Tensor]]
+    cut: Callable[[torch.Tensor], list[TensorSpec]]
     # This rank's view of the holder. Its shape is that of any element-wise state.
     like: torch.Tensor
     # The holder is a copy of the weights, kept by the engine.
@@ -36,6 +36,6 @@ class Slot:
     is_patchy: bool = False
 
     @functools.cached_property
-    def members(self) -> list[Tensor]:
+    def members(self) -> list[TensorSpec]:
         """The holder's own share of each parameter."""
         return self.cut(self.like)

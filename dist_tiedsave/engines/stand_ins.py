@@ -13,11 +13,11 @@ from torch import nn
 from dist_tiedsave.compat import deepspeed, fsdp1
 from dist_tiedsave.compat.modules import BUFFERS, CHILDREN, PARAMETERS, buffers_of, children_of, parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import copy_in, write
 from dist_tiedsave.engines import dtensor
 from dist_tiedsave.engines.load_hooks import Site
-from dist_tiedsave.engines.model import Model
+from dist_tiedsave.engines.model import DescribedModel
 
 _REGISTRIES = (PARAMETERS, BUFFERS, CHILDREN)
 
@@ -28,7 +28,7 @@ class Held:
 
     module: nn.Module
     attribute: str
-    tensor: Tensor
+    tensor: TensorSpec
     # What the module has there: it may be a shard, a placeholder or a stale view.
     live: Any
     # Whether `live` is not simply the tensor's values.
@@ -39,7 +39,7 @@ class Held:
         return dtensor.is_dtensor(self.live)
 
 
-def held_by(model: Model, site: Site) -> list[Held]:
+def held_by(model: DescribedModel, site: Site) -> list[Held]:
     """The tensors of a module and of those below it."""
     found = []
     for name, module in model.modules.items():
@@ -60,7 +60,7 @@ def held_by(model: Model, site: Site) -> list[Held]:
     return found
 
 
-def gathered_by_stock(model: Model, site: Site) -> set[int]:
+def gathered_by_stock(model: DescribedModel, site: Site) -> set[int]:
     """The ids of the modules whose parameters are whole while stock runs this one's post-hooks."""
     found = {id(site.module)}
     for child in site.children():

@@ -16,11 +16,11 @@ from dist_tiedsave.compat import deepspeed
 from dist_tiedsave.compat import deepspeed_optimizers as optimizers
 from dist_tiedsave.compat.base import instances
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.sharding import Seat
-from dist_tiedsave.core.tensors import Tensor, in_stripe
+from dist_tiedsave.core.sharding import ShardIndex
+from dist_tiedsave.core.tensors import TensorSpec, in_stripe
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 
-_ALONE = Seat(None, 0)
+_ALONE = ShardIndex(None, 0)
 
 
 def engine_classes() -> tuple[type[Any], ...]:
@@ -64,31 +64,31 @@ def holds_transposed(engine: Any) -> bool:
     return deepspeed.is_stage3(engine) and has_optimizer and deepspeed.uses_zenflow(engine)
 
 
-def describe_transposed(param: Any) -> Tensor:
+def describe_transposed(param: Any) -> TensorSpec:
     problem = (
         "is held transposed by ZenFlow under ZeRO-3. Use ZenFlow with ZeRO-2, or pass a gathered state_dict= "
         "in which you have transposed every matrix back."
     )
-    return Tensor("", param.dtype, tuple(reversed(deepspeed.full_shape(param))), problem=problem)
+    return TensorSpec("", param.dtype, tuple(reversed(deepspeed.full_shape(param))), problem=problem)
 
 
-def describe(param: Any) -> Tensor:
+def describe(param: Any) -> TensorSpec:
     """The partition is always current, even while the parameter is gathered, so saving needs no collective."""
     shape, stripe = deepspeed.full_shape(param), deepspeed.partition(param)
     if stripe is None:
         problem = "is offloaded to NVMe. Pass state_dict=accelerator.get_state_dict(model)."
-        return Tensor("", param.dtype, shape, problem=problem)
+        return TensorSpec("", param.dtype, shape, problem=problem)
     if deepspeed.is_quantized(stripe) or stripe.dtype != param.dtype:
         problem = "is held quantized by DeepSpeed. Use trainable_only=True, or pass a gathered state_dict=."
-        return Tensor("", param.dtype, shape, problem=problem)
+        return TensorSpec("", param.dtype, shape, problem=problem)
     if not deepspeed.full_numel(param):
-        return Tensor("", param.dtype, shape)
+        return TensorSpec("", param.dtype, shape)
     return _partition(param, stripe.data)
 
 
-def _partition(param: Any, stripe: torch.Tensor) -> Tensor:
+def _partition(param: Any, stripe: torch.Tensor) -> TensorSpec:
     group, shape = deepspeed.partition_group(param), deepspeed.full_shape(param)
-    return in_stripe(shape, stripe, 0, dist.get_world_size(group), Seat(group, dist.get_rank(group)))
+    return in_stripe(shape, stripe, 0, dist.get_world_size(group), ShardIndex(group, dist.get_rank(group)))
 
 
 @contextmanager
@@ -160,12 +160,14 @@ def state_was_made(optimizer: Any) -> None:
         optimizers.renew_views_of_state(optimizer, now=all(state.get(slot.holder) for slot in slots(optimizer)))
 
 
-def _cut_flat(members: Sequence[tuple[Any, int]], ranks: Any, stripe: torch.Tensor) -> list[Tensor]:
-    parts, seat = (1, _ALONE) if ranks is None else (dist.get_world_size(ranks), Seat(ranks, dist.get_rank(ranks)))
-    return [replace(in_stripe(tuple(p.shape), stripe, offset, parts, seat), key=id(p)) for p, offset in members]
+def _cut_flat(members: Sequence[tuple[Any, int]], ranks: Any, stripe: torch.Tensor) -> list[TensorSpec]:
+    parts, shard_index = (
+        (1, _ALONE) if ranks is None else (dist.get_world_size(ranks), ShardIndex(ranks, dist.get_rank(ranks)))
+    )
+    return [replace(in_stripe(tuple(p.shape), stripe, offset, parts, shard_index), key=id(p)) for p, offset in members]
 
 
-def _cut_stage3(params: Sequence[Any], flat: torch.Tensor) -> list[Tensor]:
+def _cut_stage3(params: Sequence[Any], flat: torch.Tensor) -> list[TensorSpec]:
     stripes = flat.detach().split([deepspeed.partition_numel(param) for param in params])
     return [replace(_partition(p, stripe), key=id(p)) for p, stripe in zip(params, stripes, strict=True)]
 

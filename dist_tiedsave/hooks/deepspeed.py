@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.checkpoint.afterwards import LATEST, Aftercare
-from dist_tiedsave.checkpoint.draft import open_draft
-from dist_tiedsave.checkpoint.reentry import users_code
-from dist_tiedsave.checkpoint.save import begin_save, finish, plan_files
-from dist_tiedsave.checkpoint.weights import choose_weights, model_contents
 from dist_tiedsave.compat import checkpoint_writers
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
+from dist_tiedsave.pipeline.aftercare import LATEST, Aftercare
+from dist_tiedsave.pipeline.draft import open_draft
+from dist_tiedsave.pipeline.reentry import users_code
+from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
+from dist_tiedsave.pipeline.weights import choose_weights, model_contents
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.manifest import MANIFEST

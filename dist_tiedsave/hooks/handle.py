@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dist_tiedsave.checkpoint.background import wait_for_all
 from dist_tiedsave.core.patches import ABSENT, put
+from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.training.saver import Saver
 
 ATTRIBUTE = "_tiedsave_handle"

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from dist_tiedsave.compat.accelerate import held
-from dist_tiedsave.core.errors import some
+from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.ties import find_ties
@@ -43,7 +43,7 @@ class _Prepare:
             now = _tied_names(model) if ties else []
             for tie in (tie for tie in ties if not any(tie <= other for other in now)):
                 warn_once(
-                    f"prepare() untied {some(sorted(tie))}. They will train apart, and be saved apart. "
+                    f"prepare() untied {abbreviate(sorted(tie))}. They will train apart, and be saved apart. "
                     "Under FSDP, keep the modules that share a weight in one unit."
                 )
         return result

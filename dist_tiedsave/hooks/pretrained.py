@@ -14,14 +14,12 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.checkpoint.background import wait_for_all
-from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.compat.transformers import has_distributed_config, quantizer, tensor_parallel_size
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.engines.modules import unwrap
@@ -29,6 +27,8 @@ from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.overrides import class_overrides, redirected, stock_method
 from dist_tiedsave.layouts import has_adapters, is_peft, is_transformers, layout_for
 from dist_tiedsave.layouts.plain import LayoutError
+from dist_tiedsave.pipeline.background import wait_for_all
+from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.transfer.store import world
@@ -252,7 +252,7 @@ def _is_whole(model: nn.Module, state_dict: Mapping[str, Any] | None) -> bool:
     return not any(_is_part(value, tensors.get(names[name])) for name, value in state_dict.items())
 
 
-def _is_part(value: Any, tensor: Tensor | None) -> bool:
+def _is_part(value: Any, tensor: TensorSpec | None) -> bool:
     """Whether `value` is a shard of `tensor`, or a placeholder for it."""
     if is_dtensor(value):
         return True

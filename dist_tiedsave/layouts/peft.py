@@ -12,10 +12,10 @@ from typing import Any
 
 from peft import PeftModel
 
-from dist_tiedsave.core.errors import MismatchError, UsageError, some
+from dist_tiedsave.core.errors import MismatchError, UsageError, abbreviate
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored
-from dist_tiedsave.core.tensors import Conversion, Source, Tensor, TensorSet, Values, whole
+from dist_tiedsave.core.tensors import Conversion, Source, TensorSet, TensorSpec, Values, whole
 from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
 from dist_tiedsave.layouts.peft_restore import PROMPT, restored
@@ -40,13 +40,13 @@ class PeftLayout(Layout):
         """The subfolder of each adapter."""
         known = list(self.model.peft_config)
         if unknown := set(selected or ()) - set(known):
-            raise UsageError(f"There is no adapter {some(unknown)}. The model has {some(known)}.")
+            raise UsageError(f"There is no adapter {abbreviate(unknown)}. The model has {abbreviate(known)}.")
         return {name: "" if name == self._at_root else name for name in (known if selected is None else selected)}
 
     def stems(self) -> list[str]:
         return [posixpath.join(folder, _WEIGHTS) for folder in self._folders().values()]
 
-    def reads(self, tensors: Mapping[str, Tensor], options: Options) -> set[str]:
+    def reads(self, tensors: Mapping[str, TensorSpec], options: Options) -> set[str]:
         surveyor, names = Surveyor(self.model, tensors), set[str]()
         for adapter in self._folders(options.selected_adapters):
             survey = surveyor.survey(adapter, options.save_embedding_layers)
@@ -67,7 +67,7 @@ class PeftLayout(Layout):
             written = [replace(tensors[live], name=prefix + name) for name, live in survey.direct.items()]
             if inputs:
                 for name, (dtype, shape) in survey.computed.items():
-                    written.append(Tensor(prefix + name, dtype, shape, conversion=conversion))
+                    written.append(TensorSpec(prefix + name, dtype, shape, conversion=conversion))
             elif survey.computed:
                 # With no inputs, what PEFT gave is final. So it is for an adaption prompt that is not active.
                 picked = surveyor.pick(adapter, {}, False)
@@ -94,10 +94,10 @@ class PeftLayout(Layout):
                     auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
             config.save_pretrained(str(root / folder), auto_mapping_dict=auto_mapping)
 
-    def match(self, listings: Mapping[str, Listing], live: Mapping[str, Tensor]) -> Matched:
+    def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
         surveyor, prefix = Surveyor(self.model, live), "" if self._is_peft_model else _PREFIX
         sources: dict[str, Source] = {}
-        unnamed: list[tuple[Source, Tensor]] = []
+        unnamed: list[tuple[Source, TensorSpec]] = []
         unexpected, required = [], set[str]()
         for adapter, stem in zip(self._folders(), self.stems(), strict=True):
             stored = {name.removeprefix(prefix): source for name, source in listings[stem].by_any_name().items()}
@@ -146,11 +146,11 @@ def _compute(surveyor: Surveyor, adapter: str, prefix: str, values: Values) -> V
     return {prefix + name: value for name, value in surveyor.pick(adapter, values, False).items()}
 
 
-def _unnamed_pairs(held: Values, stored: Mapping[str, Stored]) -> list[tuple[Source, Tensor]]:
+def _unnamed_pairs(held: Values, stored: Mapping[str, Stored]) -> list[tuple[Source, TensorSpec]]:
     unfit = [name for name, value in held.items() if name not in stored or stored[name].shape != tuple(value.shape)]
     if unfit:
         raise MismatchError(
-            f"The adapter's file lacks {some(unfit)}, or has another shape. Nothing was loaded. "
+            f"The adapter's file lacks {abbreviate(unfit)}, or has another shape. Nothing was loaded. "
             "Build the adapter as it was saved."
         )
     return [(stored[name], whole(name, value.detach())) for name, value in held.items()]

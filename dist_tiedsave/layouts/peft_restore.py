@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.core.stored import Stored
-from dist_tiedsave.core.tensors import Conversion, Converted, Tensor, Values
+from dist_tiedsave.core.tensors import Conversion, Converted, TensorSpec, Values
 
 # The dimension of each AdaLoRA matrix that has one entry per rank.
 _RANK_DIMENSION = {"lora_A": 0, "lora_E": 0, "lora_B": 1}
@@ -18,7 +18,7 @@ _INDICES, _WEIGHTS = "_topk_indices", "_topk_weights"
 
 
 def restored(
-    config: Any, adapter: str, stored: Mapping[str, Stored], live: Mapping[str, Tensor]
+    config: Any, adapter: str, stored: Mapping[str, Stored], live: Mapping[str, TensorSpec]
 ) -> dict[str, Converted]:
     """Sources at the live shapes, by live name. `stored` is by the name on disk, which lacks the adapter's."""
     if config.peft_type == "ADALORA":
@@ -31,7 +31,7 @@ def restored(
 
 
 def _adalora(
-    config: Any, adapter: str, stored: Mapping[str, Stored], live: Mapping[str, Tensor]
+    config: Any, adapter: str, stored: Mapping[str, Stored], live: Mapping[str, TensorSpec]
 ) -> dict[str, Converted]:
     """Pruned ranks come back as zeros. PEFT shrinks the parameters instead, which an optimizer would not survive.
 
@@ -60,7 +60,7 @@ def _spread(name: str, shape: tuple[int, ...], dimension: int, places: Sequence[
     return {name: values["kept"].new_zeros(shape).index_copy_(dimension, index, values["kept"])}
 
 
-def _vblora(adapter: str, stored: Mapping[str, Stored], live: Mapping[str, Tensor]) -> dict[str, Converted]:
+def _vblora(adapter: str, stored: Mapping[str, Stored], live: Mapping[str, TensorSpec]) -> dict[str, Converted]:
     sources = {}
     for name, indices in stored.items():
         stem = name.removesuffix(_INDICES)
@@ -80,7 +80,7 @@ def _logits(name: str, shape: tuple[int, ...], values: Values) -> Values:
     return {name: stored.new_full(shape, -torch.inf).scatter_(-1, values["indices"].long(), probabilities.log())}
 
 
-def _cartridge(encoder: str, prompt: Stored, live: Mapping[str, Tensor]) -> dict[str, Converted]:
+def _cartridge(encoder: str, prompt: Stored, live: Mapping[str, TensorSpec]) -> dict[str, Converted]:
     """The file has the frozen rows and then the trainable ones, as one matrix."""
     frozen, trainable = f"{encoder}frozen_embedding", f"{encoder}trainable_embedding"
     if frozen not in live:

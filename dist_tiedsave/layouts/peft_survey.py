@@ -14,7 +14,7 @@ from torch import nn
 
 from dist_tiedsave.compat.modules import buffers_of, notice_new_weights, parameters_of
 from dist_tiedsave.compat.peft import is_split
-from dist_tiedsave.core.tensors import Tensor, Values
+from dist_tiedsave.core.tensors import TensorSpec, Values
 from dist_tiedsave.layouts.plain import LayoutError, asking
 
 
@@ -31,7 +31,7 @@ class Survey:
 class Surveyor:
     """Runs PEFT's own selection on a skeleton, with a stand-in for each of `tensors`."""
 
-    def __init__(self, skeleton: Any, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, skeleton: Any, tensors: Mapping[str, TensorSpec]) -> None:
         self._model = skeleton
         self._modules: dict[str, nn.Module] = dict(skeleton.named_modules(remove_duplicate=False))
         self._owners = {name: self._owner(name) for name in tensors}

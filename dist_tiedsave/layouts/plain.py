@@ -13,7 +13,7 @@ from torch import nn
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.core.tensors import Source, Tensor, TensorSet
+from dist_tiedsave.core.tensors import Source, TensorSet, TensorSpec
 from dist_tiedsave.core.ties import Tie
 
 # Runs something on rank 0 and gives its result to all ranks.
@@ -60,7 +60,7 @@ class Matched:
     # Live names that the files need not have.
     optional: Collection[str] = ()
     # Live tensors that state_dict() does not name, such as SHiRA's indices, each with what fills it.
-    unnamed: list[tuple[Source, Tensor]] = field(default_factory=list)
+    unnamed: list[tuple[Source, TensorSpec]] = field(default_factory=list)
 
 
 def stem_of(name: str, options: Options) -> str:
@@ -69,7 +69,7 @@ def stem_of(name: str, options: Options) -> str:
 
 def keep_once(ties: Sequence[Tie], options: Options, embeddings: Collection[str] = ()) -> TensorSet:
     """Keeps the embedding's name where a tie has one, and otherwise the first."""
-    tensors: list[Tensor] = []
+    tensors: list[TensorSpec] = []
     aliases: dict[str, str] = {}
     for tie in ties:
         kept = next((tensor for tensor in tie if tensor.name in embeddings), tie[0])
@@ -90,7 +90,7 @@ class Layout:
         """The aliases that the stock loader restores by itself, each with its source."""
         return {}
 
-    def reads(self, tensors: Mapping[str, Tensor], options: Options) -> set[str]:
+    def reads(self, tensors: Mapping[str, TensorSpec], options: Options) -> set[str]:
         """The live names that the files are made from. Local."""
         return set(tensors)
 
@@ -106,7 +106,7 @@ class Layout:
         """The sets to load from."""
         return ["model"]
 
-    def match(self, listings: Mapping[str, Listing], live: Mapping[str, Tensor]) -> Matched:
+    def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
         stored = listings["model"].by_any_name()
         sources: dict[str, Source] = {name: source for name, source in stored.items() if name in live}
         return Matched(sources, [name for name in listings["model"].tensors if name not in live])

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat import transformers as upstream
-from dist_tiedsave.core.errors import MismatchError, some
+from dist_tiedsave.core.errors import MismatchError, abbreviate
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored, dtype_name
-from dist_tiedsave.core.tensors import Conversion, Converted, Source, Tensor, TensorSet, torch_dtype
+from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSet, TensorSpec, torch_dtype
 from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
 from dist_tiedsave.layouts.conversions import rules_of
@@ -81,7 +81,7 @@ class TransformersLayout(Layout):
 
         def amend(folder: Path, sums: Mapping[str, int]) -> None:
             differ = [a for a, s in apart.items() if sums.get(on_disk.get(a, a), 0) != sums.get(on_disk.get(s, s), 1)]
-            pairs = some(f"{alias} and {apart[alias]}" for alias in differ or apart)
+            pairs = abbreviate(f"{alias} and {apart[alias]}" for alias in differ or apart)
             if differ and untied is not None:
                 configs.untie_file(folder, self.model.config)
                 warn_once(
@@ -103,8 +103,8 @@ class TransformersLayout(Layout):
         )
 
     def _translate(
-        self, tensors: dict[str, Tensor], aliases: Collection[str], as_stock: bool
-    ) -> tuple[list[Tensor], dict[str, str]]:
+        self, tensors: dict[str, TensorSpec], aliases: Collection[str], as_stock: bool
+    ) -> tuple[list[TensorSpec], dict[str, str]]:
         """The tensors as the files hold them, and the new names of those that are only renamed."""
         unchanged = list(tensors.values()), {name: name for name in tensors}
         if not as_stock:
@@ -117,7 +117,7 @@ class TransformersLayout(Layout):
             for group in translation.groups:
                 conversion = Conversion({name: tensors[name] for name in group.inputs}, group.run)
                 made = group.run({name: tensors[name].on_meta() for name in group.inputs})
-                written += [Tensor(n, t.dtype, tuple(t.shape), conversion=conversion) for n, t in made.items()]
+                written += [TensorSpec(n, t.dtype, tuple(t.shape), conversion=conversion) for n, t in made.items()]
             if self._reads_back(written, tensors, translation.renamed):
                 return written, translation.renamed
         except (*_CONVERTER_ERRORS, MismatchError) as error:
@@ -128,7 +128,7 @@ class TransformersLayout(Layout):
         )
         return unchanged
 
-    def _reads_back(self, written: list[Tensor], tensors: dict[str, Tensor], renamed: dict[str, str]) -> bool:
+    def _reads_back(self, written: list[TensorSpec], tensors: dict[str, TensorSpec], renamed: dict[str, str]) -> bool:
         stored = {t.name: Stored(t.name, dtype_name(t.dtype), t.shape, "", 0) for t in written}
         sources, _ = self._sources(stored, {**dict.fromkeys(self.model.state_dict()), **tensors})
         return len(stored) == len(written) and all(
@@ -138,7 +138,7 @@ class TransformersLayout(Layout):
             for name, tensor in tensors.items()
         )
 
-    def match(self, listings: Mapping[str, Listing], live: Mapping[str, Tensor]) -> Matched:
+    def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
         listing = listings["model"]
         sources, unexpected = self.sources(listing.by_any_name(), live)
         for alias, source in self.declared_ties().items():
@@ -155,7 +155,9 @@ class TransformersLayout(Layout):
         unsaved = upstream.not_saved(self.model)
         return {name for name in live if name in unsaved or any(re.search(pattern, name) for pattern in missable)}
 
-    def sources(self, stored: Mapping[str, Stored], live: Mapping[str, Tensor]) -> tuple[dict[str, Source], list[str]]:
+    def sources(
+        self, stored: Mapping[str, Stored], live: Mapping[str, TensorSpec]
+    ) -> tuple[dict[str, Source], list[str]]:
         """What stored tensors offer by live name, and the names of those that the model has no use for."""
         if all(name in live and source.shape == live[name].shape for name, source in stored.items()):
             # They may be under the names in memory, which the rules would garble.
@@ -182,7 +184,7 @@ class TransformersLayout(Layout):
                     {n: torch.empty(s.shape, dtype=torch_dtype(s.dtype), device="meta") for n, s in inputs.items()}
                 )
             except _CONVERTER_ERRORS as error:
-                raise MismatchError(f"{some(inputs)} cannot be fused as this model needs: {error}") from error
+                raise MismatchError(f"{abbreviate(inputs)} cannot be fused as this model needs: {error}") from error
             conversion = Conversion(inputs, group.run)
             for name, value in made.items():
                 if name in live:

@@ -13,8 +13,8 @@ import torch
 from dist_tiedsave.compat import VersionError
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.stored import Stored, dtype_name
-from dist_tiedsave.core.tensors import Source, Tensor
-from dist_tiedsave.engines.model import Model, describe
+from dist_tiedsave.core.tensors import Source, TensorSpec
+from dist_tiedsave.engines.model import DescribedModel, describe
 
 # Settings that would fetch or run code from elsewhere, and that change no name or shape.
 _UNTRUSTED = ("auto_map", "trust_remote_code", "use_pretrained_backbone", "custom_pipelines")
@@ -29,11 +29,11 @@ class Architecture:
     name: str
     # A TransformersLayout, which is imported only where transformers is installed.
     layout: Any
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorSpec]
     # Each alias that the config declares, with its source.
     declared: dict[str, str]
 
-    def sources(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Source], list[str]]:
+    def sources(self, tensors: Mapping[str, TensorSpec]) -> tuple[dict[str, Source], list[str]]:
         """What these tensors offer by the model's names, and the names that it has no use for."""
         stored = {name: Stored(name, dtype_name(t.dtype), t.shape, "", 0) for name, t in tensors.items()}
         return self.layout.sources(stored, self.tensors)  # type: ignore[no-any-return]
@@ -50,7 +50,7 @@ class Architecture:
         return [n for n in self.tensors if n not in optional and self.declared.get(n, n) not in restored]
 
 
-def find_architecture(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> Architecture:
+def find_architecture(config: dict[str, Any], tensors: Mapping[str, TensorSpec]) -> Architecture:
     if importlib.util.find_spec("transformers") is None:
         raise NoArchitectureError("transformers is not installed")
     import transformers
@@ -112,7 +112,7 @@ def _build(name: str, config: dict[str, Any]) -> Architecture:
     return Architecture(name, layout, model.tensors, layout.declared_ties())
 
 
-def _in_shared_modules(model: Model) -> dict[str, str]:
+def _in_shared_modules(model: DescribedModel) -> dict[str, str]:
     """Each name, with the first name of the same attribute of the same module."""
     first: dict[tuple[int, str], str] = {}
     places = ((name, *name.rpartition(".")) for name in model.tensors)
@@ -131,7 +131,7 @@ def _trusted(value: Any) -> Any:
     return {k: _trusted(v) for k, v in value.items() if k not in _UNTRUSTED and "_implementation" not in k}
 
 
-def _misfit(architecture: Architecture, tensors: Mapping[str, Tensor]) -> tuple[float, int]:
+def _misfit(architecture: Architecture, tensors: Mapping[str, TensorSpec]) -> tuple[float, int]:
     try:
         sources, unexpected = architecture.sources(tensors)
     except MismatchError:

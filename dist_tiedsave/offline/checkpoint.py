@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 
 
 @dataclass
 class Checkpoint:
     # The names of one tensor share a key.
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorSpec]
     files: list[Path]
     written_by: str
     # Aliases that only the metadata records, which stock loaders do not read.

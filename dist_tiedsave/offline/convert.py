@@ -11,15 +11,10 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.checkpoint.contents import Contents, ModelConfigs, Report
-from dist_tiedsave.checkpoint.draft import open_draft
-from dist_tiedsave.checkpoint.progress import progress_bar
-from dist_tiedsave.checkpoint.save import begin_save, commit, plan_files, write_tensors
-from dist_tiedsave.checkpoint.weights import cast
-from dist_tiedsave.core.errors import DamagedError, UsageError, some
+from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import dtype_name
-from dist_tiedsave.core.tensors import Tensor, TensorSet
+from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.layouts.plain import Arranged, keep_once
 from dist_tiedsave.offline.checkpoint import Checkpoint
 from dist_tiedsave.offline.detect import Source, find_sources
@@ -28,6 +23,11 @@ from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.offline.read import master_stems, our_masters, read_safetensors, read_source, wrong_checksums
 from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.pipeline.contents import Contents, ModelConfigs, Report
+from dist_tiedsave.pipeline.draft import open_draft
+from dist_tiedsave.pipeline.progress import progress_bar
+from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
+from dist_tiedsave.pipeline.weights import cast
 from dist_tiedsave.storage.disk import json_bytes, read_json
 from dist_tiedsave.storage.folder import open_folder, open_leniently
 from dist_tiedsave.storage.stock import CONFIGS
@@ -92,7 +92,9 @@ def _convert(
     doubts = lost + [finding for finding in file_findings if finding.kind != "unsettled"]
     if (doubts and not mend) or not (examined.ties or examined.others):
         first = doubts[0] if doubts else Finding("", (), "It holds no tensors.", "", "")
-        raise DamagedError(f"{source.path}: {first.problem} ({some(first.subjects, 3)}) {first.cause} {first.remedy}")
+        raise DamagedError(
+            f"{source.path}: {first.problem} ({abbreviate(first.subjects, 3)}) {first.cause} {first.remedy}"
+        )
 
     contents = contents_of(examined, options, _ADAPTER if is_adapter else "model")
     with begin_save("consolidate", out, options, alone=True) as save:
@@ -130,7 +132,7 @@ def _is_native(path: Path) -> bool:
     return bool(manifest and manifest.state and manifest.state.get("native"))
 
 
-def _read(source: Source, wide: bool) -> tuple[Checkpoint, list[Finding], dict[str, Tensor]]:
+def _read(source: Source, wide: bool) -> tuple[Checkpoint, list[Finding], dict[str, TensorSpec]]:
     if source.kind != "safetensors":
         return read_source(source, masters=wide), [], {}
     shards = survey(source)
@@ -152,7 +154,7 @@ def _require_checksums(checkpoint: Checkpoint, source: Source, wide: bool) -> No
             raise DamagedError(f"{folder.path}: {wrong[0].problem} {wrong[0].remedy}")
 
 
-def _with_masters(examined: Examined, masters: dict[str, Tensor]) -> Examined:
+def _with_masters(examined: Examined, masters: dict[str, TensorSpec]) -> Examined:
     """Masters have the names in memory, so they also stand in for the parts that a fused tensor was split into."""
     ties, others = [], examined.others
     for tie in examined.ties:
@@ -171,7 +173,7 @@ def _adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
     """An engine's tensors under the names of the adapter file beside them, which may hold only placeholders."""
     by_name = {re.sub(r"(\.modules_to_save)?\.default\b", "", name): t for name, t in checkpoint.tensors.items()}
     if absent := [name for name in names if name not in by_name]:
-        raise DamagedError(f"The engine's files lack {some(absent)}. Give the path of the adapter's own file.")
+        raise DamagedError(f"The engine's files lack {abbreviate(absent)}. Give the path of the adapter's own file.")
     return replace(checkpoint, tensors={name: replace(by_name[name], name=name) for name in names}, partial=False)
 
 

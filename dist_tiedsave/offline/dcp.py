@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, some
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, abbreviate
 from dist_tiedsave.core.spans import box_spans
-from dist_tiedsave.core.tensors import Piece, Tensor
+from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.offline.checkpoint import Checkpoint, mapped, view
 from dist_tiedsave.offline.pickles import Inert
 from dist_tiedsave.storage.disk import checked_name, require_file
@@ -93,7 +93,7 @@ def _read(folder: Path, metadata: Any) -> Checkpoint:
     for key, name in names.items():
         entry = metadata.state_dict_metadata[key]
         if not hasattr(entry, "chunks"):
-            tensors[name] = Tensor(
+            tensors[name] = TensorSpec(
                 name, torch.uint8, (0,), problem="is not a tensor, and safetensors holds only those."
             )
             continue
@@ -102,7 +102,7 @@ def _read(folder: Path, metadata: Any) -> Checkpoint:
             place = places[key, chunk.offsets]
             data = _chunk(open_file(place.relative_path), place, folder).view(chunk.sizes)
             pieces += [Piece(span, data[index]) for span, index in box_spans(entry.size, chunk.offsets, chunk.sizes)]
-        tensors[name] = Tensor(name, entry.properties.state[0], entry.size, tuple(pieces))
+        tensors[name] = TensorSpec(name, entry.properties.state[0], entry.size, tuple(pieces))
     return Checkpoint(tensors, sorted(files), "torch.distributed.checkpoint")
 
 
@@ -117,7 +117,7 @@ def _model_names(folder: Path, metadata: Any) -> dict[str, str]:
     ]
     if len(chosen) != 1:
         tops = sorted({str(branch[0]) for branch in branches if branch})
-        raise UnsupportedError(f'{folder} does not have one entry called "model". It has: {some(tops)}.')
+        raise UnsupportedError(f'{folder} does not have one entry called "model". It has: {abbreviate(tops)}.')
     return chosen[0]
 
 

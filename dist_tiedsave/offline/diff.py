@@ -9,18 +9,18 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint.progress import progress_bar
 from dist_tiedsave.core.names import natural
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.stored import dtype_name
-from dist_tiedsave.core.tensors import Conversion, Tensor, Values, whole
+from dist_tiedsave.core.tensors import Conversion, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, read
 from dist_tiedsave.offline.convert import contents_of
 from dist_tiedsave.offline.detect import find_sources
 from dist_tiedsave.offline.examine import examine, read_config
 from dist_tiedsave.offline.read import read_source
 from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.pipeline.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _diff(path_a: Path, path_b: Path) -> Comparison:
         examined = examine(checkpoint, read_config([source.root, other.root]))
         tensors = {t.name: t for t in contents_of(examined, Options(ties="copy")).sets[0].tensors}
         empty = (name for finding in examined.findings if finding.kind == "placeholder" for name in finding.subjects)
-        sides.append(tensors | {name: Tensor(name, torch.float32, (0,)) for name in empty})
+        sides.append(tensors | {name: TensorSpec(name, torch.float32, (0,)) for name in empty})
     a, b = sides
     shared = sorted(a.keys() & b.keys(), key=natural)
     result = Comparison(len(shared), sorted(a.keys() - b.keys(), key=natural), sorted(b.keys() - a.keys(), key=natural))
@@ -69,7 +69,7 @@ def _diff(path_a: Path, path_b: Path) -> Comparison:
     return result
 
 
-def _with_values(tensor: Tensor) -> Tensor:
+def _with_values(tensor: TensorSpec) -> TensorSpec:
     if tensor.conversion:
         return replace(whole(tensor.name, _convert(tensor.conversion)[tensor.name]), dtype=tensor.dtype)
     check(tensor)
@@ -77,11 +77,11 @@ def _with_values(tensor: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4)
-def _convert(conversion: Conversion[Tensor]) -> Values:
+def _convert(conversion: Conversion[TensorSpec]) -> Values:
     return conversion.run({name: read(t, 0, t.numel).view(t.shape) for name, t in conversion.inputs.items()})
 
 
-def _compare(a: Tensor, b: Tensor) -> Difference | None:
+def _compare(a: TensorSpec, b: TensorSpec) -> Difference | None:
     if a.shape != b.shape:
         return Difference(a.name, None, max(a.numel, b.numel), f"shape {a.shape} against {b.shape}")
     largest, elements = 0.0, 0

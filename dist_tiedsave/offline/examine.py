@@ -10,7 +10,7 @@ from typing import Any
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.names import WRAPPER_ATTRIBUTES
 from dist_tiedsave.core.stored import Stored
-from dist_tiedsave.core.tensors import Source, Tensor
+from dist_tiedsave.core.tensors import Source, TensorSpec
 from dist_tiedsave.core.ties import Tie, confirm_ties, identity
 from dist_tiedsave.offline.architecture import Architecture, NoArchitectureError, find_architecture
 from dist_tiedsave.offline.checkpoint import Checkpoint
@@ -27,7 +27,7 @@ class Examined:
     # By the model's names where there is an architecture, with every alias that can be proved.
     ties: list[Tie] = field(default_factory=list)
     # Tensors that keep their names: already fused or split as files hold them, or unknown to the model.
-    others: list[Tensor] = field(default_factory=list)
+    others: list[TensorSpec] = field(default_factory=list)
     architecture: Architecture | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -90,7 +90,7 @@ def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere:
     return result
 
 
-def _without_prefixes(tensors: dict[str, Tensor], result: Examined) -> dict[str, Tensor]:
+def _without_prefixes(tensors: dict[str, TensorSpec], result: Examined) -> dict[str, TensorSpec]:
     """A layer can really be called `module`, so that is removed only from the front of every name."""
     marks = WRAPPER_ATTRIBUTES - {"module"}
     names = {name: ".".join(part for part in name.split(".") if part not in marks) for name in tensors}
@@ -107,7 +107,7 @@ def _without_prefixes(tensors: dict[str, Tensor], result: Examined) -> dict[str,
 
 def _settle_ties(
     architecture: Architecture,
-    tensors: dict[str, Tensor],
+    tensors: dict[str, TensorSpec],
     sources: dict[str, Source],
     left_out: set[str],
     result: Examined,

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.core.errors import DamagedError, UnsupportedError, some
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError, abbreviate
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
 from dist_tiedsave.offline.checkpoint import Checkpoint
 from dist_tiedsave.storage.disk import require_file
@@ -48,7 +48,7 @@ def load_pickle(path: Path) -> Any:
         wanted = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
         if unknown := sorted(name for name in wanted if not name.startswith(_HARMLESS)):
             raise UnsupportedError(
-                f"{path} is a pickle that would run {some(unknown)}, so it is not read. {_IF_TRUSTED}"
+                f"{path} is a pickle that would run {abbreviate(unknown)}, so it is not read. {_IF_TRUSTED}"
             )
         with torch.serialization.safe_globals([(type("StandIn", (Inert,), {}), name) for name in wanted]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
@@ -89,7 +89,7 @@ def read_pickles(path: Path) -> Checkpoint:
     files = (
         [path.parent / name for name in sorted(set(read_index(path).values()))] if path.suffix == ".json" else [path]
     )
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, TensorSpec] = {}
     for file in files:
         values = load_pickle(file)
         while isinstance(values, dict) and (

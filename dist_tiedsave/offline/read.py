@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.core.tensors import Tensor, torch_dtype, whole
+from dist_tiedsave.core.tensors import TensorSpec, torch_dtype, whole
 from dist_tiedsave.offline.checkpoint import Checkpoint, mapped, view
 from dist_tiedsave.offline.dcp import read_dcp
 from dist_tiedsave.offline.detect import Source
@@ -54,7 +54,7 @@ def master_stems(folder: Folder) -> list[str]:
     ]
 
 
-def our_masters(folder: Folder) -> dict[str, Tensor]:
+def our_masters(folder: Folder) -> dict[str, TensorSpec]:
     """The master weights in one of our checkpoints, by the names that the model has in memory."""
     tensors = {name: t for stem in master_stems(folder) for name, t in _described(folder, folder.listing(stem)).items()}
     return {name.removeprefix("master/"): tensor for name, tensor in tensors.items() if name.startswith("master/")}
@@ -79,7 +79,7 @@ def wrong_checksums(
     return findings
 
 
-def _described(folder: Folder, listing: Listing) -> dict[str, Tensor]:
+def _described(folder: Folder, listing: Listing) -> dict[str, TensorSpec]:
     memory = {name: mapped(folder.locate(name)) for name in {tensor.file for tensor in listing.tensors.values()}}
     return {
         name: replace(

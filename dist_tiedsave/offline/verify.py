@@ -8,11 +8,10 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint.progress import progress_bar
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.names import index_file
 from dist_tiedsave.core.plan import check
-from dist_tiedsave.core.tensors import Tensor
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import chunks, read
 from dist_tiedsave.offline.detect import TITLES, find_sources
 from dist_tiedsave.offline.examine import Examined, examine, read_config
@@ -20,6 +19,7 @@ from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.offline.read import read_safetensors, read_source, wrong_checksums
 from dist_tiedsave.offline.shards import damage, survey
 from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.manifest import MANIFEST
 from dist_tiedsave.storage.run_state import TRAINER_STATE
@@ -114,7 +114,7 @@ def _bad_run_state(folder: Folder) -> Iterator[Finding]:
         yield replace(damage(name, error), kind="training state")
 
 
-def _bad_values(tensors: list[Tensor], examined: Examined) -> Iterator[Finding]:
+def _bad_values(tensors: list[TensorSpec], examined: Examined) -> Iterator[Finding]:
     bad = []
     with progress_bar("Values", sum(tensor.nbytes for tensor in tensors), None) as progress:
         for tensor in tensors:
@@ -133,7 +133,7 @@ def _bad_values(tensors: list[Tensor], examined: Examined) -> Iterator[Finding]:
         )
 
 
-def _has_bad_values(tensor: Tensor, is_mask: bool, progress: Callable[[int], object]) -> bool:
+def _has_bad_values(tensor: TensorSpec, is_mask: bool, progress: Callable[[int], object]) -> bool:
     progress(tensor.nbytes)
     if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return False

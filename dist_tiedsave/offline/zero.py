@@ -15,7 +15,7 @@ import torch
 from dist_tiedsave.compat.tensors import storage_id
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.spans import Span
-from dist_tiedsave.core.tensors import Piece, Tensor
+from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.core.views import same_bytes
 from dist_tiedsave.engines.model import describe_values
@@ -93,7 +93,7 @@ def _optimizer_states(checkpoint: Checkpoint, shards: Sequence[Path]) -> list[An
 def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Sequence[Path]) -> None:
     """Every parameter is cut evenly over the ranks. The trained ones lie in the optimizer's flat buffers."""
     ranks, placeholders = len(shards), dict(checkpoint.tensors)
-    found: dict[str, Tensor] = {}
+    found: dict[str, TensorSpec] = {}
 
     def gather(name: str, shape: Sequence[int], flats: Sequence[_Flat], offset: int) -> int:
         numel = math.prod(shape)
@@ -101,7 +101,7 @@ def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Seque
         counts = (min(size, numel - rank * size) for rank in range(ranks))
         parts = (flat.pieces(offset, n, r * size) for r, (flat, n) in enumerate(zip(flats, counts, strict=True)))
         dtype = placeholders[name].dtype if name in placeholders else flats[0].dtype
-        found[name] = Tensor(name, dtype, tuple(shape), tuple(itertools.chain.from_iterable(parts)))
+        found[name] = TensorSpec(name, dtype, tuple(shape), tuple(itertools.chain.from_iterable(parts)))
         return size
 
     if state["param_shapes"]:
@@ -141,18 +141,18 @@ def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Seque
                 del checkpoint.tensors[name]
 
 
-def _stage2_masters(checkpoint: Checkpoint, state: Any, shards: Sequence[Path]) -> Iterator[Tensor]:
+def _stage2_masters(checkpoint: Checkpoint, state: Any, shards: Sequence[Path]) -> Iterator[TensorSpec]:
     """Each group is one flat buffer, cut over the ranks."""
     saved = _optimizer_states(checkpoint, shards)
     paddings = saved[0].get("param_alignment_paddings")
     for group, shapes in enumerate(state["param_shapes"]):
         flat, offset = _Flat([ranks["single_partition_of_fp32_groups"][group] for ranks in saved]), 0
         for index, (name, shape) in enumerate(shapes.items()):
-            yield Tensor(name, flat.dtype, tuple(shape), tuple(flat.pieces(offset, math.prod(shape))))
+            yield TensorSpec(name, flat.dtype, tuple(shape), tuple(flat.pieces(offset, math.prod(shape))))
             offset += math.prod(shape) + (paddings[group][index] if paddings else 0)
 
 
-def _stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[Tensor]:
+def _stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[TensorSpec]:
     """These have no names. Each is known by its order, and by rounding to its weight."""
     optimizer = state.get("optimizer") or {}
     waiting = [tie[0] for tie in find_ties(checkpoint.tensors.values()) if tie[0].name not in state["buffer_names"]]
@@ -168,7 +168,7 @@ def _stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[Tensor]:
             raise UnsupportedError("The master weights of this ZeRO-0 checkpoint cannot be named. Leave out --dtype.")
 
 
-def _use_masters(checkpoint: Checkpoint, masters: Iterator[Tensor]) -> None:
+def _use_masters(checkpoint: Checkpoint, masters: Iterator[TensorSpec]) -> None:
     tie_of = {tensor.name: tie for tie in find_ties(checkpoint.tensors.values()) for tensor in tie}
     for master in list(masters):
         for weight in tie_of[master.name]:

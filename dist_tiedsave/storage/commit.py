@@ -86,8 +86,8 @@ def settle(target: Path) -> None:
         manifest, staged = committed.manifest, committed.staged
         waiting = [name for name in manifest.files if os.path.lexists(staged / name)]
         # The files by which a stock loader finds weights go away first, and come back last.
-        doors = {name for stem in stems_of(manifest) for name in (single_file(stem), index_file(stem))}
-        for name in (name for name in doors if name in waiting or name in manifest.replaces):
+        entry_files = {name for stem in stems_of(manifest) for name in (single_file(stem), index_file(stem))}
+        for name in (name for name in entry_files if name in waiting or name in manifest.replaces):
             remove(target, name)
         for name in manifest.replaces:
             remove(target, name)
@@ -95,7 +95,10 @@ def settle(target: Path) -> None:
         parents = {target / Path(folder).relative_to(staged) for folder, _, _ in os.walk(staged)} | {target}
         for folder in parents:
             folder.mkdir(parents=True, exist_ok=True)
-        for batch in ([name for name in waiting if name not in doors], [name for name in waiting if name in doors]):
+        for batch in (
+            [name for name in waiting if name not in entry_files],
+            [name for name in waiting if name in entry_files],
+        ):
             _sync_all(parents)
             for name in batch:
                 disk.move(staged / name, target / name)

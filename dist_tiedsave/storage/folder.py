@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError, TiedSaveError, some
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError, abbreviate
 from dist_tiedsave.core.names import index_file, single_file
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.storage import stock
@@ -78,7 +78,7 @@ class Folder:
         listing = self.listing_of([name for name in files if name != index_file(stem)])
         if missing := index.keys() - listing.tensors.keys():
             raise DamagedError(
-                f"{self.locate(index_file(stem))} lists tensors that its shards lack: {some(sorted(missing))}. "
+                f"{self.locate(index_file(stem))} lists tensors that its shards lack: {abbreviate(sorted(missing))}. "
                 "It may be from another save: try `dist-tiedsave repair`."
             )
         if record and record.crc32.keys() != listing.tensors.keys():

@@ -7,9 +7,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from dist_tiedsave.checkpoint.opened import Opened, open_checkpoint
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.manifest import MANIFEST
 from dist_tiedsave.storage.optimizer_record import GROUPS
@@ -28,7 +28,7 @@ from dist_tiedsave.transfer.team import Team
 @dataclass(frozen=True)
 class Resumable:
     path: Path
-    opened: Opened
+    opened: CheckpointReader
     # None for a folder that stock code wrote.
     state: RunState | None
     optimizer_deleted: bool = False

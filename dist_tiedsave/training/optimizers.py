@@ -14,19 +14,19 @@ from typing import Any
 import msgspec
 import torch
 
-from dist_tiedsave.checkpoint.load import Filling
-from dist_tiedsave.core.errors import MismatchError, OptimizerMismatchError, some
+from dist_tiedsave.core.errors import MismatchError, OptimizerMismatchError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import natural
 from dist_tiedsave.core.stored import DTYPES, Listing, Stored, dtype_name
-from dist_tiedsave.core.tensors import Tensor, torch_dtype
+from dist_tiedsave.core.tensors import TensorSpec, torch_dtype
 from dist_tiedsave.engines.dtensor import is_dtensor
-from dist_tiedsave.engines.model import Model
-from dist_tiedsave.engines.optimizer import Optimizer, describe_optimizer
+from dist_tiedsave.engines.model import DescribedModel
+from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.pipeline.load import LoadPlan
 from dist_tiedsave.storage.optimizer_record import GroupRecord, OptimizerRecord, ParameterRecord
 from dist_tiedsave.training.schedulers import SavedGroups
-from dist_tiedsave.training.values import decode, encode
+from dist_tiedsave.training.tagged_json import decode, encode
 from dist_tiedsave.transfer.team import Team
 
 _MASTER = "master"
@@ -39,9 +39,9 @@ _SCHEDULED = re.compile(r"(initial|max|min|swa)_lr|(base|max)_momentum")
 class ParameterNames:
     """The names and weights of the parameters that an optimizer steps, by their keys."""
 
-    def __init__(self, models: Sequence[Model], optimizer: Optimizer) -> None:
+    def __init__(self, models: Sequence[DescribedModel], optimizer: DescribedOptimizer) -> None:
         self.all: dict[Hashable, list[str]] = {}
-        self.weight: dict[Hashable, Tensor] = {}
+        self.weight: dict[Hashable, TensorSpec] = {}
         for index, model in enumerate(models):
             for name, tensor in model.tensors.items():
                 self.all.setdefault(tensor.key, []).append(f"{index}:{name}" if index else name)
@@ -56,13 +56,13 @@ class ParameterNames:
 
 @dataclass(frozen=True)
 class PortableOptimizer:
-    optimizer: Optimizer
+    optimizer: DescribedOptimizer
     names: ParameterNames
     groups: list[GroupRecord]
     states: dict[str, ParameterRecord]
 
 
-def read_optimizer(live: Any, models: Sequence[Model]) -> PortableOptimizer:
+def read_optimizer(live: Any, models: Sequence[DescribedModel]) -> PortableOptimizer:
     """Raises NotPortableError. Local."""
     optimizer = describe_optimizer(live, models)
     basic, names = optimizer.basic, ParameterNames(models, optimizer)
@@ -86,7 +86,7 @@ def saved_counters(record: OptimizerRecord) -> dict[str, Any]:
     return {"global_steps": int(steps), **decode(record.counters)}
 
 
-def _read_state(optimizer: Optimizer, names: ParameterNames) -> dict[str, ParameterRecord]:
+def _read_state(optimizer: DescribedOptimizer, names: ParameterNames) -> dict[str, ParameterRecord]:
     """What this rank knows of each parameter's state. Raises NotPortableError. Local."""
     states = {}
     for slot in optimizer.slots:
@@ -120,7 +120,7 @@ def _is_plain(value: torch.Tensor) -> bool:
     return local.layout == torch.strided and dtype_name(local.dtype) in DTYPES and not local.is_meta
 
 
-def _read_groups(optimizer: Optimizer, names: ParameterNames) -> list[GroupRecord]:
+def _read_groups(optimizer: DescribedOptimizer, names: ParameterNames) -> list[GroupRecord]:
     members: dict[int, list[str]] = {}
     for slot in optimizer.slots:
         members.setdefault(slot.group, []).extend(names[tensor.key] for tensor in slot.members)
@@ -150,7 +150,7 @@ def merge_states(team: Team, portable: PortableOptimizer) -> dict[str, Parameter
     return None if rest is None else dict(sorted({**common, **rest}.items(), key=lambda item: natural(item[0])))
 
 
-def describe_state(portable: PortableOptimizer) -> list[Tensor]:
+def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
     optimizer, names, tensors = portable.optimizer, portable.names, []
     for slot in (slot for slot in optimizer.slots if slot.members):
         if slot.is_master:
@@ -178,15 +178,15 @@ def saved_masters(listing: Listing, names: ParameterNames) -> dict[Hashable, Sto
 
 
 def match_optimizer(
-    filling: Filling,
-    optimizer: Optimizer,
+    load_plan: LoadPlan,
+    optimizer: DescribedOptimizer,
     names: ParameterNames,
     record: OptimizerRecord,
     listing: Listing,
     *,
     warn: bool,
 ) -> SavedGroups:
-    """Adds an optimizer to `filling`, or refuses it. Nothing live changes here.
+    """Adds an optimizer to `load_plan`, or refuses it. Nothing live changes here.
 
     Parameters are matched by name, whatever their groups and their order. Each live group takes the options of the
     saved group that its parameters were in.
@@ -211,8 +211,8 @@ def match_optimizer(
     gone = sorted(record.params.keys() - {saved_name[key] for key in keys})
     if new or gone:
         raise OptimizerMismatchError(
-            f"The optimizer does not have the parameters that were saved. Missing: [{some(new)}]. "
-            f"Unexpected: [{some(gone)}]. Nothing was loaded. Train the same parameters, or use load_model."
+            f"The optimizer does not have the parameters that were saved. Missing: [{abbreviate(new)}]. "
+            f"Unexpected: [{abbreviate(gone)}]. Nothing was loaded. Train the same parameters, or use load_model."
         )
 
     options: dict[int, dict[str, Any]] = {}
@@ -229,17 +229,17 @@ def match_optimizer(
                     "Nothing was loaded. Build the groups as before; under FSDP1, set use_orig_params=True."
                 )
         if slot.is_master:
-            filling.pairs += [(masters[t.key], t) for t in tensors if t.key in masters and t.key not in names.weight]
+            load_plan.pairs += [(masters[t.key], t) for t in tensors if t.key in masters and t.key not in names.weight]
         known = [record.params.get(saved[tensor.key]) if tensor.key in saved else None for tensor in tensors]
         if any(known):
-            states[slot.holder] = dict(_slot_state(filling, optimizer, slot, saved, known, listing))
+            states[slot.holder] = dict(_slot_state(load_plan, optimizer, slot, saved, known, listing))
             if len({_step(state) for state in known}) > 1 or not all(known):
                 unequal += saved.values()
     if unequal and warn:
         logger.warning(
             "This engine keeps one step count for %s, and they were saved with unequal ones. All now have the "
             "highest, so the next updates of those that had fewer differ from an unbroken run's.",
-            some(unequal, 4),
+            abbreviate(unequal, 4),
         )
 
     def install() -> None:
@@ -249,7 +249,7 @@ def match_optimizer(
             _restore_options(optimizer.basic.param_groups[index], saved_options, same_class=kind == record.class_name)
         optimizer.restored(saved_counters(record))
 
-    filling.after.append(install)
+    load_plan.after.append(install)
     numbers = {
         group: next(number for number, saved in enumerate(record.groups) if saved.options is saved_options)
         for group, saved_options in options.items()
@@ -258,14 +258,14 @@ def match_optimizer(
 
 
 def _slot_state(
-    filling: Filling,
-    optimizer: Optimizer,
+    load_plan: LoadPlan,
+    optimizer: DescribedOptimizer,
     slot: Slot,
     saved: dict[Hashable, str],
     known: list[ParameterRecord | None],
     listing: Listing,
 ) -> Iterator[tuple[str, Any]]:
-    """A slot's new state. Its tensors are added to `filling`, and reuse the live ones where those fit."""
+    """A slot's new state. Its tensors are added to `load_plan`, and reuse the live ones where those fit."""
     newest = max(filter(None, known), key=_step)
     if slot.is_patchy and not slot.like.numel():
         return
@@ -289,7 +289,7 @@ def _slot_state(
                         f"{source.name} has shape {source.shape}, and this engine needs {tensor.shape}. "
                         "Nothing was loaded. State that is not element-wise resumes only without sharding."
                     )
-                filling.pairs.append((source, replace(tensor, name=source.name)))
+                load_plan.pairs.append((source, replace(tensor, name=source.name)))
         yield key, value
 
 
@@ -297,7 +297,7 @@ def _step(state: ParameterRecord | None) -> float:
     return float(decode(state.scalars.get("step", 0))) if state else 0.0
 
 
-def _scalar(key: str, value: Any, optimizer: Optimizer, slot: Slot) -> Any:
+def _scalar(key: str, value: Any, optimizer: DescribedOptimizer, slot: Slot) -> Any:
     """torch's optimizers count steps in a tensor, and DeepSpeed's in an int."""
     origin = type(optimizer.basic).__module__
     if key == "step" and origin.startswith("deepspeed."):

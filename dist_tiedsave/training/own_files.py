@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.core.errors import UnsupportedError, some
+from dist_tiedsave.core.errors import UnsupportedError, abbreviate
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.training.engine_saves import engines_writing
@@ -33,8 +33,8 @@ def write_own_files(team: Team, run: Run, root: Path, *, with_weights: bool) -> 
         torch.save(_local(owner).state_dict(), root / name)
         if not run.may_pickle and (unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(root / name)):
             raise UnsupportedError(
-                f"The state_dict() of {type(owner).__name__} holds {some(unsafe)}, which torch.load does not read "
-                "with weights_only=True. If you trust them, pass them to torch.serialization.add_safe_globals."
+                f"The state_dict() of {type(owner).__name__} holds {abbreviate(unsafe)}, which torch.load does not "
+                "read with weights_only=True. If you trust them, pass them to torch.serialization.add_safe_globals."
             )
 
 

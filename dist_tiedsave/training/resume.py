@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.checkpoint.load import Filling, match_model
-from dist_tiedsave.checkpoint.reentry import users_code
-from dist_tiedsave.core.errors import MismatchError, TiedSaveError, as_ours, some
+from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate, as_ours
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.stored import Listing, Stored
-from dist_tiedsave.engines.model import Model, describe
-from dist_tiedsave.engines.optimizer import Optimizer, describe_optimizer
+from dist_tiedsave.engines.model import DescribedModel, describe
+from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.layouts import layout_for
+from dist_tiedsave.pipeline.load import LoadPlan, match_model
+from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage.optimizer_record import GROUPS, OptimizerRecord, read_optimizer_record
 from dist_tiedsave.storage.run_state import optimizer_stem
 from dist_tiedsave.training import optimizers, schedulers, stateful
@@ -28,7 +28,7 @@ from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.optimizers import ParameterNames
 from dist_tiedsave.training.own_files import read_own_files
 from dist_tiedsave.training.run import Run, Unpickle
-from dist_tiedsave.training.values import decode
+from dist_tiedsave.training.tagged_json import decode
 from dist_tiedsave.transfer.team import Team
 
 
@@ -51,7 +51,7 @@ class Restored:
 class _SavedOptimizer:
     """A live optimizer, beside what the checkpoint has for it."""
 
-    optimizer: Optimizer
+    optimizer: DescribedOptimizer
     names: ParameterNames
     record: OptimizerRecord
     listing: Listing
@@ -113,12 +113,12 @@ def restore(
     else:
         saved_optimizers = _saved_optimizers(found, run, models, files)
 
-    filling = Filling()
-    _match_models(team, found, filling, models, saved_optimizers, skip=skip, strict=strict)
+    load_plan = LoadPlan()
+    _match_models(team, found, load_plan, models, saved_optimizers, skip=skip, strict=strict)
     # For each optimizer's list of groups, which saved group each one was.
     saved_groups = {
         id(saved.optimizer.basic.param_groups): optimizers.match_optimizer(
-            filling, saved.optimizer, saved.names, saved.record, saved.listing, warn=team.rank == 0
+            load_plan, saved.optimizer, saved.names, saved.record, saved.listing, warn=team.rank == 0
         )
         for saved in saved_optimizers
     }
@@ -126,9 +126,9 @@ def restore(
         schedulers.match(schedule, unpickle(files / state.scheduler_file(index)), saved, saved_groups)
         for index, (schedule, saved) in enumerate(zip(run.schedules or (), state.schedulers, strict=False))
     ]
-    objects = _match_objects(team, found, run, filling, files)
+    objects = _match_objects(team, found, run, load_plan, files)
 
-    filling.run(team, found.opened)
+    load_plan.run(team, found.opened)
     for owner, load in own_loads:
         with team.foreign_reads(), loading_more(type(owner).__name__, "some or all of the weights"):
             load()
@@ -190,7 +190,7 @@ def _check_counts(team: Team, found: Resumable, run: Run) -> None:
             logger.warning("%s has %d %s, and %d are prepared to take them.", found.path, saved, what, len(live))
 
 
-def _saved_optimizers(found: Resumable, run: Run, models: list[Model], files: Path) -> list[_SavedOptimizer]:
+def _saved_optimizers(found: Resumable, run: Run, models: list[DescribedModel], files: Path) -> list[_SavedOptimizer]:
     saved = []
     for index, live in enumerate(run.real_optimizers()):
         try:
@@ -206,8 +206,8 @@ def _saved_optimizers(found: Resumable, run: Run, models: list[Model], files: Pa
 def _match_models(
     team: Team,
     found: Resumable,
-    filling: Filling,
-    models: list[Model],
+    load_plan: LoadPlan,
+    models: list[DescribedModel],
     saved_optimizers: list[_SavedOptimizer],
     *,
     skip: Collection[int],
@@ -223,11 +223,11 @@ def _match_models(
         if folder is None:
             raise MismatchError(f"{found.path} was saved without model {index}. Register the hook that loads it.")
         layout = layout_for(model.skeleton())
-        match_model(team, found.opened, filling, model, layout, folder=folder, strict=strict, saved_masters=masters)
+        match_model(team, found.opened, load_plan, model, layout, folder=folder, strict=strict, saved_masters=masters)
 
 
 def _match_objects(
-    team: Team, found: Resumable, run: Run, filling: Filling, files: Path
+    team: Team, found: Resumable, run: Run, load_plan: LoadPlan, files: Path
 ) -> list[tuple[Any, Callable[[], Any]]]:
     state, manifest = found.state, found.opened.manifest
     assert state and manifest
@@ -235,10 +235,11 @@ def _match_objects(
     absent = [name for name in run.objects if name not in saved]
     if absent and state.saved_through == run.front_end:
         raise MismatchError(
-            f"{found.path} has no state for {some(absent)}. Nothing was loaded. Resume without, and add it afterwards."
+            f"{found.path} has no state for {abbreviate(absent)}. Nothing was loaded. "
+            "Resume without, and add it afterwards."
         )
     if absent and team.rank == 0:
-        logger.warning("%s has no state for %s, which is left as the script built it.", found.path, some(absent))
+        logger.warning("%s has no state for %s, which is left as the script built it.", found.path, abbreviate(absent))
 
     load = functools.partial(torch.load, map_location="cpu", weights_only=not run.may_pickle)
     matched = []
@@ -254,6 +255,6 @@ def _match_objects(
         frame = load(files / stateful.frame_file(name, team.rank if team.rank in own_frames else 0))
         listing = found.opened.listings[stateful.stem_of(name)]
         # Stock Accelerate and DeepSpeed hand an object its tensors on the host.
-        state_dict = stateful.match(filling, run.objects[name], frame, listing, on_host=run.has_stock_save)
+        state_dict = stateful.match(load_plan, run.objects[name], frame, listing, on_host=run.has_stock_save)
         matched.append((run.objects[name], state_dict))
     return matched

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dist_tiedsave.checkpoint.contents import Contents
-from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.pipeline.contents import Contents
+from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage.optimizer_record import GROUPS
 from dist_tiedsave.storage.run_state import RunState, optimizer_stem
 from dist_tiedsave.training import stateful

@@ -13,14 +13,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dist_tiedsave.checkpoint.weights import ModelFiles, arrange_files, choose_weights
 from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import RankError, UnsupportedError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.plan import check
-from dist_tiedsave.engines.model import Model, describe, describe_values, is_sharded
+from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
 from dist_tiedsave.engines.slots import NotPortableError
+from dist_tiedsave.pipeline.weights import ModelFiles, arrange_files, choose_weights
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.optimizers import PortableOptimizer, merge_states, read_optimizer
 from dist_tiedsave.training.run import Run
@@ -39,7 +39,7 @@ class DescribedRun:
     run: Run
     options: Options
     # Empty if a model cannot be described.
-    models: list[Model]
+    models: list[DescribedModel]
     optimizers: list[PortableOptimizer]
     native: str | None
     stock_weights: str | None
@@ -162,7 +162,7 @@ def announce(team: Team, rung: Rung) -> None:
         )
 
 
-def model_files(team: Team, described: DescribedRun, model: Model, state_dict: Any = None) -> ModelFiles:
+def model_files(team: Team, described: DescribedRun, model: DescribedModel, state_dict: Any = None) -> ModelFiles:
     """What a checkpoint holds of one model. Raises if any of it cannot be written. Collective."""
     if state_dict:
         model.check_gathered({tensor.name: tensor.shape for tensor in describe_values(state_dict)})

@@ -14,15 +14,15 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dist_tiedsave.checkpoint.afterwards import Aftercare
-from dist_tiedsave.checkpoint.background import Background
-from dist_tiedsave.checkpoint.contents import Report
-from dist_tiedsave.checkpoint.draft import Draft, open_draft
-from dist_tiedsave.checkpoint.load import loading
-from dist_tiedsave.checkpoint.reentry import interrupting
-from dist_tiedsave.checkpoint.save import begin_rehearsal, begin_save, finish, finish_in_background, plan_files
 from dist_tiedsave.core.errors import our_errors
 from dist_tiedsave.core.options import Options
+from dist_tiedsave.pipeline.aftercare import Aftercare
+from dist_tiedsave.pipeline.background import Background
+from dist_tiedsave.pipeline.contents import Report
+from dist_tiedsave.pipeline.draft import Draft, open_draft
+from dist_tiedsave.pipeline.load import loading
+from dist_tiedsave.pipeline.reentry import interrupting
+from dist_tiedsave.pipeline.save import begin_rehearsal, begin_save, finish, finish_in_background, plan_files
 from dist_tiedsave.training.own_files import write_own_files
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.run_files import HostFiles, contents_of

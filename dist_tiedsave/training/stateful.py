@@ -21,18 +21,18 @@ from typing import Any, NamedTuple, NoReturn
 import numpy
 import torch
 
-from dist_tiedsave.checkpoint.load import Filling
 from dist_tiedsave.core.errors import MismatchError, UnsupportedError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import DTYPES, Listing, Stored, dtype_name
-from dist_tiedsave.core.tensors import Piece, Tensor, TensorSet, torch_dtype, whole
+from dist_tiedsave.core.tensors import Piece, TensorSet, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.core.views import chunks, memory, read
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe_value, is_sharded
 from dist_tiedsave.layouts.plain import keep_once
+from dist_tiedsave.pipeline.load import LoadPlan
 from dist_tiedsave.storage.checksums import crc32
 
 # A frame has (_REFERENCE, name, kind) for a tensor, and (_INLINE_ARRAY, tensor) for a numpy array that stays in it.
@@ -49,7 +49,7 @@ class Captured:
     name: str
     state: Any
     # The tensors that can go through the pipeline.
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorSpec]
     # Whether the frame may be any pickle. Otherwise it has to load with weights_only=True.
     may_pickle: bool
 
@@ -85,7 +85,7 @@ def frame_file(name: str, rank: int = 0) -> str:
 def capture(name: str, stateful: Any, *, may_pickle: bool) -> Captured:
     """Local, unless the object's own state_dict() is collective."""
     state = stateful.state_dict()
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, TensorSpec] = {}
 
     def note(path: str, value: Any) -> Any:
         if (tensor := _described(value)) is not None:
@@ -103,7 +103,7 @@ def capture(name: str, stateful: Any, *, may_pickle: bool) -> Captured:
 
 def summarize(captured: Captured) -> Summary:
     whole_ones = [tensor for tensor in captured.tensors.values() if not tensor.sharding]
-    tensors = {}
+    tensors: dict[str, TensorSummary] = {}
     for tie in find_ties(whole_ones):
         summary = TensorSummary(dtype_name(tie[0].dtype), tie[0].shape, _checksum(tie[0]), tie[0].name)
         tensors |= dict.fromkeys((tensor.name for tensor in tie), summary)
@@ -113,9 +113,9 @@ def summarize(captured: Captured) -> Summary:
 def tensor_set(captured: Captured, rank_0s: Summary | None = None) -> TensorSet:
     """The same set on every rank. A rank other than 0 is given `rank_0s`, since it may hold other tensors."""
     ties = find_ties(tensor for tensor in captured.tensors.values() if rank_0s is None or tensor.sharding)
-    by_kept: dict[str, list[Tensor]] = {}
+    by_kept: dict[str, list[TensorSpec]] = {}
     for name, summary in (rank_0s.tensors if rank_0s else {}).items():
-        tensor = Tensor(name, torch_dtype(summary.dtype), summary.shape, kind="buffer")
+        tensor = TensorSpec(name, torch_dtype(summary.dtype), summary.shape, kind="buffer")
         pieces = (Piece(Span(0, tensor.numel), _supplied_by_rank_0),) if tensor.numel else ()
         by_kept.setdefault(summary.kept, []).append(replace(tensor, pieces=pieces))
     return replace(keep_once([*ties, *by_kept.values()], Options()), stem=stem_of(captured.name))
@@ -172,8 +172,8 @@ def with_python_numbers(value: Any) -> Any:
     return _map(value, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else leaf)
 
 
-def match(filling: Filling, stateful: Any, frame: Any, listing: Listing, *, on_host: bool) -> Callable[[], Any]:
-    """Adds an object's tensors to `filling`. Returns what gives its state dict, once that has run.
+def match(load_plan: LoadPlan, stateful: Any, frame: Any, listing: Listing, *, on_host: bool) -> Callable[[], Any]:
+    """Adds an object's tensors to `load_plan`. Returns what gives its state dict, once that has run.
 
     A tensor is made like the one that the object has under that name: sharded as that is, and on its device unless
     `on_host`. Nothing live is written to, since the object may share those tensors with others.
@@ -186,7 +186,7 @@ def match(filling: Filling, stateful: Any, frame: Any, listing: Listing, *, on_h
     def allocate(_: str, leaf: Any) -> Any:
         if _is_marked(leaf, _REFERENCE) and (source := stored[leaf[1]]) not in made:
             made[source] = _empty(source, live.get(leaf[1]), on_host=on_host or leaf[2] == "array")
-            filling.pairs.append((source, replace(describe_value(made[source]), name=source.name)))
+            load_plan.pairs.append((source, replace(describe_value(made[source]), name=source.name)))
         return leaf
 
     def resolve(_: str, leaf: Any) -> Any:
@@ -228,7 +228,7 @@ def _is_marked(value: object, *marks: str) -> bool:
     return type(value) is tuple and bool(value) and isinstance(value[0], str) and value[0] in marks
 
 
-def _described(value: Any) -> Tensor | None:
+def _described(value: Any) -> TensorSpec | None:
     """None for what stays in the frame."""
     if type(value) is numpy.ndarray and value.dtype.name in DTYPES and value.dtype.isnative:
         return whole("", torch.from_numpy(value.copy()))
@@ -244,7 +244,7 @@ def _without_numpy(value: Any) -> Any:
     return with_python_numbers(value)
 
 
-def _checksum(tensor: Tensor) -> int:
+def _checksum(tensor: TensorSpec) -> int:
     crc = 0
     for low, high in chunks(tensor):
         crc = crc32(memory(read(tensor, low, high).view(torch.uint8)), crc)

@@ -20,7 +20,7 @@ from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.plan import Entry, File, Plan
 from dist_tiedsave.core.routes import Routes, Suppliers, Window, windows
 from dist_tiedsave.core.spans import Span
-from dist_tiedsave.core.tensors import Piece, Tensor, Values, whole
+from dist_tiedsave.core.tensors import Piece, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, memory, select
 from dist_tiedsave.transfer.host import Buffer, Copier, as_bytes, cuda_device, read_ahead
 from dist_tiedsave.transfer.team import Team
@@ -87,7 +87,7 @@ class Gather:
         every = itertools.chain.from_iterable(map(windows, self._files.get(owner, ())))
         return ((owner, number % _TAGS, window) for number, window in enumerate(every))
 
-    def _writes_itself(self, rank: int, owner: int, window: Window, tensor: Tensor) -> bool:
+    def _writes_itself(self, rank: int, owner: int, window: Window, tensor: TensorSpec) -> bool:
         # A block of columns would take a system call for each row, so the owner puts those together.
         return self._routes.writes_beside(rank, owner) and window.conversion is None and not tensor.strided
 

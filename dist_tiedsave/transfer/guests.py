@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from dist_tiedsave.compat.distributed import collectives_so_far
 from dist_tiedsave.core.errors import RankError, TiedSaveError
-from dist_tiedsave.transfer.store import arrival_timeout, job_pulse, job_store, name_ranks, poll, world
+from dist_tiedsave.transfer.store import arrival_timeout, job_heartbeat, job_store, name_ranks, poll, world
 
 _PATIENCE_SECONDS = 5.0
 # If rank 0 is not making this save it waits in the job's next collective, which a guest must reach before it expires.
@@ -66,8 +66,8 @@ class Invitation:
             rank for rank in guests if store.compare_set(f"{number}/door/{rank}", "", _CLOSED).decode() == _JOINED
         ]
         keys = {rank: f"{number}/parcel/{rank}" for rank in joined}
-        pulse, began = job_pulse(self._timeout), time.monotonic()
-        poll(lambda: not keys or store.check(list(keys.values())) or pulse.stalled(began))
+        heartbeat, began = job_heartbeat(self._timeout), time.monotonic()
+        poll(lambda: not keys or store.check(list(keys.values())) or heartbeat.stalled(began))
         if silent := [rank for rank, key in keys.items() if not store.check([key])]:
             raise RankError(
                 f"{name_ranks(silent).capitalize()} died, or made no progress for {self._timeout:g} s. "
@@ -95,7 +95,7 @@ class Visit:
 
     def __init__(self, number: int, timeout: float) -> None:
         self._store, self._number, self._rank = job_store("guests"), number, world()[0]
-        self._pulse = job_pulse(timeout)
+        self._heartbeat = job_heartbeat(timeout)
 
     def enter(self) -> bytes | None:
         """Rank 0's welcome. None if this rank is late, or the save has failed. Otherwise call `leave` or `fail`."""
@@ -121,14 +121,14 @@ class Visit:
             return next((name for name in names if self._store.check([f"{self._number}/{name}"])), None)
 
         began = time.monotonic()
-        poll(lambda: posted() is not None or self._pulse.stalled(began))
+        poll(lambda: posted() is not None or self._heartbeat.stalled(began))
         return posted()
 
 
 def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
     """Waits for rank 0 to reach this save. None if it does not."""
     limit = max(timeout, _SHARE_OF_JOB_TIMEOUT * arrival_timeout(timeout))
-    pulse, began = job_pulse(limit), time.monotonic()
+    heartbeat, began = job_heartbeat(limit), time.monotonic()
     give_up = float("inf")
     visit: Visit | None = None
 
@@ -141,7 +141,7 @@ def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
                     return True
                 # Rank 0 has made a save of its own first, or the ranks name the folder differently.
                 give_up = time.monotonic() + _PATIENCE_SECONDS
-        return pulse.stalled(began) or time.monotonic() > give_up
+        return heartbeat.stalled(began) or time.monotonic() > give_up
 
     poll(is_clear)
     return visit

@@ -17,7 +17,7 @@ import torch
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.core.tensors import Piece, Tensor
+from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.core.views import copy_in, copy_out, raw_bytes
 
 _ALIGNMENT = 64
@@ -31,7 +31,7 @@ _refusing = threading.Lock()
 _CHUNKS, _SNAPSHOT = "a transfer buffer", "the memory of a background save"
 
 
-def wait_for_devices(tensors: Iterable[Tensor]) -> None:
+def wait_for_devices(tensors: Iterable[TensorSpec]) -> None:
     """Lets queued kernels and offloads end, so that side streams and the host see final values."""
     if torch.cuda.is_initialized():
         sources = (piece.source for tensor in tensors for piece in tensor.pieces)
@@ -138,7 +138,7 @@ def _clear_last_error(device: int) -> None:
         torch.ones(1, device=torch.device("cuda", device))
 
 
-def cuda_device(tensors: Iterable[Tensor]) -> int | None:
+def cuda_device(tensors: Iterable[TensorSpec]) -> int | None:
     sources = (piece.source for tensor in tensors for piece in tensor.pieces)
     return next((data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda), None)
 
@@ -212,7 +212,7 @@ def _unpin(pages: torch.Tensor, device: int, process: int) -> None:
             _clear_last_error(device)
 
 
-def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[Tensor], bool], tick: Callable[[], None]) -> Plan:
+def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[TensorSpec], bool], tick: Callable[[], None]) -> Plan:
     """The same plan, reading from a host copy of the pieces that this rank supplies."""
     tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
     offsets: dict[tuple[Piece, torch.dtype], int] = {}

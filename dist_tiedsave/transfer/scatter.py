@@ -13,7 +13,7 @@ import torch
 from dist_tiedsave.core import views
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK, Stored
-from dist_tiedsave.core.tensors import Conversion, Converted, Source, Tensor, torch_dtype, whole
+from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.views import memory, raw_bytes, select
 from dist_tiedsave.transfer.host import Buffer, Copier, cuda_device
 from dist_tiedsave.transfer.team import Team
@@ -101,14 +101,14 @@ def serve(team: Team, clients: Sequence[int], open_reader: OpenReader) -> None:
                 team.send(buffer.taken(), rank)()
 
 
-def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, Tensor]]) -> None:
+def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, TensorSpec]]) -> None:
     """Fills this rank's pieces of each tensor from its source."""
     stored = [(source, tensor) for source, tensor in pairs if isinstance(source, Stored)]
     stored.sort(key=lambda pair: (pair[0].file, pair[0].offset))
     device = cuda_device(tensor for _, tensor in pairs)
     fetcher.run((read for source, tensor in stored for read in _reads(source, tensor)), device)
 
-    converted: dict[Conversion[Stored], list[tuple[str, Tensor]]] = {}
+    converted: dict[Conversion[Stored], list[tuple[str, TensorSpec]]] = {}
     for source, tensor in pairs:
         if isinstance(source, Converted) and tensor.pieces:
             converted.setdefault(source.conversion, []).append((source.name, tensor))
@@ -129,7 +129,7 @@ def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, Tensor]]) -> None:
             copier.finish()
 
 
-def whole_on_every_rank(team: Team, tensor: Tensor) -> torch.Tensor:
+def whole_on_every_rank(team: Team, tensor: TensorSpec) -> torch.Tensor:
     """A host copy of all of a live tensor. Collective if it is sharded."""
     if tensor.sharding is None:
         return views.read(tensor, 0, tensor.numel).view(tensor.shape)
@@ -147,7 +147,7 @@ def _overlay(copies: list[torch.Tensor | None]) -> torch.Tensor:
     return functools.reduce(torch.bitwise_or, [copy for copy in copies if copy is not None])
 
 
-def _reads(source: Stored, tensor: Tensor) -> Iterator[Read]:
+def _reads(source: Stored, tensor: TensorSpec) -> Iterator[Read]:
     dtype = torch_dtype(source.dtype)
     step = CHUNK // dtype.itemsize
     for piece in tensor.pieces:

@@ -32,7 +32,7 @@ from dist_tiedsave.transfer.store import (
     arrival_timeout,
     channel_for,
     is_waiting,
-    job_pulse,
+    job_heartbeat,
     job_store,
     poll,
     world,
@@ -107,7 +107,7 @@ class SoloSaves:
                 self._store.set(f"{self._key}/collective", "null")
 
     def _is_excused(self, timeout: float) -> bool:
-        pulse, began = job_pulse(timeout), time.monotonic()
+        heartbeat, began = job_heartbeat(timeout), time.monotonic()
         busy_until = began
         notice: Call | None = None
         meeting = False
@@ -121,7 +121,7 @@ class SoloSaves:
                 busy_until = time.monotonic()
             if meeting or (notice and self._has_waited_enough(notice, time.monotonic() - busy_until)):
                 return True
-            return pulse.stalled(began)
+            return heartbeat.stalled(began)
 
         try:
             poll(is_clear)

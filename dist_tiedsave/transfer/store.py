@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from dist_tiedsave.compat.distributed import job_timeout, prefixed
 from dist_tiedsave.core import errors
-from dist_tiedsave.core.errors import RankError, TiedSaveError, some
+from dist_tiedsave.core.errors import RankError, TiedSaveError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import DefaultTimeout
 from dist_tiedsave.transfer.attempt import confirm_attempt, current_attempt, lasting_store
@@ -40,7 +40,7 @@ def arrival_timeout(timeout: float) -> float:
 
 
 def name_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 16)}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {abbreviate(ranks, 16)}"
 
 
 def absence(ranks: list[int], call: str, timeout: float) -> str:
@@ -61,7 +61,7 @@ def is_waiting(store: Any, channel: str, rank: int) -> bool:
     return bool(store.check([f"{channel}/{number}/here/{rank}"]))
 
 
-class Pulse:
+class Heartbeat:
     """A counter that any rank raises as it works, so that waiting ranks can tell slow from stuck."""
 
     def __init__(self, store: Any, timeout: float) -> None:
@@ -86,9 +86,9 @@ class Pulse:
         return now - max(self._moved, waiting_since) > self.timeout
 
 
-def job_pulse(timeout: float) -> Pulse:
+def job_heartbeat(timeout: float) -> Heartbeat:
     """Only a change of the counter means anything, so what an earlier attempt left of it does no harm."""
-    return Pulse(lasting_store(), timeout)
+    return Heartbeat(lasting_store(), timeout)
 
 
 def poll(done: Callable[[], bool]) -> None:
@@ -161,8 +161,8 @@ class _RollCall:
 
     def _wait(self, timeout: float) -> bool:
         """Whether the roll call ended before no rank had made progress for `timeout`."""
-        pulse, began = job_pulse(timeout), time.monotonic()
-        poll(lambda: self._is_over() or pulse.stalled(began))
+        heartbeat, began = job_heartbeat(timeout), time.monotonic()
+        poll(lambda: self._is_over() or heartbeat.stalled(began))
         return self._is_over()
 
     def _is_over(self) -> bool:

@@ -24,7 +24,7 @@ from dist_tiedsave.compat.distributed import job_timeout
 from dist_tiedsave.core.errors import RankError, TiedSaveError, as_ours, our_errors
 from dist_tiedsave.transfer.attempt import lasting_store
 from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, connect, hang_up
-from dist_tiedsave.transfer.store import Pulse, job_pulse, name_ranks, poll, report_failure, world
+from dist_tiedsave.transfer.store import Heartbeat, job_heartbeat, name_ranks, poll, report_failure, world
 
 T = TypeVar("T")
 
@@ -43,16 +43,16 @@ class Team:
     rank = 0
     size = 1
 
-    def __init__(self, pulse: Pulse | None = None) -> None:
-        self._pulse = pulse
+    def __init__(self, heartbeat: Heartbeat | None = None) -> None:
+        self._heartbeat = heartbeat
         self._failed = False
 
     def tick(self) -> None:
         """Call this between chunks: it tells waiting ranks of the progress, and stops work after a failure."""
         if self._failed:
             raise _CutOffError
-        if self._pulse:
-            self._pulse.beat()
+        if self._heartbeat:
+            self._heartbeat.beat()
 
     @contextmanager
     def ticking_while(self, measure: Callable[[], int], *, watch: bool = True, silent: bool = False) -> Iterator[None]:
@@ -61,21 +61,23 @@ class Team:
         `silent` work can be sound and change nothing. It counts as progress until it has shown none for the job's own
         timeout, which is how long the job would have waited for it without us.
         """
-        pulse, done = self._pulse, threading.Event()
+        heartbeat, done = self._heartbeat, threading.Event()
 
-        def report(pulse: Pulse, patience: float) -> None:
+        def report(heartbeat: Heartbeat, patience: float) -> None:
             last, changed = None, time.monotonic()
-            while not done.wait(pulse.interval):
+            while not done.wait(heartbeat.interval):
                 if last != (last := measure()):
                     changed = time.monotonic()
-                    pulse.beat()
+                    heartbeat.beat()
                 elif time.monotonic() - changed < patience:
-                    pulse.beat()
+                    heartbeat.beat()
 
-        if pulse and watch:
+        if heartbeat and watch:
             # The waiting ranks add their own timeout to this.
-            patience = job_timeout() - pulse.timeout if silent and world()[1] > 1 else 0.0
-            threading.Thread(target=report, args=(pulse, patience), name="dist_tiedsave progress", daemon=True).start()
+            patience = job_timeout() - heartbeat.timeout if silent and world()[1] > 1 else 0.0
+            threading.Thread(
+                target=report, args=(heartbeat, patience), name="dist_tiedsave progress", daemon=True
+            ).start()
         try:
             yield
         finally:
@@ -187,7 +189,7 @@ class Team:
 
 class _Ranks(Team):
     def __init__(self, key: str, group: Any, timeout: float) -> None:
-        self._watched = job_pulse(timeout)
+        self._watched = job_heartbeat(timeout)
         super().__init__(self._watched)
         self.rank, self.size = world()
         self._store, self._key, self._group, self._timeout = lasting_store(), key, group, timeout
@@ -315,7 +317,7 @@ def _blocks_read() -> int:
 
 def team_of_one(timeout: float) -> Team:
     """This rank alone. Ranks that wait for it, also at their next meeting, still hear of its progress."""
-    return Team(job_pulse(timeout) if world()[1] > 1 else None)
+    return Team(job_heartbeat(timeout) if world()[1] > 1 else None)
 
 
 @contextmanager

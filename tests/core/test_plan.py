@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import dist_tiedsave as dts
 from dist_tiedsave.core.options import parse_size
 from dist_tiedsave.core.plan import find_holders, make_plan
-from dist_tiedsave.core.routes import Place, make_routes, windows
-from dist_tiedsave.core.sharding import Cut, Grid, Seat, Striped
+from dist_tiedsave.core.routes import RankLocation, make_routes, windows
+from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Striped
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.core.tensors import Piece, Tensor, TensorSet, in_stripe
+from dist_tiedsave.core.tensors import Piece, TensorSet, TensorSpec, in_stripe
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 shapes = st.lists(st.integers(1, 6), min_size=1, max_size=4).map(tuple)
@@ -60,7 +60,7 @@ def test_stripes_of_a_flat_buffer_give_back_each_tensor(sizes, ranks, padding):
     stripe = -(-sum(sizes) // ranks) + padding + 1
     flat, offset = torch.arange(stripe * ranks), 0
     for size in sizes:
-        views = [in_stripe((size,), flat.chunk(ranks)[r], offset, ranks, Seat("all", r)) for r in range(ranks)]
+        views = [in_stripe((size,), flat.chunk(ranks)[r], offset, ranks, ShardIndex("all", r)) for r in range(ranks)]
         for view in views:
             make_plan([TensorSet("model", (view,))], 100)
         assert [v for view in views for piece in view.pieces for v in piece.data.tolist()] == list(
@@ -74,7 +74,7 @@ def test_stripes_of_a_flat_buffer_give_back_each_tensor(sizes, ranks, padding):
 def test_a_gap_or_an_overlap_is_refused(cuts, data):
     edges = [0, *sorted(cuts), 40]
     spans = [Span(a, b - a) for a, b in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
-    tensor = Tensor("w", torch.float32, (5, 8), tuple(Piece(s, torch.zeros(s.size)) for s in spans))
+    tensor = TensorSpec("w", torch.float32, (5, 8), tuple(Piece(s, torch.zeros(s.size)) for s in spans))
     make_plan([TensorSet("model", (tensor,))], 100)
     victim = data.draw(st.sampled_from(tensor.pieces))
     for pieces, fault in (((*tensor.pieces, victim), "two pieces"), (set(tensor.pieces) - {victim}, "no piece")):
@@ -85,7 +85,7 @@ def test_a_gap_or_an_overlap_is_refused(cuts, data):
 def described(name, numel, ranks, dtype=torch.float32):
     sharding = Striped(numel, ranks, -(-numel // ranks))
     pieces = tuple(Piece(span, torch.empty(0)) for span in sharding.spans(0))
-    return Tensor(name, dtype, (numel,), pieces, sharding, Seat("all", 0))
+    return TensorSpec(name, dtype, (numel,), pieces, sharding, ShardIndex("all", 0))
 
 
 def test_a_part_that_no_rank_holds_is_refused():
@@ -117,7 +117,7 @@ def test_only_ranks_on_the_owners_local_disk_write_beside_it():
     plan = make_plan([TensorSet("model", tuple(described(f"t.{i}", 8, 4) for i in range(4)))], 32)
 
     def routes(disks, sees=(True,) * 4, writers="auto"):
-        places = [Place("ab"[rank // 2], sees[rank], disks[rank], (rank,)) for rank in range(4)]
+        places = [RankLocation("ab"[rank // 2], sees[rank], disks[rank], (rank,)) for rank in range(4)]
         return make_routes(plan, places, writers)
 
     nfs = routes([None] * 4)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
 
 import dist_tiedsave as dts
-from dist_tiedsave.checkpoint import save
+from dist_tiedsave.pipeline import save
 from dist_tiedsave.transfer import guests
 from tests.support import faults
 from tests.support.models import digests

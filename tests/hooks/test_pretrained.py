@@ -15,8 +15,8 @@ import transformers
 from transformers import LlamaForCausalLM, PreTrainedModel
 
 import dist_tiedsave as dts
-from dist_tiedsave.checkpoint.export import export
 from dist_tiedsave.hooks import pretrained
+from dist_tiedsave.pipeline.export import export
 from tests.support import engines, models, peft_methods
 from tests.support.models import assert_same, stock_model, stock_read, weights
 from tests.support.ranks import run

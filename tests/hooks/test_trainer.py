@@ -12,7 +12,7 @@ from peft import PeftModel
 from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 
 import dist_tiedsave as dts
-from dist_tiedsave.checkpoint import save
+from dist_tiedsave.pipeline import save
 from tests.layouts.test_peft import adapted
 from tests.support import engines, faults, models
 from tests.support.models import TiedNet, assert_same, llama, logits, stock_model, stock_read, weights

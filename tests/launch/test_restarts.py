@@ -12,7 +12,7 @@ import torch.distributed as dist
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.checkpoint import save
+from dist_tiedsave.pipeline import save
 from dist_tiedsave.transfer import store
 from tests.support import faults
 from tests.support.launchers import ROOT, launch

@@ -114,35 +114,35 @@ def replace_files(source, target):
 
 
 def test_shards_replaced_after_they_were_verified_are_an_error_and_new_times_are_not(tmp_path, monkeypatch):
-    from dist_tiedsave.checkpoint.load import Filling
+    from dist_tiedsave.pipeline.load import LoadPlan
 
     for name, seed in (("a", 1), ("b", 2)):
         dts.save_model(llama(seed), tmp_path / name, max_shard_size="9KB")
-    shard, fill = next((tmp_path / "a").glob("model-00002*")), Filling.run
+    shard, fill = next((tmp_path / "a").glob("model-00002*")), LoadPlan.run
 
-    monkeypatch.setattr(Filling, "run", lambda *args: os.utime(shard, (1, 1)) or fill(*args))
+    monkeypatch.setattr(LoadPlan, "run", lambda *args: os.utime(shard, (1, 1)) or fill(*args))
     assert_same(loaded(tmp_path / "a"), weights(llama(1)))
-    monkeypatch.setattr(Filling, "run", lambda *args: shutil.copy(tmp_path / "b" / shard.name, shard) and fill(*args))
+    monkeypatch.setattr(LoadPlan, "run", lambda *args: shutil.copy(tmp_path / "b" / shard.name, shard) and fill(*args))
     with pytest.raises(dts.DamagedError, match=f"overwritten while it was being loaded .{shard.name}"):
         loaded(tmp_path / "a")
 
 
 def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_draft(tmp_path, monkeypatch):
-    from dist_tiedsave.checkpoint.load import Filling
+    from dist_tiedsave.pipeline.load import LoadPlan
     from dist_tiedsave.storage.commit import settle
 
     dts.save_model(llama(2), tmp_path / "next")
     with monkeypatch.context() as patch, pytest.raises(dts.TiedSaveError, match="injected"):
         patch.setattr(disk, "move", lambda *args: faults.strike("exception"))
         dts.save_model(llama(1), tmp_path / "out")
-    fill = Filling.run
+    fill = LoadPlan.run
 
     def while_the_next_save_begins(*args):
         settle(tmp_path / "out")
         shutil.copytree(tmp_path / "next", tmp_path / "out/.tiedsave/out")
         return fill(*args)
 
-    monkeypatch.setattr(Filling, "run", while_the_next_save_begins)
+    monkeypatch.setattr(LoadPlan, "run", while_the_next_save_begins)
     assert_same(loaded(tmp_path / "out"), weights(llama(1)))
 
 

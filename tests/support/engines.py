@@ -153,6 +153,9 @@ def gathered(model):
         if isinstance(model, (deepspeed.DeepSpeedEngine, torch.nn.parallel.DistributedDataParallel))
         else model
     )
-    with deepspeed.zero.GatheredParameters(list(module.parameters())):
+    with contextlib.ExitStack() as stack:
+        # One at a time: given several, DeepSpeed 0.18 waits for the last alone, which over gloo may finish first.
+        for parameter in module.parameters():
+            stack.enter_context(deepspeed.zero.GatheredParameters([parameter]))
         values = module.state_dict()
         return {name: getattr(value, "full_tensor", value.detach)().clone() for name, value in values.items()}

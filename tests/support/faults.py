@@ -4,7 +4,7 @@ import errno
 import os
 import signal
 
-from dist_tiedsave.checkpoint import save
+from dist_tiedsave.pipeline import save
 from dist_tiedsave.storage import commit, disk, series
 from dist_tiedsave.transfer import gather, team
 

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.checkpoint import save
+from dist_tiedsave.pipeline import save
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run
 from tests.support.training import job

@@ -8,12 +8,12 @@ from torch.distributed.fsdp import fully_shard
 from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 
 import dist_tiedsave as dts
-from tests.checkpoint.test_resume import AFTER, BEFORE, resumed_run, saved_run
 from tests.support import engines
 from tests.support.models import TiedNet, assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import run, warnings
 from tests.support.trainers import make, train
 from tests.support.training import Job, job
+from tests.training.test_resume import AFTER, BEFORE, resumed_run, saved_run
 
 
 def state_of(folder):

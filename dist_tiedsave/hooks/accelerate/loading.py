@@ -11,7 +11,6 @@ from typing import Any
 
 from accelerate.utils import load
 
-from dist_tiedsave.checkpoint.reentry import users_code
 from dist_tiedsave.compat.accelerate import CUDA_RNG_KEY, as_attributes, held
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.patches import patched
@@ -19,6 +18,7 @@ from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import run_of, users_hooks
 from dist_tiedsave.hooks.device_rng import restore_own_generator
+from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.storage.series import RANK_FILES
 from dist_tiedsave.training.finding import Resumable

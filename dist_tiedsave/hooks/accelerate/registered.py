@@ -10,8 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.checkpoint.export import export
-from dist_tiedsave.checkpoint.stock_weights import step_down
 from dist_tiedsave.compat.accelerate import as_attributes
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
 from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError
@@ -24,6 +22,8 @@ from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock
 from dist_tiedsave.hooks.accelerate.saving import Request, save_state
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.prepare import watch_prepare
+from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.pipeline.stock_weights import step_down
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.training.finding import find

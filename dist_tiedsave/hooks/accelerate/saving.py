@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.checkpoint.afterwards import Aftercare
-from dist_tiedsave.checkpoint.draft import Draft
-from dist_tiedsave.checkpoint.stock_weights import check_stock_weights
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import UsageError, our_errors
 from dist_tiedsave.core.names import numbered
-from dist_tiedsave.engines.model import Model
+from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.hooks.accelerate import guests, rank_files
 from dist_tiedsave.hooks.accelerate.live import series_of
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
+from dist_tiedsave.pipeline.aftercare import Aftercare
+from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.rungs import DescribedRun, Rung
@@ -104,7 +104,7 @@ def _write_host_files(request: Request, draft: Draft, rung: Rung, invitation: In
         if draft.team.rank == 0:
             _write_stock_pickles(rung, folder)
     if rung.stock_weights:
-        models: Sequence[Model | None] = request.described.models or [None for _ in run.models]
+        models: Sequence[DescribedModel | None] = request.described.models or [None for _ in run.models]
         kept = [model for model, place in zip(models, hooks.folders, strict=True) if place is not None]
         check_stock_weights(draft, {numbered("model", i): model for i, model in enumerate(kept)}, rung.stock_weights)
     return hooks

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.compat.accelerate import as_attributes
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.device_rng import note_device
+from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.run import Run, model_folders
 

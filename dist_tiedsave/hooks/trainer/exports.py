@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.checkpoint.export import export
-from dist_tiedsave.checkpoint.stock_weights import step_down
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
 from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.errors import TiedSaveError, UsageError
@@ -27,6 +25,8 @@ from dist_tiedsave.hooks.pretrained import (
     take_over_save_pretrained,
 )
 from dist_tiedsave.hooks.trainer.base import TrainerBase
+from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.pipeline.stock_weights import step_down
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.training.engine_saves import engines_writing

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import TrainerControl, TrainerState
 
-from dist_tiedsave.checkpoint.export import load_model
+from dist_tiedsave.api import load_model
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint.background import wait_for_all
-from dist_tiedsave.checkpoint.opened import Opened
-from dist_tiedsave.checkpoint.own_code import OwnCode
-from dist_tiedsave.checkpoint.reentry import not_reentrant
-from dist_tiedsave.checkpoint.weights import UNLISTED
-from dist_tiedsave.core.errors import MismatchError, TiedSaveError, some
+from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.stored import FP4, Stored, dtype_name
-from dist_tiedsave.core.tensors import Source, Tensor, torch_dtype, whole
+from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.ties import Tie, find_ties
 from dist_tiedsave.engines.load_hooks import Keys
-from dist_tiedsave.engines.model import Model
+from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.layouts.plain import Layout
+from dist_tiedsave.pipeline.background import wait_for_all
+from dist_tiedsave.pipeline.own_code import OwnCode
+from dist_tiedsave.pipeline.reader import CheckpointReader
+from dist_tiedsave.pipeline.reentry import not_reentrant
+from dist_tiedsave.pipeline.weights import UNLISTED
 from dist_tiedsave.storage.checksums import Extent
 from dist_tiedsave.transfer.host import wait_for_devices
 from dist_tiedsave.transfer.scatter import fill
@@ -47,7 +47,7 @@ class _Offer:
     # Pairs of stored tensors that are offered for one live tensor.
     rivals: list[tuple[Source, Source]] = field(default_factory=list)
     # Live tensors that state_dict() does not name, each with what fills it.
-    unnamed: list[tuple[Source, Tensor]] = field(default_factory=list)
+    unnamed: list[tuple[Source, TensorSpec]] = field(default_factory=list)
 
     def fits(self, prefix: str) -> bool:
         faults = [*(tensor.name for tie in self.missing for tensor in tie), *self.unexpected, *self.misshapen]
@@ -58,13 +58,13 @@ class _Offer:
 class _ModelLoad:
     """One model's part of a load."""
 
-    model: Model
+    model: DescribedModel
     offer: _Offer
     code: OwnCode
     where: Path
     strict: bool
     # The masters that no saved master fills, or None if the engine has to refresh its own.
-    plain_masters: dict[Hashable, Tensor] | None
+    plain_masters: dict[Hashable, TensorSpec] | None
     keys: Keys = field(default_factory=Keys)
     # Where the entries are read to that the model's state_dict() makes up.
     derived: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class _ModelLoad:
         if misshapen or keys.errors or (self.strict and (keys.missing or keys.unexpected)):
             lists = {"Missing": keys.missing, "Unexpected": keys.unexpected, "Misshapen": misshapen}
             lists["Refused by its module"] = [error.rstrip(". ") for error in keys.errors]
-            details = " ".join(f"{title}: {some(names)}." for title, names in lists.items() if names)
+            details = " ".join(f"{title}: {abbreviate(names)}." for title, names in lists.items() if names)
             raise MismatchError(
                 f"{self.where} does not fit this model. {details} Nothing was loaded. Build the model as it was saved."
             )
@@ -93,15 +93,15 @@ class _ModelLoad:
         else:
             self.code.pass_changes_to(self.plain_masters)
         if team.rank == 0 and (self.keys.missing or self.keys.unexpected):
-            missing, unexpected = some(self.keys.missing), some(self.keys.unexpected)
+            missing, unexpected = abbreviate(self.keys.missing), abbreviate(self.keys.unexpected)
             logger.warning("%s: missing [%s], unexpected [%s].", self.where, missing, unexpected)
 
 
 @dataclass
-class Filling:
+class LoadPlan:
     """A load that has been checked and not yet done."""
 
-    pairs: list[tuple[Source, Tensor]] = field(default_factory=list)
+    pairs: list[tuple[Source, TensorSpec]] = field(default_factory=list)
     models: list[_ModelLoad] = field(default_factory=list)
     # Run once the pieces are filled.
     after: list[Callable[[], None]] = field(default_factory=list)
@@ -114,7 +114,7 @@ class Filling:
     def unexpected(self) -> list[str]:
         return [name for load in self.models for name in load.keys.unexpected]
 
-    def run(self, team: Team, opened: Opened) -> None:
+    def run(self, team: Team, opened: CheckpointReader) -> None:
         """Collective."""
         for source, tensor in self.pairs:
             check(tensor)
@@ -135,7 +135,7 @@ class Filling:
         for load in self.models:
             load.finish(team)
 
-    def _let_modules_adapt(self, team: Team, opened: Opened) -> None:
+    def _let_modules_adapt(self, team: Team, opened: CheckpointReader) -> None:
         """The last point at which a load can be refused. If it is, on any rank, the modules are put back."""
         with ExitStack() as undo:
             for load in self.models:
@@ -167,16 +167,16 @@ def stems_in(folder: str, layout: Layout) -> list[str]:
 
 def match_model(
     team: Team,
-    opened: Opened,
-    filling: Filling,
-    model: Model,
+    opened: CheckpointReader,
+    load_plan: LoadPlan,
+    model: DescribedModel,
     layout: Layout,
     *,
     folder: str = "",
     strict: bool = True,
     saved_masters: Mapping[Hashable, Stored] | None = None,
 ) -> None:
-    """Adds a model to `filling`, or refuses it. Collective."""
+    """Adds a model to `load_plan`, or refuses it. Collective."""
     where = opened.source.path / folder
     if absent := [stem for stem in stems_in(folder, layout) if stem not in opened.listings]:
         raise MismatchError(f"{opened.source.path} has no {absent[0]}.safetensors. Is it a checkpoint of this model?")
@@ -196,16 +196,16 @@ def match_model(
         best = _most_precise(source, tie[0], saved_masters)
         offer.entries |= {tensor.name: best for tensor in tie}
         if streamed := [tensor for tensor in tie if not code.takes(tensor.name)]:
-            filling.pairs += _pairs(best, streamed, load.derived)
+            load_plan.pairs += _pairs(best, streamed, load.derived)
         # Stale masters would undo the load at the next step.
         for key in dict.fromkeys(tensor.key for tensor in tie):
             if masters and key in masters:
-                filling.pairs.append((saved_masters.get(tie[0].key, source), replace(masters[key], name=tie[0].name)))
-    filling.pairs += offer.unnamed
-    filling.models.append(load)
+                load_plan.pairs.append((saved_masters.get(tie[0].key, source), replace(masters[key], name=tie[0].name)))
+    load_plan.pairs += offer.unnamed
+    load_plan.models.append(load)
 
 
-def _offer(opened: Opened, model: Model, layout: Layout, folder: str) -> _Offer:
+def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, folder: str) -> _Offer:
     listings = {stem: opened.listings[posixpath.join(folder, stem)] for stem in layout.stems()}
     matched = layout.match(listings, model.tensors)
     sources, offer = dict(matched.sources), _Offer(unexpected=list(matched.unexpected), unnamed=matched.unnamed)
@@ -234,7 +234,7 @@ def _offer(opened: Opened, model: Model, layout: Layout, folder: str) -> _Offer:
     return offer
 
 
-def _misfit(source: Source, tensor: Tensor) -> str | None:
+def _misfit(source: Source, tensor: TensorSpec) -> str | None:
     if tensor.is_extra_state:
         return None
     if source.shape != tensor.shape:
@@ -244,14 +244,14 @@ def _misfit(source: Source, tensor: Tensor) -> str | None:
     return None
 
 
-def _most_precise(source: Source, tensor: Tensor, saved_masters: Mapping[Hashable, Stored]) -> Source:
+def _most_precise(source: Source, tensor: TensorSpec, saved_masters: Mapping[Hashable, Stored]) -> Source:
     """A model that trains in fp32 with no masters goes on from the masters of one that had them."""
     if dtype_name(tensor.dtype) == source.dtype:
         return source
     return saved_masters.get(tensor.key, source)
 
 
-def _pairs(source: Source, tie: Tie, derived: dict[str, torch.Tensor]) -> list[tuple[Source, Tensor]]:
+def _pairs(source: Source, tie: Tie, derived: dict[str, torch.Tensor]) -> list[tuple[Source, TensorSpec]]:
     tensor = tie[0]
     if tensor.kind == "derived" and not tensor.sharding and not tensor.problem:
         value = torch.empty(source.shape, dtype=torch_dtype(source.dtype), device="cpu")
@@ -262,7 +262,9 @@ def _pairs(source: Source, tie: Tie, derived: dict[str, torch.Tensor]) -> list[t
     return [(source, target) for target in (tie if is_fetched else tie[:1])]
 
 
-def _refuse_different_values(team: Team, opened: Opened, rivals: Sequence[tuple[Source, Source]], where: Path) -> None:
+def _refuse_different_values(
+    team: Team, opened: CheckpointReader, rivals: Sequence[tuple[Source, Source]], where: Path
+) -> None:
     """Two names of one live tensor may both be in the files, but only with the same bytes."""
     stored = [(a, b) for a, b in rivals if isinstance(a, Stored) and isinstance(b, Stored)]
     team.agree({"the ties of the model": str([(a.name, b.name) for a, b in stored])})

@@ -7,9 +7,9 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder, FusedAdamBuilder
 from transformers import LlamaForCausalLM
 
-from tests.checkpoint.test_resume import OFFLOAD, resumed_run, saved_run
 from tests.support.models import llama, stock_model
 from tests.support.ranks import run
+from tests.training.test_resume import OFFLOAD, resumed_run, saved_run
 
 pytestmark = pytest.mark.compiled
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from dist_tiedsave.checkpoint.contents import Contents
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.pipeline.contents import Contents
 from dist_tiedsave.storage import stock
 from dist_tiedsave.storage.folder import open_leniently
 from dist_tiedsave.storage.manifest import Manifest

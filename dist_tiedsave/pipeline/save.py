@@ -17,21 +17,21 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dist_tiedsave.checkpoint.afterwards import Aftercare, copy_and_prune
-from dist_tiedsave.checkpoint.background import Background, wait_for_all
-from dist_tiedsave.checkpoint.contents import Checksums, Contents, Report
-from dist_tiedsave.checkpoint.draft import Draft, Save
-from dist_tiedsave.checkpoint.inventory import flush_others, make_manifest
-from dist_tiedsave.checkpoint.progress import progress_bar
-from dist_tiedsave.checkpoint.record import over_earlier
-from dist_tiedsave.checkpoint.reentry import not_reentrant
-from dist_tiedsave.checkpoint.tensor_files import write_files, write_indexes
 from dist_tiedsave.core.errors import our_errors
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.core.options import Options, parse_size
 from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
+from dist_tiedsave.pipeline.aftercare import Aftercare, copy_and_prune
+from dist_tiedsave.pipeline.background import Background, wait_for_all
+from dist_tiedsave.pipeline.contents import Checksums, Contents, Report
+from dist_tiedsave.pipeline.draft import Draft, Save
+from dist_tiedsave.pipeline.inventory import flush_others, make_manifest
+from dist_tiedsave.pipeline.progress import progress_bar
+from dist_tiedsave.pipeline.reentry import not_reentrant
+from dist_tiedsave.pipeline.replacing import over_earlier
+from dist_tiedsave.pipeline.tensor_files import write_files, write_indexes
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.manifest import MANIFEST, FileRecord
 from dist_tiedsave.transfer.host import snapshot, wait_for_devices

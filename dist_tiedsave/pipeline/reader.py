@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dist_tiedsave.checkpoint.draft import download
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import index_file, single_file
 from dist_tiedsave.core.stored import CHUNK, Listing
+from dist_tiedsave.pipeline.draft import download
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import Extent, sum_share
 from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
@@ -25,7 +25,7 @@ from dist_tiedsave.transfer.team import Team
 
 
 @dataclass(frozen=True)
-class Opened:
+class CheckpointReader:
     # Rank 0's view. Its paths mean nothing on other nodes.
     source: Folder
     listings: dict[str, Listing]
@@ -111,7 +111,7 @@ class Opened:
 
 def open_checkpoint(
     team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool = False
-) -> Opened | DamagedError:
+) -> CheckpointReader | DamagedError:
     """Opens the sets that `stems` names, and verifies them, or with `whole` every file. Collective.
 
     Damage is returned and not raised, so that the team can go on to another checkpoint.
@@ -148,7 +148,7 @@ def open_checkpoint(
                 logger.warning("This node's copy of %s is damaged (%s). Using rank 0's.", path, failed.extent.file)
     reading = {rank for ranks in copies for rank in ranks}
     unseeing = tuple(rank for rank in range(team.size) if rank not in reading)
-    opened = Opened(source, listings, folder, peers, unseeing, tuple(checks), watch)
+    opened = CheckpointReader(source, listings, folder, peers, unseeing, tuple(checks), watch)
     return opened if team.rank in reading else replace(opened, folder=None, peers=())
 
 

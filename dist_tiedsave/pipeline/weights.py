@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dist_tiedsave.checkpoint.contents import Contents, ModelConfigs
 from dist_tiedsave.compat.deepspeed import full_numel, is_partitioned
 from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.core.tensors import Tensor, TensorSet
+from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.core.ties import Tie, confirm_ties, find_ties, identity
-from dist_tiedsave.engines.model import Model, describe_values
+from dist_tiedsave.engines.model import DescribedModel, describe_values
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, keep_once
+from dist_tiedsave.pipeline.contents import Contents, ModelConfigs
 from dist_tiedsave.transfer.team import Team
 
 # What resuming needs and the layout has no place for, such as the layer norms trained beside an adapter.
@@ -27,9 +27,9 @@ UNLISTED = "unlisted/model"
 
 @dataclass(frozen=True)
 class Weights:
-    model: Model
+    model: DescribedModel
     layout: Layout
-    tensors: list[Tensor]
+    tensors: list[TensorSpec]
     # The tensors are the caller's copies, so the model's ties have to be checked against their bytes.
     are_copies: bool = False
     partial: bool = False
@@ -40,7 +40,7 @@ class Weights:
 
 
 def choose_weights(
-    model: Model,
+    model: DescribedModel,
     options: Options,
     state_dict: Mapping[str, object] | None = None,
     optimized: Collection[Hashable] = (),
@@ -123,13 +123,13 @@ def _ties(team: Team, weights: Weights) -> list[Tie]:
     return confirm_ties(tensors, claimed, lambda same: team.decide(same, all))
 
 
-def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+def cast(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
     """Only floating-point parameters are cast. 8-bit and packed ones have scales that a cast would part them from."""
     is_plain = tensor.kind == "parameter" and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
     return replace(tensor, dtype=dtype) if dtype and is_plain else tensor
 
 
-def _from_masters(model: Model, tensors: list[Tensor]) -> list[Tensor]:
+def _from_masters(model: DescribedModel, tensors: list[TensorSpec]) -> list[TensorSpec]:
     if all(t.dtype.itemsize >= torch.float32.itemsize or not t.trainable for t in tensors):
         return tensors
     try:
@@ -137,14 +137,14 @@ def _from_masters(model: Model, tensors: list[Tensor]) -> list[Tensor]:
     except NotPortableError as error:
         raise UnsupportedError(f"The master weights cannot be read, because {error}. Leave out dtype=.") from error
     return [
-        replace(t, pieces=master.pieces, sharding=master.sharding, seat=master.seat)
+        replace(t, pieces=master.pieces, sharding=master.sharding, shard_index=master.shard_index)
         if (master := masters.get(t.key)) and master.dtype.itemsize > t.dtype.itemsize
         else t
         for t in tensors
     ]
 
 
-def _from_state_dict(model: Model, state_dict: Mapping[str, object]) -> list[Tensor]:
+def _from_state_dict(model: DescribedModel, state_dict: Mapping[str, object]) -> list[TensorSpec]:
     given = describe_values(state_dict)
     if not given and model.tensors:
         raise UsageError("state_dict= is empty. Leave it out, and call save_model on every rank.")

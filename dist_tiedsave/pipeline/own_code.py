@@ -13,15 +13,15 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from dist_tiedsave.checkpoint.opened import Opened
 from dist_tiedsave.compat import VersionError
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.plan import check
-from dist_tiedsave.core.tensors import Source, Tensor, torch_dtype, whole
+from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.views import copy_in, copy_out, read, same_bytes
 from dist_tiedsave.engines.load_hooks import Keys, Site, after_post_hooks, outermost
-from dist_tiedsave.engines.model import Model, describe
+from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.stand_ins import Held, gathered_by_stock, held_by, snapshot, standing_in
+from dist_tiedsave.pipeline.reader import CheckpointReader
 from dist_tiedsave.transfer.scatter import fill, whole_on_every_rank
 from dist_tiedsave.transfer.team import Team
 
@@ -34,7 +34,7 @@ _ALL_LOADED = "The weights, and any optimizer state, were already loaded. Mend t
 class OwnCode:
     """The load code of one model. `fits` says whether the stored tensors under a prefix fit as they are."""
 
-    def __init__(self, team: Team, model: Model, fits: Callable[[str], bool]) -> None:
+    def __init__(self, team: Team, model: DescribedModel, fits: Callable[[str], bool]) -> None:
         """Collective."""
         self._team, self._model, self._fits = team, model, fits
         root = Site("", model.given)
@@ -50,7 +50,7 @@ class OwnCode:
         """Whether `adapt` loads the tensor of this name."""
         return name.startswith(self._prefixes)
 
-    def adapt(self, opened: Opened, sources: Mapping[str, Source], keys: Keys, undo: ExitStack) -> None:
+    def adapt(self, opened: CheckpointReader, sources: Mapping[str, Source], keys: Keys, undo: ExitStack) -> None:
         """Loads the adapting modules, and adds to `undo` what takes that back. Collective."""
         for site in self.adapting:
             held = held_by(self._model, site)
@@ -107,7 +107,7 @@ class OwnCode:
                     site.run_post_hooks(keys)
             self._team.barrier()  # the engine ends with collectives, which no rank may enter unless all will
 
-    def pass_changes_to(self, masters: Mapping[Hashable, Tensor]) -> None:
+    def pass_changes_to(self, masters: Mapping[Hashable, TensorSpec]) -> None:
         """Where the modules' code gave a weight other values than its master has, the next step would undo that."""
         sites = [*self.adapting, *self.post_hooked]
         weights = {place.tensor.key: place.tensor for site in sites for place in held_by(self._model, site)}
@@ -129,7 +129,7 @@ class OwnCode:
         modules = gathered_by_stock(self._model, site)
         return [place for place in held if id(place.module) in modules]
 
-    def _read(self, opened: Opened, sources: Mapping[str, Source]) -> dict[str, torch.Tensor]:
+    def _read(self, opened: CheckpointReader, sources: Mapping[str, Source]) -> dict[str, torch.Tensor]:
         values = {
             source: torch.empty(source.shape, dtype=torch_dtype(source.dtype), device="cpu")
             for source in dict.fromkeys(sources.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NoReturn
 
-from dist_tiedsave.core.errors import DamagedError, MismatchError, UnsupportedError, UsageError, some
+from dist_tiedsave.core.errors import DamagedError, MismatchError, UnsupportedError, UsageError, abbreviate
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.storage.folder import Folder
 
@@ -43,10 +43,10 @@ def refuse_folder(folder: Folder, stem: str) -> NoReturn:
     if folder.has_set("model"):
         raise MismatchError(f"{lack}: it holds a whole model. Load it into the base model, before adding adapters.")
     if others:
-        raise UsageError(f"{lack}, but it has {some(others)}. Give the path of the file to load.")
+        raise UsageError(f"{lack}, but it has {abbreviate(others)}. Give the path of the file to load.")
     if pickles := sorted(file.name for file in path.iterdir() if file.suffix in (".pt", ".pth", ".ckpt")):
         raise UnsupportedError(
-            f"{lack}, but it has the PyTorch pickles {some(pickles)}. "
+            f"{lack}, but it has the PyTorch pickles {abbreviate(pickles)}. "
             "If one holds the weights, convert it with `dist-tiedsave consolidate FILE OUT`, and load OUT."
         )
     raise DamagedError(f"{lack}, nor weights in another format. Check the path, and whether the save finished.")

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 import dist_tiedsave as dts
-from dist_tiedsave.checkpoint import save
 from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.pipeline import save
 from tests.support import faults, models
 from tests.support.models import digests
 from tests.support.ranks import run
@@ -83,7 +83,7 @@ def test_a_failure_is_raised_once_on_every_rank_at_the_next_call(tmp_path, engin
 
 SCRIPT = """
 import sys, time, torch, accelerate, dist_tiedsave as dts
-from dist_tiedsave.checkpoint import save
+from dist_tiedsave.pipeline import save
 stock = save.write_files
 save.write_files = lambda *args: time.sleep(0.5) or (stock(*args) if sys.argv[2] == "fine" else 1 / 0)
 accelerator = accelerate.Accelerator(cpu=True)

@@ -13,8 +13,8 @@ from accelerate.utils import ProjectConfiguration
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.checkpoint.draft import Draft
 from dist_tiedsave.core.errors import StorageError
+from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage import writer
 from tests.support import faults
 from tests.support.models import assert_same, digests, llama, stock_model, weights

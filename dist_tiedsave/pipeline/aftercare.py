@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dist_tiedsave.checkpoint.draft import download
 from dist_tiedsave.core.errors import StorageError, as_ours
+from dist_tiedsave.pipeline.draft import download
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently

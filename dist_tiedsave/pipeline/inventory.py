@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dist_tiedsave.checkpoint.contents import Checksums, Contents
-from dist_tiedsave.checkpoint.draft import Draft
-from dist_tiedsave.checkpoint.record import is_editable, provenance
 from dist_tiedsave.core.names import index_file
 from dist_tiedsave.core.plan import Plan
+from dist_tiedsave.pipeline.contents import Checksums, Contents
+from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.pipeline.replacing import is_editable, provenance
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import Extent, crc32, sum_share
 from dist_tiedsave.storage.folder import Folder, Reader

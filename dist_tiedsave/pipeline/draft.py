@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.checkpoint.reentry import users_code
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.core.routes import Place
+from dist_tiedsave.core.routes import RankLocation
 from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader
@@ -74,8 +74,8 @@ class Draft:
                     raise refusal from error
                 raise
 
-    def place(self, parts: tuple[int | None, ...]) -> Place:
-        return Place(disk.host(), self.sees, disk.local_disk(self.folder) if self.sees else None, parts)
+    def place(self, parts: tuple[int | None, ...]) -> RankLocation:
+        return RankLocation(disk.host(), self.sees, disk.local_disk(self.folder) if self.sees else None, parts)
 
     def collect(self) -> None:
         """Copies to rank 0 the files of ranks that cannot see its folder. Rank 0's own win. Collective."""

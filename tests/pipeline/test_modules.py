@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import dist_tiedsave as dts
-from tests.checkpoint.test_files import views_of
+from tests.pipeline.test_files import views_of
 from tests.support.models import TiedNet, assert_same, digests, llama, randomized, stock_read, weights
 
 

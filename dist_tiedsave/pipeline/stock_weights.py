@@ -11,18 +11,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from dist_tiedsave.checkpoint.afterwards import Aftercare
-from dist_tiedsave.checkpoint.contents import Contents
-from dist_tiedsave.checkpoint.draft import Draft, open_draft
-from dist_tiedsave.checkpoint.save import begin_save, finish, plan_files
 from dist_tiedsave.compat.base import VersionError
-from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, some
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, abbreviate
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.ties import find_ties
-from dist_tiedsave.engines.model import Model, describe, is_sharded
+from dist_tiedsave.engines.model import DescribedModel, describe, is_sharded
 from dist_tiedsave.layouts import layout_for
+from dist_tiedsave.pipeline.aftercare import Aftercare
+from dist_tiedsave.pipeline.contents import Contents
+from dist_tiedsave.pipeline.draft import Draft, open_draft
+from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
 
@@ -78,7 +78,7 @@ def step_down(
         finish(plan_files(draft, Contents()), Aftercare())
 
 
-def check_stock_weights(draft: Draft, models: Mapping[str, Model | None], reason: str) -> None:
+def check_stock_weights(draft: Draft, models: Mapping[str, DescribedModel | None], reason: str) -> None:
     """Raises unless the draft has all weights. `models` are by stem, and None if not described. Collective."""
     needed_by_rank = draft.team.gather({stem: _needed(model) for stem, model in models.items()})
 
@@ -108,7 +108,7 @@ def check_stock_weights(draft: Draft, models: Mapping[str, Model | None], reason
     draft.team.lead(check)
 
 
-def _needed(model: Model | None) -> list[_Needed]:
+def _needed(model: DescribedModel | None) -> list[_Needed]:
     if model is None:
         return []
     return [
@@ -137,12 +137,14 @@ def _shapes(folder: Path, files: list[str]) -> dict[str, Shape]:
     return shapes
 
 
-def _fault(shapes: Mapping[str, Shape], needed: list[_Needed], model: Model | None, *, is_adapter: bool) -> str | None:
+def _fault(
+    shapes: Mapping[str, Shape], needed: list[_Needed], model: DescribedModel | None, *, is_adapter: bool
+) -> str | None:
     if not shapes:
         return "it wrote no tensors"
     meant_empty = {name for name, tensor in model.tensors.items() if not tensor.numel} if model else set()
     if empty := [name for name, shape in shapes.items() if shape == (0,) and name not in meant_empty]:
-        return f"it wrote placeholders for {some(empty, 3)}"
+        return f"it wrote placeholders for {abbreviate(empty, 3)}"
     if model:
         try:
             model.check_gathered(shapes)
@@ -154,7 +156,7 @@ def _fault(shapes: Mapping[str, Shape], needed: list[_Needed], model: Model | No
     if missing and model:
         converted = _converted_or_optional(shapes, model)
         missing = [need for need in missing if not converted.intersection(need.names)]
-    return f"it did not write the whole of {some((need.names[0] for need in missing), 3)}" if missing else None
+    return f"it did not write the whole of {abbreviate((need.names[0] for need in missing), 3)}" if missing else None
 
 
 def _is_stored(need: _Needed, shapes: Mapping[str, Shape]) -> bool:
@@ -164,7 +166,7 @@ def _is_stored(need: _Needed, shapes: Mapping[str, Shape]) -> bool:
     return any(name in shapes and need.shape in (None, shapes[name]) for name in need.names)
 
 
-def _converted_or_optional(shapes: Mapping[str, Shape], model: Model) -> set[str]:
+def _converted_or_optional(shapes: Mapping[str, Shape], model: DescribedModel) -> set[str]:
     """The live names that files hold under other names, or need not hold."""
     listing = Listing({name: Stored(name, "float32", shape, "", 0) for name, shape in shapes.items()})
     with suppress(Exception):  # a layout that cannot answer may be why the stock code was called

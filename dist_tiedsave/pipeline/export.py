@@ -1,0 +1,108 @@
+"""Exports one model: decides which ranks take part, and saves."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+
+from torch import nn
+
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, our_errors
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.engines.dtensor import is_dtensor
+from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
+from dist_tiedsave.layouts import is_peft
+from dist_tiedsave.pipeline.aftercare import Aftercare
+from dist_tiedsave.pipeline.contents import Report
+from dist_tiedsave.pipeline.draft import open_draft
+from dist_tiedsave.pipeline.reentry import refuse_to_interrupt
+from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
+from dist_tiedsave.pipeline.weights import Weights, choose_weights, model_contents
+from dist_tiedsave.transfer.solo import SoloSaves
+from dist_tiedsave.transfer.store import world
+from dist_tiedsave.transfer.team import meet
+
+
+def export(
+    model: nn.Module,
+    path: Path,
+    options: Options,
+    state_dict: Mapping[str, object] | None = None,
+    *,
+    writes: bool | None = None,
+    leads_node: bool | None = None,
+    add_files: Callable[[Path], None] | None = None,
+) -> Report:
+    """`writes` says whether this rank saves where one rank holds everything; by default rank 0 does.
+
+    `leads_node` is given under save_on_each_node, and is true on one rank of each node.
+
+    | this rank has                               | who saves                                              |
+    |---------------------------------------------|--------------------------------------------------------|
+    | whole weights, or a gathered state dict     | each rank that `writes`, alone                         |
+    | shards                                      | all ranks, unless rank 0 has a gathered state dict     |
+    | a pipeline's stage, or plain-tensor shards  | nobody: it is refused                                  |
+    """
+    refuse_to_interrupt("save_model")  # before any rank waits for rank 0
+    rank, size = world()
+    writes = (leads_node or rank == 0) if writes is None else writes
+    sharded = size > 1 and is_sharded(model)
+    gathered = state_dict is not None and not (
+        isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
+    )
+    solo = SoloSaves(path) if sharded else None
+
+    def write(weights: Weights, *, alone: bool) -> Report:
+        with begin_save("save_model", path, options, alone=alone) as save:
+            contents = model_contents(save.team, weights, options)
+            draft = open_draft(save)
+            if save.team.rank == 0:
+                with draft.foreign_writes() as folder:
+                    if is_peft(weights.model.bare):
+                        _keep_model_card(path, folder)
+                    if add_files:
+                        add_files(folder)
+            return finish(plan_files(draft, contents), Aftercare(leads_node))
+
+    if gathered:
+        with solo.alone() if solo else nullcontext():
+            return write(_weights(model, options, state_dict), alone=True) if writes else Report()
+    try:
+        weights = _weights(model, options, state_dict)
+    except TiedSaveError:
+        if solo is None:
+            raise
+        # The other ranks may be sound, and would wait for this one until their timeout.
+        with solo.together(options.timeout) as meets, meet("save_model", path.name, options.timeout, alone=not meets):
+            raise
+    if solo is None or not weights.is_sharded:
+        if size > 1 and weights.is_sharded:
+            return write(weights, alone=False)  # a dict of DTensors, for a model that is not sharded itself
+        return write(weights, alone=True) if writes else Report()
+    with solo.together(options.timeout) as meets:
+        return write(weights, alone=False) if meets else Report()
+
+
+def _keep_model_card(path: Path, staged: Path) -> None:
+    """PEFT adds to a card that is already there, and the staging folder has none."""
+    if (path / "README.md").is_file():
+        shutil.copyfile(path / "README.md", staged / "README.md")
+
+
+def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object] | None) -> Weights:
+    with our_errors():
+        described = describe(model)
+        _refuse_one_share(described, state_dict)
+        return choose_weights(described, options, state_dict)
+
+
+def _refuse_one_share(model: DescribedModel, state_dict: Mapping[str, object] | None) -> None:
+    if state_dict is None and model.parallelism:
+        raise UnsupportedError(
+            f"This model runs under {model.parallelism}, where ranks hold different tensors, so it cannot be "
+            "exported from its pieces. Gather the tensors of all ranks, and pass those as state_dict=."
+        )
+    if state_dict:
+        model.check_gathered({tensor.name: tensor.shape for tensor in describe_values(state_dict)})
