@@ -19,6 +19,7 @@ from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.core.tensors import torch_dtype
 from dist_tiedsave.engines.model import describe
+from dist_tiedsave.format.header import TIES_KEY, ties_in
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.pipeline.contents import Report
@@ -30,7 +31,7 @@ from dist_tiedsave.pipeline.tensor_files import write_files
 from dist_tiedsave.pipeline.weights import UNLISTED, loose_tensors
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
-from dist_tiedsave.storage.header import TIES_KEY, read_header, ties_in
+from dist_tiedsave.storage.records import read_header
 from dist_tiedsave.transfer.host import wait_for_devices
 from dist_tiedsave.transfer.team import Team
 

@@ -63,8 +63,8 @@ def summary(found: Summary) -> Iterator[str]:
     unrecorded = "none recorded" + ("; the config says tied" if found.config_says_tied else "")
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.ties.items()] or [unrecorded])
     if state := found.resumes:
-        where = f"under the same engine, because {state['native']}" if state["native"] else "on any engine"
-        yield from _rows("resumes", [f"{where} (saved by {state['engine']} on {state['ranks']} ranks)"])
+        where = f"under the same engine, because {state.native}" if state.native else "on any engine"
+        yield from _rows("resumes", [f"{where} (saved by {state.engine} on {state.ranks} ranks)"])
 
 
 def verdict(found: Verdict) -> Iterator[str]:

@@ -15,6 +15,7 @@ from dist_tiedsave.compat import checkpoint_writers
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
+from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.pipeline.aftercare import LATEST, Aftercare
@@ -24,7 +25,6 @@ from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.weights import choose_weights, model_contents
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.storage.manifest import MANIFEST
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
 from dist_tiedsave.training.engine_saves import engines_writing

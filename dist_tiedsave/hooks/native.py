@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from dist_tiedsave.core.patches import patched
+from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.pretrained import SavePretrained
-from dist_tiedsave.storage.run_state import PLAIN
 
 
 def engine_name(accelerator: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import TensorSet, TensorSpec
+from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.layouts.plain import Arranged, keep_once
 from dist_tiedsave.offline.checkpoint import Checkpoint
 from dist_tiedsave.offline.detect import Source, find_sources
@@ -28,8 +30,9 @@ from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.weights import cast
-from dist_tiedsave.storage.disk import json_bytes, read_json
+from dist_tiedsave.storage.disk import read_json
 from dist_tiedsave.storage.folder import open_folder, open_leniently
+from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.stock import CONFIGS
 from dist_tiedsave.transfer.team import Team
 
@@ -128,8 +131,10 @@ def contents_of(examined: Examined, options: Options, stem: str = "model") -> Co
 
 
 def _is_native(path: Path) -> bool:
-    manifest = open_folder(path).manifest
-    return bool(manifest and manifest.state and manifest.state.get("native"))
+    with suppress(DamagedError):
+        state = parse_run_state(open_folder(path))
+        return state is not None and state.native is not None
+    return False
 
 
 def _read(source: Source, wide: bool) -> tuple[Checkpoint, list[Finding], dict[str, TensorSpec]]:

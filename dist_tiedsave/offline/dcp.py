@@ -17,9 +17,10 @@ import torch
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, abbreviate
 from dist_tiedsave.core.spans import box_spans
 from dist_tiedsave.core.tensors import Piece, TensorSpec
+from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.offline.checkpoint import Checkpoint, mapped, view
 from dist_tiedsave.offline.pickles import Inert
-from dist_tiedsave.storage.disk import checked_name, require_file
+from dist_tiedsave.storage.disk import require_file
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 

@@ -10,7 +10,8 @@ from typing import Literal
 
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, UsageError
 from dist_tiedsave.core.names import belongs_to
-from dist_tiedsave.storage.disk import checked_name, require_file
+from dist_tiedsave.format.text import checked_name
+from dist_tiedsave.storage.disk import require_file
 from dist_tiedsave.storage.folder import STAGING, open_folder
 
 Kind = Literal["safetensors", "deepspeed", "dcp", "pickle"]

@@ -17,7 +17,7 @@ from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
 from dist_tiedsave.offline.checkpoint import Checkpoint
 from dist_tiedsave.storage.disk import require_file
-from dist_tiedsave.storage.header import read_index
+from dist_tiedsave.storage.records import read_index
 
 _HARMLESS = ("deepspeed.", "argparse.Namespace")
 _IF_TRUSTED = "If you trust it, load it yourself and save its state_dict() alone."

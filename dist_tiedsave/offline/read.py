@@ -16,7 +16,7 @@ from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.zero import read_deepspeed
 from dist_tiedsave.storage.checksums import sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
-from dist_tiedsave.storage.header import read_header
+from dist_tiedsave.storage.records import read_header
 
 
 def read_source(source: Source, *, masters: bool = False) -> Checkpoint:

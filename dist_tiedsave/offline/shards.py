@@ -12,7 +12,7 @@ from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.offline.detect import Source
 from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.header import read_header, read_index
+from dist_tiedsave.storage.records import read_header, read_index
 
 _REPAIR = "Run `dist-tiedsave repair`."
 

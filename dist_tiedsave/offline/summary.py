@@ -5,16 +5,28 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.offline.detect import TITLES, Source, find_sources
 from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage.disk import read_json
 from dist_tiedsave.storage.folder import Folder, open_folder
+from dist_tiedsave.storage.records import parse_run_state
+
+
+@dataclass(frozen=True)
+class Resumes:
+    """These fields of the checkpoint's RunState."""
+
+    engine: str
+    ranks: int
+    optimizers: int
+    native: str | None
 
 
 @dataclass
@@ -31,7 +43,7 @@ class Summary:
     dtypes: dict[str, int] = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)
-    resumes: dict[str, Any] | None = None
+    resumes: Resumes | None = None
     also_holds: list[str] = field(default_factory=list)
 
     def count(self, tensors: Iterable[tuple[str, tuple[int, ...], int]], files: Iterable[Path]) -> None:
@@ -79,11 +91,10 @@ def _from_manifest(folder: Folder, summary: Summary) -> None:
     manifest = folder.manifest
     if manifest and any(Path(name).name in summary.files for name in manifest.files):
         by = manifest.written_by
-        summary.written_by = (
-            f"dist-tiedsave {by.get('dist-tiedsave')} with torch {by.get('torch')}, at {by.get('time')}"
-        )
-        if manifest.state:
-            summary.resumes = {key: manifest.state.get(key) for key in ("engine", "ranks", "optimizers", "native")}
+        summary.written_by = f"dist-tiedsave {by.release} with torch {by.torch}, at {by.time}"
+        with suppress(DamagedError):  # `verify` reports a damaged state. The weights are still there to describe.
+            if state := parse_run_state(folder):
+                summary.resumes = Resumes(state.engine, state.ranks, state.optimizers, state.native)
 
 
 def _from_pickles(source: Source, summary: Summary) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dist_tiedsave.core.errors import StorageError, as_ours
+from dist_tiedsave.format.manifest import Manifest
 from dist_tiedsave.pipeline.draft import download
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
-from dist_tiedsave.storage.manifest import Manifest
 from dist_tiedsave.storage.obsolete import obsolete_files
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.transfer.scatter import Fetcher, asking, serve

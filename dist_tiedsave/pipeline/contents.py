@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.layouts.plain import Arranged
-from dist_tiedsave.storage.run_state import RunState
 
 # Each tensor's checksum, by stem and name.
 Checksums = Mapping[str, Mapping[str, int]]

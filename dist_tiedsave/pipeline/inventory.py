@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from dist_tiedsave.core.names import index_file
 from dist_tiedsave.core.plan import Plan
+from dist_tiedsave.format.header import encode_header
+from dist_tiedsave.format.manifest import FileRecord, Manifest, SetRecord
 from dist_tiedsave.pipeline.contents import Checksums, Contents
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.replacing import is_editable, provenance
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import Extent, crc32, sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
-from dist_tiedsave.storage.header import encode_header
-from dist_tiedsave.storage.manifest import FileRecord, Manifest, SetRecord
 
 
 def flush_others(draft: Draft, plan: Plan) -> dict[str, FileRecord | None]:

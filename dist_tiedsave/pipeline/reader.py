@@ -14,11 +14,11 @@ from dist_tiedsave.core.errors import DamagedError, TiedSaveError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import index_file, single_file
 from dist_tiedsave.core.stored import CHUNK, Listing
+from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.pipeline.draft import download
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import Extent, sum_share
 from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
-from dist_tiedsave.storage.manifest import MANIFEST, Manifest
 from dist_tiedsave.storage.watch import Watch, saved_files
 from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.format.manifest import Manifest, Provenance
 from dist_tiedsave.pipeline.contents import Contents
 from dist_tiedsave.storage import stock
 from dist_tiedsave.storage.folder import open_leniently
-from dist_tiedsave.storage.manifest import Manifest
 from dist_tiedsave.storage.obsolete import obsolete_files
 
 _EDITABLE = (".json", ".md", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model")
@@ -27,19 +27,17 @@ def is_editable(name: str) -> bool:
     return name.endswith(_EDITABLE) and not name.endswith(_OURS)
 
 
-def provenance(ranks: int) -> dict[str, object]:
-    return {"time": datetime.now(timezone.utc).isoformat(timespec="seconds"), "ranks": ranks, **_versions()}
+def provenance(ranks: int) -> Provenance:
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return Provenance(now, ranks, _version_of("dist-tiedsave"), _version_of("torch"))
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
-    found = {}
-    for name in ("dist-tiedsave", "torch"):
-        try:
-            found[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            found[name] = "unknown"
-    return found
+def _version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
 
 
 def over_earlier(new: Manifest, contents: Contents, target: Path) -> Manifest:

@@ -23,6 +23,7 @@ from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.core.options import Options, parse_size
 from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
+from dist_tiedsave.format.manifest import MANIFEST, FileRecord
 from dist_tiedsave.pipeline.aftercare import Aftercare, copy_and_prune
 from dist_tiedsave.pipeline.background import Background, wait_for_all
 from dist_tiedsave.pipeline.contents import Checksums, Contents, Report
@@ -33,7 +34,6 @@ from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.replacing import over_earlier
 from dist_tiedsave.pipeline.tensor_files import write_files, write_indexes
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.manifest import MANIFEST, FileRecord
 from dist_tiedsave.transfer.host import snapshot, wait_for_devices
 from dist_tiedsave.transfer.team import meet
 

@@ -19,9 +19,9 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.names import index_file, single_file
+from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import STAGING, read_staged
-from dist_tiedsave.storage.manifest import MANIFEST, Manifest
 from dist_tiedsave.storage.stock import stems_of
 
 

@@ -11,7 +11,7 @@ import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dist_tiedsave.core.errors import DamagedError, UsageError
@@ -141,16 +141,6 @@ def local_disk(path: Path) -> str | None:
     return f"{host()} {device}" if kind in _LOCAL else None
 
 
-def checked_name(name: object, source: Path) -> str:
-    """A file name read from `source`, refused unless it stays inside the folder."""
-    if isinstance(name, str) and "\0" not in name and "\\" not in name and not PureWindowsPath(name).anchor:
-        parts = PurePosixPath(name).parts
-        with suppress(UnicodeError):
-            if parts and ".." not in parts and all(len(os.fsencode(part)) < 256 for part in parts):
-                return name
-    raise DamagedError(f"{source} names {name!r}, which is not a file inside its folder. Do not trust it.")
-
-
 def require_file(path: Path) -> int:
     """The size of a file that must be there, and must not be a Git LFS pointer."""
     if not path.is_file():
@@ -174,7 +164,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise DamagedError(f"{path} does not hold a JSON object. Restore it from a copy.")
     return value
-
-
-def json_bytes(value: object, *, sort_keys: bool = False) -> bytes:
-    return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()

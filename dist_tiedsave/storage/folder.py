@@ -13,11 +13,13 @@ from pathlib import Path
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, abbreviate
 from dist_tiedsave.core.names import index_file, single_file
 from dist_tiedsave.core.stored import Listing, Stored
+from dist_tiedsave.format.header import is_partial, ties_in
+from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
+from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.storage import stock
 from dist_tiedsave.storage.checksums import Extent, crc32
-from dist_tiedsave.storage.disk import Version, files_under, json_bytes, read_json, require_file, version
-from dist_tiedsave.storage.header import PARTIAL_KEY, read_header, read_index, ties_in
-from dist_tiedsave.storage.manifest import MANIFEST, FileRecord, Manifest, read_manifest
+from dist_tiedsave.storage.disk import Version, files_under, read_json, require_file, version
+from dist_tiedsave.storage.records import read_header, read_index, read_manifest
 
 STAGING = ".tiedsave"
 _RESTORE = "Restore it, or use an earlier checkpoint."
@@ -98,7 +100,7 @@ class Folder:
                 )
             tensors.update(found)
             ties.update(ties_in(metadata, found, self.locate(name)))
-            partial |= PARTIAL_KEY in metadata
+            partial |= is_partial(metadata)
         return Listing(tensors, ties, tuple(files), partial)
 
     def check_sizes(self, names: list[str] | None = None) -> None:

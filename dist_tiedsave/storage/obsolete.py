@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.names import belongs_to
+from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.storage import stock
 from dist_tiedsave.storage.folder import Folder
-from dist_tiedsave.storage.manifest import MANIFEST, Manifest
 
 _RANK_STAMP = re.compile(r"tiedsave\.rank(\d+)\.json")
 

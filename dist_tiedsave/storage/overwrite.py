@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import remove, settle
 from dist_tiedsave.storage.folder import open_leniently, read_staged
-from dist_tiedsave.storage.manifest import MANIFEST
 from dist_tiedsave.storage.stock import superseded
 
 

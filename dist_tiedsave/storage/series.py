@@ -13,10 +13,11 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.storage.disk import files_under
 from dist_tiedsave.storage.folder import STAGING, Folder, open_folder
-from dist_tiedsave.storage.manifest import MANIFEST
-from dist_tiedsave.storage.run_state import TRAINER_STATE, check_trainer_state, read_run_state
+from dist_tiedsave.storage.records import check_trainer_state, read_run_state
 
 # What ranks other than 0 add to a folder outside its commit.
 RANK_FILES = re.compile(r"random_states_[1-9]\d*\.pkl|tiedsave\.rank[1-9]\d*\.json")
@@ -128,9 +129,10 @@ def _is_whole_checkpoint(path: Path) -> bool:
 
 def _saved_at(path: Path) -> tuple[int, int]:
     """The second of the save, and a tie-break. A folder's own time is the last resort, since a copy changes it."""
-    with suppress(TiedSaveError, OSError, KeyError, TypeError, ValueError):
-        if manifest := open_folder(path).manifest:
-            second = datetime.fromisoformat(manifest.written_by["time"]).timestamp()
+    with suppress(TiedSaveError, OSError, ValueError):
+        manifest = open_folder(path).manifest
+        if manifest and manifest.written_by.time:
+            second = datetime.fromisoformat(manifest.written_by.time).timestamp()
             return int(second), (path / MANIFEST).stat().st_mtime_ns
     return int(path.stat().st_mtime), 0
 

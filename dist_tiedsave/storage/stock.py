@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from dist_tiedsave.core.names import belongs_to, numbered
-from dist_tiedsave.storage.manifest import MANIFEST, Manifest
+from dist_tiedsave.format.manifest import MANIFEST, Manifest
 
 # The stems under which stock code saves weights, each with the configs that tell a loader what those are.
 CONFIGS = {"model": ("config.json", "generation_config.json"), "adapter_model": ("adapter_config.json",)}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_leniently
-from dist_tiedsave.storage.manifest import MANIFEST
 
 # The endings of the files that savers write. Logs may grow beside them, which is no change to the checkpoint.
 _SAVED = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".metadata", ".index.json", "trainer_state.json")

@@ -16,10 +16,10 @@ import torch
 from dist_tiedsave.compat import check_installed
 from dist_tiedsave.core.errors import NoCheckpointError, UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
+from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.manifest import MANIFEST
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import rng, roles
 from dist_tiedsave.training.finding import Resumable, find

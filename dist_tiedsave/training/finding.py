@@ -9,18 +9,12 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.format.optimizer_record import GROUPS
+from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE, RunState
 from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint
 from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.manifest import MANIFEST
-from dist_tiedsave.storage.optimizer_record import GROUPS
-from dist_tiedsave.storage.run_state import (
-    PLAIN,
-    TRAINER_STATE,
-    RunState,
-    check_trainer_state,
-    parse_run_state,
-    read_run_state,
-)
+from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
 from dist_tiedsave.transfer.team import Team
 

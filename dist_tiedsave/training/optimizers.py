@@ -23,8 +23,8 @@ from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.format.optimizer_record import GroupRecord, OptimizerRecord, ParameterRecord
 from dist_tiedsave.pipeline.load import LoadPlan
-from dist_tiedsave.storage.optimizer_record import GroupRecord, OptimizerRecord, ParameterRecord
 from dist_tiedsave.training.schedulers import SavedGroups
 from dist_tiedsave.training.tagged_json import decode, encode
 from dist_tiedsave.transfer.team import Team

@@ -18,11 +18,12 @@ from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
+from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
+from dist_tiedsave.format.run_state import optimizer_stem
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline.load import LoadPlan, match_model
 from dist_tiedsave.pipeline.reentry import users_code
-from dist_tiedsave.storage.optimizer_record import GROUPS, OptimizerRecord, read_optimizer_record
-from dist_tiedsave.storage.run_state import optimizer_stem
+from dist_tiedsave.storage.records import read_optimizer_record
 from dist_tiedsave.training import optimizers, schedulers, stateful
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.optimizers import ParameterNames

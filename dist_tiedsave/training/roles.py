@@ -17,7 +17,7 @@ from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
 from dist_tiedsave.engines.zero import engine_classes
-from dist_tiedsave.storage.run_state import PLAIN, FrontEnd, Names
+from dist_tiedsave.format.run_state import PLAIN, FrontEnd, Names
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.schedulers import Schedule
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
-from dist_tiedsave.storage.run_state import FrontEnd, Names
+from dist_tiedsave.format.run_state import FrontEnd, Names
 from dist_tiedsave.training.schedulers import Schedule
 
 # Reads one of the host's pickles.

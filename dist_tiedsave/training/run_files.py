@@ -10,10 +10,10 @@ from typing import Any
 
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.format.optimizer_record import GROUPS
+from dist_tiedsave.format.run_state import RunState, optimizer_stem
 from dist_tiedsave.pipeline.contents import Contents
 from dist_tiedsave.pipeline.draft import Draft
-from dist_tiedsave.storage.optimizer_record import GROUPS
-from dist_tiedsave.storage.run_state import RunState, optimizer_stem
 from dist_tiedsave.training import stateful
 from dist_tiedsave.training.optimizers import describe_state, optimizer_record
 from dist_tiedsave.training.run import Run, model_folders

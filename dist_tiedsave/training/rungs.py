@@ -20,8 +20,8 @@ from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
 from dist_tiedsave.engines.slots import NotPortableError
+from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.pipeline.weights import ModelFiles, arrange_files, choose_weights
-from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.optimizers import PortableOptimizer, merge_states, read_optimizer
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.stateful import Captured, capture

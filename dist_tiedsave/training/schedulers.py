@@ -23,7 +23,7 @@ import torch
 
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.storage.run_state import SchedulerRecord
+from dist_tiedsave.format.run_state import SchedulerRecord
 
 # The entries of a scheduler's state that have one value for each parameter group.
 _PER_GROUP = re.compile(r".*(_lrs?|lambdas|momentums|moms)")

@@ -11,13 +11,13 @@ import msgspec
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import as_ours
 from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import ALL_STATE, call_stock, weights_for_hooks
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging
-from dist_tiedsave.storage.manifest import MANIFEST
 from dist_tiedsave.training import stateful
 from dist_tiedsave.training.rungs import DescribedRun
 from dist_tiedsave.transfer.guests import Invitation, Occasion, find_invitation

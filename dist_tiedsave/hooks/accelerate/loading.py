@@ -14,12 +14,13 @@ from accelerate.utils import load
 from dist_tiedsave.compat.accelerate import CUDA_RNG_KEY, as_attributes, held
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.patches import patched
+from dist_tiedsave.format.rank_stamp import stamp_file
+from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import run_of, users_hooks
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.pipeline.reentry import users_code
-from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.storage.series import RANK_FILES
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.resume import Restored, check_native, loading_more, restore, warn_if_weights_only
@@ -37,7 +38,7 @@ def load_stock(accelerator: Any, found: Resumable, kwargs: dict[str, Any]) -> No
 def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, Any]) -> None:
     state, run = found.state, run_of(accelerator)
     assert state
-    own = (rank_files.rng_file(team.rank), rank_files.stamp_file(team.rank))
+    own = (rank_files.rng_file(team.rank), stamp_file(team.rank))
 
     def is_needed(name: str) -> bool:
         return name in own or not (found.is_read_by_pieces(name) or RANK_FILES.fullmatch(name))

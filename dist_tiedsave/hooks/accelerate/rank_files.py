@@ -15,6 +15,7 @@ import torch
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.views import copy_out
+from dist_tiedsave.format.rank_stamp import RankStamp, stamp_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
 from dist_tiedsave.training.finding import Resumable
@@ -25,10 +26,6 @@ _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 256
 
 def rng_file(rank: int) -> str:
     return f"random_states_{rank}.pkl"
-
-
-def stamp_file(rank: int) -> str:
-    return f"tiedsave.rank{rank}.json"
 
 
 def stamp(run: Run) -> int:
@@ -46,7 +43,7 @@ def stamp(run: Run) -> int:
 def add(rng_state: bytes, folder: Path, rank: int, run_stamp: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     disk.write_synced(folder / rng_file(rank), rng_state)
-    disk.write_synced(folder / stamp_file(rank), disk.json_bytes({"stamp": run_stamp, "crc32": crc32(rng_state)}))
+    disk.write_synced(folder / stamp_file(rank), RankStamp(run_stamp, crc32(rng_state)).encode())
 
 
 def make_ready(found: Resumable, files: Path, rank: int) -> bool:
@@ -72,7 +69,7 @@ def _fault(folder: Path, rank: int, run_stamp: int) -> str | None:
     if not (folder / rng_file(rank)).is_file():
         return "is missing"
     with suppress(DamagedError):
-        record = disk.read_json(folder / stamp_file(rank))
-        if record == {"stamp": run_stamp, "crc32": crc32((folder / rng_file(rank)).read_bytes())}:
+        expected = RankStamp(run_stamp, crc32((folder / rng_file(rank)).read_bytes()))
+        if expected.matches(disk.read_json(folder / stamp_file(rank))):
             return None
     return "is from another save, or damaged"

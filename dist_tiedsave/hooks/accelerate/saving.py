@@ -15,13 +15,13 @@ from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import UsageError, our_errors
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.model import DescribedModel
+from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import guests, rank_files
 from dist_tiedsave.hooks.accelerate.live import series_of
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
-from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.rungs import DescribedRun, Rung
 from dist_tiedsave.training.saver import HostFiles, Saver

@@ -8,11 +8,11 @@ from typing import Any
 
 from dist_tiedsave.compat.accelerate import as_attributes
 from dist_tiedsave.core.patches import patched
+from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.device_rng import note_device
 from dist_tiedsave.pipeline.draft import Draft
-from dist_tiedsave.storage.run_state import PLAIN
 from dist_tiedsave.training.run import Run, model_folders
 
 # The Accelerator's lists whose contents are not among its small files.

@@ -11,6 +11,7 @@ import torch
 from dist_tiedsave.compat.trainer import rng_file
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.patches import patched
+from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE
 from dist_tiedsave.hooks.device_rng import note_device
 from dist_tiedsave.hooks.trainer.base import Checkpointing
 from dist_tiedsave.hooks.trainer.exports import ExportMixin
@@ -18,7 +19,6 @@ from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.run_state import PLAIN, TRAINER_STATE
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.rungs import DescribedRun, Rung
 from dist_tiedsave.training.saver import HostFiles

@@ -15,13 +15,13 @@ from dist_tiedsave.api import load_model
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
+from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.checkpoints import CheckpointMixin
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.storage.run_state import TRAINER_STATE
 from dist_tiedsave.training.finding import Resumable, find, find_weights
 from dist_tiedsave.training.resume import check_native, loading_more, restore, saved_progress, warn_if_weights_only
 from dist_tiedsave.training.rng import seed_new_rank

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
-from dist_tiedsave.storage.disk import checked_name, json_bytes, read_json
+from dist_tiedsave.format.run_state import RunState, check_against_sets
+from dist_tiedsave.format.text import checked_name, json_bytes
 
 MANIFEST = "tiedsave.json"
 FORMAT_VERSION = 1
@@ -30,6 +33,16 @@ class SetRecord:
     crc32: dict[str, int]
 
 
+class Provenance(msgspec.Struct, frozen=True):
+    """Who wrote a checkpoint, and when. It is for people and for ordering saves, so any of it may be absent."""
+
+    # ISO 8601, in UTC.
+    time: str | None = None
+    ranks: int | None = None
+    release: str | None = msgspec.field(name="dist-tiedsave", default=None)
+    torch: str | None = None
+
+
 @dataclass(frozen=True)
 class Manifest:
     id: str
@@ -38,16 +51,31 @@ class Manifest:
     files: dict[str, FileRecord | None]
     # Files of the checkpoint before, which the commit deletes.
     replaces: list[str] = field(default_factory=list)
-    # What resuming needs to know. None in an export.
-    state: dict[str, Any] | None = None
-    written_by: dict[str, Any] = field(default_factory=dict)
+    # What resuming needs to know. None in an export. Only `run_state` decodes it, so that the weights still load
+    # when this part is damaged.
+    state: object | None = None
+    written_by: Provenance = field(default_factory=Provenance)
+
+    def run_state(self, path: Path) -> RunState | None:
+        """The state, validated whole. `path` is where the manifest was read."""
+        if self.state is None:
+            return None
+        try:
+            state = msgspec.convert(self.state, RunState)
+            check_against_sets(state, self.sets)
+        except (msgspec.ValidationError, ValueError) as error:
+            raise DamagedError(
+                f"{path} has a malformed state ({error}). Restore it from a copy, "
+                "or take the weights alone with load_model."
+            ) from error
+        return state
 
     def encode(self) -> bytes:
         return json_bytes(
             {
                 "format_version": FORMAT_VERSION,
                 "id": self.id,
-                "written_by": self.written_by,
+                "written_by": msgspec.to_builtins(self.written_by),
                 "state": self.state,
                 "sets": {stem: vars(record) for stem, record in self.sets.items()},
                 "files": {name: record and vars(record) for name, record in self.files.items()},
@@ -56,8 +84,7 @@ class Manifest:
         )
 
 
-def read_manifest(path: Path) -> Manifest:
-    raw = read_json(path)
+def decode_manifest(raw: dict[str, Any], path: Path) -> Manifest:
     try:
         version = _typed(raw["format_version"], int)
         if version > FORMAT_VERSION:
@@ -81,13 +108,21 @@ def read_manifest(path: Path) -> Manifest:
             files,
             [checked_name(name, path) for name in _typed(raw["replaces"], list)],
             None if raw["state"] is None else _typed(raw["state"], dict),
-            _typed(raw["written_by"], dict),
+            _provenance(_typed(raw["written_by"], dict)),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedError(
             f"{path} is malformed ({type(error).__name__}: {error}). Restore it from a copy, "
             "or use an earlier checkpoint. Without it the weights can be read unchecked, but training cannot resume."
         ) from error
+
+
+def _provenance(raw: dict[str, Any]) -> Provenance:
+    """No load depends on it, so a malformed one must not keep the checkpoint from opening."""
+    try:
+        return msgspec.convert(raw, Provenance)
+    except msgspec.ValidationError:
+        return Provenance()
 
 
 def _set_record(raw: Any, path: Path) -> SetRecord:

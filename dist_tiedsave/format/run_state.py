@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.names import numbered
-from dist_tiedsave.storage.disk import read_json
-from dist_tiedsave.storage.folder import Folder
-from dist_tiedsave.storage.manifest import MANIFEST, Manifest
 
 TRAINER_STATE = "trainer_state.json"
 # The `engine` of a run that has no engine with files of its own: one process, DDP, or bare DTensors.
@@ -87,60 +84,19 @@ class RunState(msgspec.Struct, frozen=True):
         return values
 
 
-def read_run_state(folder: Folder) -> RunState | None:
-    """As `parse_run_state`, and checks that Trainer's own state belongs to it."""
-    state = parse_run_state(folder)
-    if state and state.only_model is not None:
-        check_trainer_state(folder, state.global_step)
-    return state
-
-
-def parse_run_state(folder: Folder) -> RunState | None:
-    """The manifest's state, validated whole, or None for an export or a stock folder."""
-    manifest = folder.manifest
-    if manifest is None or manifest.state is None:
-        return None
-    try:
-        state = msgspec.convert(manifest.state, RunState)
-        _check_against_sets(state, manifest)
-    except (msgspec.ValidationError, ValueError) as error:
-        raise DamagedError(
-            f"{folder.path / MANIFEST} has a malformed state ({error}). Restore it from a copy, "
-            "or take the weights alone with load_model."
-        ) from error
-    return state
-
-
-def check_trainer_state(folder: Folder, step: int | None) -> None:
-    """People edit this file, so it has no checksum. It must only be of the step that the weights are of.
-
-    Where the manifest does not record the step, the name of the folder does.
-    """
-    path = folder.locate(TRAINER_STATE)
-    found = read_json(path).get("global_step")
-    if type(found) is not int:
-        raise DamagedError(f"{path} has no global_step. Restore it from a copy, or use an earlier checkpoint.")
-    if step is None and (name := re.fullmatch(r"checkpoint-(\d+)", folder.path.name)):
-        step = int(name[1])
-    if step is not None and found != step:
-        raise DamagedError(
-            f"{path} is of step {found}, and the checkpoint is of step {step}. Restore it from a copy, "
-            "or use an earlier checkpoint."
-        )
-
-
 def optimizer_stem(index: int) -> str:
     return posixpath.join(numbered("optimizer", index), "state")
 
 
-def _check_against_sets(state: RunState, manifest: Manifest) -> None:
+def check_against_sets(state: RunState, sets: Collection[str]) -> None:
+    """Raises ValueError unless the manifest has a tensor set for all that `state` counts."""
     for folder in state.models:
-        if folder and not any(stem.startswith(f"{folder}/") for stem in manifest.sets):
+        if folder and not any(stem.startswith(f"{folder}/") for stem in sets):
             raise ValueError(f"it has a model in {folder!r}, where there are no weights")
     for name in state.objects or ():
-        if f"objects/{name}/state" not in manifest.sets:
+        if f"objects/{name}/state" not in sets:
             raise ValueError(f"it has an object {name!r}, for which there are no files")
     if state.native is None:
-        stems = [stem for stem in manifest.sets if re.fullmatch(r"optimizer(_\d+)?/state", stem)]
+        stems = [stem for stem in sets if re.fullmatch(r"optimizer(_\d+)?/state", stem)]
         if len(stems) != state.optimizers or set(stems) != set(map(optimizer_stem, range(len(stems)))):
             raise ValueError(f"it counts {state.optimizers} optimizers, and the files hold {len(stems)}")

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from dist_tiedsave.core.errors import DamagedError
-from dist_tiedsave.storage.disk import json_bytes, read_json
+from dist_tiedsave.format.text import json_bytes
 
 GROUPS = "groups.json"
 
@@ -40,8 +40,8 @@ class OptimizerRecord(msgspec.Struct, frozen=True):
         return json_bytes(msgspec.to_builtins(self))
 
 
-def read_optimizer_record(path: Path) -> OptimizerRecord:
+def decode_optimizer_record(raw: dict[str, Any], path: Path) -> OptimizerRecord:
     try:
-        return msgspec.convert(read_json(path), OptimizerRecord)
+        return msgspec.convert(raw, OptimizerRecord)
     except msgspec.ValidationError as error:
         raise DamagedError(f"{path} is malformed ({error}). Restore it from a copy.") from error

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.stored import DTYPES, FP4, Stored, dtype_name
-from dist_tiedsave.storage.disk import checked_name, json_bytes, read_json, require_file
+from dist_tiedsave.format.text import checked_name, json_bytes
 
 if TYPE_CHECKING:
     from dist_tiedsave.core.plan import File
 
 TIES_KEY = "tiedsave.ties"
 PARTIAL_KEY = "tiedsave.partial"
+# A file begins with the length of its header.
+PREFIX_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 _BY_CODE = {code: name for name, (code, _) in DTYPES.items()}
 _SUB_BYTE_CODES = ("F6_E2M3", "F6_E3M2")
@@ -38,29 +40,32 @@ def encode_header(file: File) -> bytes:
             "data_offsets": (entry.offset, entry.offset + entry.tensor.nbytes),
         }
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-(8 + len(text)) % 64)  # readers that map the file get aligned tensors
+    text += b" " * (-(PREFIX_BYTES + len(text)) % 64)  # readers that map the file get aligned tensors
     if len(text) > _MAX_HEADER_BYTES:
         raise UnsupportedError(f"The header of {file.name} is over safetensors' 100 MB. Lower max_shard_size.")
-    return len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(PREFIX_BYTES, "little") + text
 
 
-def read_header(path: Path, name: str) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The tensors and metadata of the file at `path`, which its checkpoint calls `name`."""
-    size = require_file(path)
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if size < 8 or length > _MAX_HEADER_BYTES:
-            raise DamagedError(f"{path} does not begin as a safetensors file does. Copy or download it again.")
-        if 8 + length > size:
-            raise _wrong_size(path, size, 8 + length)
-        text = file.read(length)
+def length_of(prefix: bytes, size: int, path: Path) -> int:
+    """The length of the header of a file of `size` bytes that begins with `prefix`."""
+    length = int.from_bytes(prefix, "little")
+    if size < PREFIX_BYTES or length > _MAX_HEADER_BYTES:
+        raise DamagedError(f"{path} does not begin as a safetensors file does. Copy or download it again.")
+    if PREFIX_BYTES + length > size:
+        raise _wrong_size(path, size, PREFIX_BYTES + length)
+    return length
+
+
+def decode_header(text: bytes, size: int, path: Path, name: str) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors and metadata of the file at `path`, which has `size` bytes and which its checkpoint calls `name`."""
+    start = PREFIX_BYTES + len(text)
     try:
         header = json.loads(text.decode())
         metadata = header.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("the metadata is not all text")
-        tensors = {key: _stored(key, value, name, 8 + length) for key, value in header.items()}
-        end = 8 + length
+        tensors = {key: _stored(key, value, name, start) for key, value in header.items()}
+        end = start
         for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
             if tensor.offset != end:
                 raise ValueError(f"{tensor.name} does not start where the tensor before it ends")
@@ -70,6 +75,11 @@ def read_header(path: Path, name: str) -> tuple[dict[str, Stored], dict[str, str
     if end != size:
         raise _wrong_size(path, size, end)
     return tensors, metadata
+
+
+def is_partial(metadata: Mapping[str, str]) -> bool:
+    """Whether the file's set was saved without some of the model's tensors, on purpose."""
+    return PARTIAL_KEY in metadata
 
 
 def ties_in(metadata: Mapping[str, str], tensors: Mapping[str, Stored], path: Path) -> dict[str, str]:
@@ -90,8 +100,8 @@ def encode_index(files: Sequence[File]) -> bytes:
     return json_bytes({"metadata": metadata, "weight_map": dict(sorted((t.name, name) for t, name in entries))})
 
 
-def read_index(path: Path) -> dict[str, str]:
-    weight_map = read_json(path).get("weight_map")
+def decode_index(raw: dict[str, Any], path: Path) -> dict[str, str]:
+    weight_map = raw.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise DamagedError(f"{path} has no weight_map. Restore it, or rebuild it with `dist-tiedsave repair`.")
     return {tensor: checked_name(file, path) for tensor, file in weight_map.items()}
