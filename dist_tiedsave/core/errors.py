@@ -16,12 +16,19 @@ class UsageError(TiedSaveError, ValueError):
 
 
 class UnsupportedError(TiedSaveError):
-    """A tensor, engine or format cannot be handled exactly, so it is not handled at all."""
+    """A tensor, engine or format cannot be handled exactly, so it is not handled at all.
 
-    @property
-    def cause(self) -> str:
-        """The message without its remedy, which does not apply where a save steps down to the stock code."""
-        return str(self).split(". ")[0].removesuffix(".")
+    `UnsupportedError("w is sparse", remedy="Make it dense.")` reads "w is sparse. Make it dense." A save that steps
+    down to the stock code shows only `cause` in its warning, because the user then has nothing to remedy.
+    """
+
+    def __init__(self, *args: object, remedy: str | None = None) -> None:
+        super().__init__(*args)
+        self.cause = str(self).removesuffix(".")
+        self.remedy = remedy
+        if remedy is not None:
+            # Unpickling calls the class with `args` alone, and then puts `cause` and `remedy` back.
+            self.args = (f"{self.cause}. {remedy}",)
 
 
 class DamagedError(TiedSaveError):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import natural, shard_files
-from dist_tiedsave.core.spans import tiling_fault
+from dist_tiedsave.core.placement import Replicated, Sharded, Unrecognised
+from dist_tiedsave.core.spans import Span, tiling_fault
 from dist_tiedsave.core.stored import DTYPES, FP4, dtype_name
 from dist_tiedsave.core.tensors import Conversion, TensorSet, TensorSpec
 
@@ -52,7 +53,7 @@ class Plan:
 
     def groups(self) -> dict[Hashable, int | None]:
         """This rank's part in each group of ranks, in an order that is the same on all ranks."""
-        return dict(tensor.shard_index for tensor in self.sources() if tensor.shard_index)
+        return dict(sharded.index for tensor in self.sources() if (sharded := tensor.sharded))
 
     def outline(self) -> dict[str, str]:
         """What must be equal on all ranks, in words that can go into a message."""
@@ -63,7 +64,8 @@ class Plan:
                 lines[f"{file.set.stem}: {tensor.name}"] = f"{dtype_name(tensor.dtype)} {tensor.shape}"
         for tensor in self.sources():
             fact = f"the parts of {tensor.name}"
-            parts = f"{tensor.sharding} in group {number[tensor.shard_index.group]}" if tensor.shard_index else "whole"
+            sharded = tensor.sharded
+            parts = f"{sharded.sharding} in group {number[sharded.index.group]}" if sharded else "whole"
             lines[fact] = f"{lines[fact]}, {parts}" if fact in lines else parts  # several models may share a name
         return lines
 
@@ -106,23 +108,33 @@ def lay_out(tensors: Iterable[TensorSpec]) -> tuple[Entry, ...]:
 
 def check(tensor: TensorSpec) -> None:
     """Refuses a tensor unless its pieces, over all ranks, cover it exactly once."""
-    if tensor.problem:
-        raise UnsupportedError(f"{tensor.name} {tensor.problem}")
+    placement, name = tensor.placement, tensor.name
+    if isinstance(placement, Unrecognised):
+        placement.refuse(name)
     if dtype_name(tensor.dtype) not in DTYPES:
-        raise UnsupportedError(f"{tensor.name} is {tensor.dtype}, which safetensors cannot hold. Cast it first.")
+        raise UnsupportedError(f"{name} is {tensor.dtype}, which safetensors cannot hold.", remedy="Cast it first.")
     if dtype_name(tensor.dtype) == FP4 and not tensor.shape:
-        raise UnsupportedError(f"{tensor.name} is an fp4 scalar, which safetensors cannot hold. Give it a dimension.")
-    if tensor.name == "__metadata__":
-        raise UnsupportedError("safetensors reserves the name __metadata__. Give the tensor another.")
+        raise UnsupportedError(
+            f"{name} is an fp4 scalar, which safetensors cannot hold.", remedy="Give it a dimension."
+        )
+    if name == "__metadata__":
+        raise UnsupportedError("safetensors reserves the name __metadata__.", remedy="Give the tensor another.")
     spans = [piece.span for piece in tensor.pieces]
-    if tensor.sharding is None:
+    if isinstance(placement, Replicated):
         fault = tiling_fault(spans, tensor.numel)
     else:
-        part = tensor.shard_index.part if tensor.shard_index else None
-        expected = [] if part is None else list(tensor.sharding.spans(part))
-        fault = tensor.sharding.fault() or (f"this rank holds {spans}, not {expected}" if spans != expected else None)
+        fault = _sharding_fault(placement, spans)
     if fault:
-        raise UnsupportedError(f"{tensor.name} with shape {tensor.shape} cannot be put together: {fault}.")
+        raise UnsupportedError(f"{name} with shape {tensor.shape} cannot be put together: {fault}.")
+
+
+def _sharding_fault(placement: Sharded, spans: list[Span]) -> str | None:
+    """The formula must cover the tensor, and this rank's `spans` must be those that the formula gives it."""
+    if fault := placement.sharding.fault():
+        return fault
+    part = placement.index.part
+    expected = [] if part is None else list(placement.sharding.spans(part))
+    return None if spans == expected else f"this rank holds {spans}, not {expected}"
 
 
 def find_holders(plan: Plan, parts_by_rank: Sequence[Sequence[int | None]]) -> list[dict[int, int]]:
@@ -134,10 +146,14 @@ def find_holders(plan: Plan, parts_by_rank: Sequence[Sequence[int | None]]) -> l
                 holder.setdefault(part, rank)
     by_group = dict(zip(plan.groups(), holders, strict=True))
     for tensor in plan.sources():
-        if tensor.sharding and tensor.shard_index and len(by_group[tensor.shard_index.group]) != tensor.sharding.parts:
+        sharded = tensor.sharded
+        if sharded is None:
+            continue
+        needed, held = sharded.sharding.parts, len(by_group[sharded.index.group])
+        if held != needed:
             raise UnsupportedError(
-                f"{tensor.name} has {tensor.sharding.parts} parts, but the ranks hold "
-                f"{len(by_group[tensor.shard_index.group])}. Every rank must wrap the model in the same way."
+                f"{tensor.name} has {needed} parts, but the ranks hold {held}.",
+                remedy="Every rank must wrap the model in the same way.",
             )
     return holders
 

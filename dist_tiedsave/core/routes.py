@@ -53,16 +53,18 @@ def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str) 
 
 
 class Suppliers:
-    """Tells which rank supplies a part of a tensor. Rank 0 supplies all that is not sharded."""
+    """Tells which rank supplies a part of a tensor. Rank 0 supplies all that is replicated."""
 
     def __init__(self, plan: Plan, routes: Routes) -> None:
         self._holders: dict[Hashable, Mapping[int, int]] = dict(zip(plan.groups(), routes.holders, strict=True))
 
     def of(self, tensor: TensorSpec, part: int) -> int:
-        return self._holders[tensor.shard_index.group][part] if tensor.shard_index else 0
+        index = tensor.shard_index
+        return self._holders[index.group][part] if index else 0
 
     def is_me(self, tensor: TensorSpec, rank: int) -> bool:
-        part = tensor.shard_index.part if tensor.shard_index else 0
+        index = tensor.shard_index
+        part = index.part if index else 0
         return part is not None and self.of(tensor, part) == rank
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
 import torch
 
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.placement import REPLICATED, Placement, Sharded, Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex, Sharding, Striped
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import Stored
@@ -46,16 +47,12 @@ class TensorSpec:
     dtype: torch.dtype
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...] = ()
-    # Both are None where every rank holds the tensor whole.
-    sharding: Sharding | None = None
-    shard_index: ShardIndex | None = None
+    placement: Placement = REPLICATED
     # Equal for the names of one live parameter or buffer.
     key: Hashable = field(default_factory=object)
     # "derived" is made by state_dict() or get_extra_state(); "packed" is a quantized parameter, never cast.
     kind: Literal["parameter", "packed", "buffer", "derived"] = "parameter"
     trainable: bool = False
-    # Why the values cannot be had. It is an error only if the tensor is to be written or filled.
-    problem: str | None = None
     conversion: Conversion[TensorSpec] | None = None
 
     @property
@@ -75,11 +72,43 @@ class TensorSpec:
         return self.name.rpartition(".")[2] == "_extra_state"
 
     @property
+    def problem(self) -> Unrecognised | None:
+        """Why the values cannot be had, if they cannot."""
+        return self.placement if isinstance(self.placement, Unrecognised) else None
+
+    @property
+    def sharded(self) -> Sharded | None:
+        """How the ranks share it, if they are known to. None does not mean replicated: only `placement` says that."""
+        placement = self.placement
+        if isinstance(placement, Unrecognised):
+            return placement.within
+        return placement if isinstance(placement, Sharded) else None
+
+    @property
+    def sharding(self) -> Sharding | None:
+        sharded = self.sharded
+        return sharded.sharding if sharded else None
+
+    @property
+    def shard_index(self) -> ShardIndex | None:
+        sharded = self.sharded
+        return sharded.index if sharded else None
+
+    @property
     def strided(self) -> bool:
         return self.sharding.strided if self.sharding else any(piece.span.runs > 1 for piece in self.pieces)
 
     def on_meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def with_values_of(self, other: TensorSpec) -> TensorSpec:
+        """The same tensor, read from where `other` lies. One that was refused stays refused."""
+        moved = replace(self, pieces=other.pieces, placement=other.placement)
+        return moved.refused(self.problem.cause, self.problem.remedy) if self.problem else moved
+
+    def refused(self, cause: str, remedy: str | None) -> TensorSpec:
+        """The same tensor, as one that can be neither written nor filled."""
+        return replace(self, placement=Unrecognised(cause, remedy, within=self.sharded))
 
 
 @dataclass(frozen=True)
@@ -110,7 +139,7 @@ Source = Stored | Converted
 
 def whole(name: str, data: torch.Tensor) -> TensorSpec:
     pieces = (Piece(Span(0, data.numel()), data),) if data.numel() else ()
-    return TensorSpec(name, data.dtype, tuple(data.shape), pieces)
+    return TensorSpec(name, data.dtype, tuple(data.shape), pieces, REPLICATED)
 
 
 def in_stripe(
@@ -124,13 +153,14 @@ def in_stripe(
     pieces = tuple(
         Piece(span, flat[span.start + shift : span.stop + shift]) for span in sharding.spans(shard_index.part)
     )
-    if parts == 1:
-        return TensorSpec("", stripe.dtype, shape, pieces)
-    return TensorSpec("", stripe.dtype, shape, pieces, sharding, shard_index)
+    placement = REPLICATED if parts == 1 else Sharded(sharding, shard_index)
+    return TensorSpec("", stripe.dtype, shape, pieces, placement)
 
 
 def torch_dtype(name: str) -> torch.dtype:
     dtype = getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype):
-        raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}. Upgrade torch to read these tensors.")
+        raise UnsupportedError(
+            f"torch {torch.__version__} has no dtype {name}.", remedy="Upgrade torch to read these tensors."
+        )
     return dtype

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.dtensor import fsdp2_classes, is_cut, is_dtensor, local_tensor, split_factor
+from dist_tiedsave.core.placement import Sharded
 from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Sharding, Striped
 from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
 from dist_tiedsave.engines import plain, wrappers
@@ -24,11 +25,11 @@ def describe(value: Any) -> TensorSpec:
     shape, mesh = tuple(value.shape), value.device_mesh
     held = wrappers.inner(local_tensor(value))
     if problem := plain.describe(held).problem:
-        return plain.refused(value, problem)
+        return plain.refused(value, problem.cause, problem.remedy)
     if any(placement.is_partial() for placement in value.placements):
-        return plain.refused(value, "is a DTensor that waits for a reduction. Call redistribute() on it first.")
+        return plain.refused(value, "is a DTensor that waits for a reduction", "Call redistribute() on it first.")
     if not all(placement.is_replicate() or is_cut(placement) for placement in value.placements):
-        return plain.refused(value, f"has placements of an unknown kind, {value.placements}. Pass it gathered.")
+        return plain.refused(value, f"has placements of an unknown kind, {value.placements}", "Pass it gathered.")
     data = held.data
     cuts = _cuts(value)
     if not cuts or not value.numel():
@@ -44,14 +45,14 @@ def describe(value: Any) -> TensorSpec:
         if tuple(data.shape) != expected and (data.numel() or math.prod(expected)):
             return plain.refused(
                 value,
-                f"has a local shape of {tuple(data.shape)}, but its placements {value.placements} give {expected}. "
+                f"has a local shape of {tuple(data.shape)}, but its placements {value.placements} give {expected}",
                 "Shard it as torch.chunk does, or pass a gathered state_dict=.",
             )
         pieces = [Piece(span, data[box][index]) for span, box, index in grid.blocks(part)]
     sharding: Sharding = grid
     if grid.cuts == (Cut(0, grid.parts),):
         sharding = Striped(value.numel(), grid.parts, -(-shape[0] // grid.parts) * math.prod(shape[1:]))
-    return TensorSpec("", value.dtype, shape, tuple(pieces), sharding, ShardIndex((mesh, tuple(cuts)), part))
+    return TensorSpec("", value.dtype, shape, tuple(pieces), Sharded(sharding, ShardIndex((mesh, tuple(cuts)), part)))
 
 
 def _cuts(value: Any) -> dict[int, Cut]:

@@ -14,10 +14,15 @@ from dist_tiedsave.compat import fsdp1 as upstream
 from dist_tiedsave.compat.base import instances
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.placement import Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import Piece, TensorSpec, in_stripe
 from dist_tiedsave.engines import plain
 from dist_tiedsave.engines.slots import Slot
+
+_TENSOR_PARALLEL = Unrecognised(
+    "is under both FSDP1 and tensor parallelism", "Use FSDP2, or pass a gathered state_dict=."
+)
 
 
 def find_wrappers(model: nn.Module) -> list[Any]:
@@ -30,7 +35,8 @@ def find_wrappers(model: nn.Module) -> list[Any]:
         found = instances(classes, lambda wrapper: any(id(module) in ids for module in wrapper.modules()))
         if not found and any(map(holds_flattened, model.parameters())):
             raise UnsupportedError(
-                "FSDP has flattened this model's parameters, but its wrapper cannot be found. Pass the wrapped model."
+                "FSDP has flattened this model's parameters, but its wrapper cannot be found.",
+                remedy="Pass the wrapped model.",
             )
     return [wrapper for wrapper in found if upstream.has_parameters(wrapper)]
 
@@ -93,27 +99,23 @@ def _cut(unit: Any, stripe: torch.Tensor) -> list[TensorSpec]:
     flat = upstream.flat_parameter(unit)
     part, parts = upstream.stripe_position(unit)
     shard_index = ShardIndex(upstream.process_group(unit), part)
-    problem = plain.describe(stripe).problem
-    if upstream.has_tensor_parallelism(unit):
-        problem = "is under both FSDP1 and tensor parallelism. Use FSDP2, or pass a gathered state_dict=."
+    problem = _TENSOR_PARALLEL if upstream.has_tensor_parallelism(unit) else plain.describe(stripe).problem
     tensors = []
     for index, member in enumerate(upstream.members(unit)):
         param = member.original
-        tensors.append(
-            replace(
-                in_stripe(member.shape, stripe, member.offset, parts, shard_index),
-                key=(id(flat), index) if param is None else id(param),
-                trainable=(flat if param is None else param).requires_grad,
-                problem=problem or _layout_problem(member),
-            )
+        tensor = replace(
+            in_stripe(member.shape, stripe, member.offset, parts, shard_index),
+            key=(id(flat), index) if param is None else id(param),
+            trainable=(flat if param is None else param).requires_grad,
         )
+        if problem:
+            tensor = tensor.refused(problem.cause, problem.remedy)
+        elif not member.is_contiguous:
+            tensor = tensor.refused(
+                "is not contiguous (channels_last?), so FSDP1 holds it in another order", "Pass a gathered state_dict=."
+            )
+        tensors.append(tensor)
     return tensors
-
-
-def _layout_problem(member: upstream.Member) -> str | None:
-    if member.is_contiguous:
-        return None
-    return "is not contiguous (channels_last?), so FSDP1 holds it in another order. Pass a gathered state_dict=."
 
 
 def _like(tensor: TensorSpec, local: torch.Tensor) -> list[TensorSpec]:

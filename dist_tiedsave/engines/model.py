@@ -88,13 +88,13 @@ class DescribedModel:
         if any(map(zero.holds_transposed, self.deepspeed)):
             for name, shape in live.items():
                 if shapes[name] != shape and shapes[name] == shape[::-1]:
-                    raise UnsupportedError(f"{name} {self.tensors[names[name]].problem}")
+                    zero.TRANSPOSED.refuse(name)
         is_whole = bool(self.deepspeed) and all(map(zero.splits_nothing, self.deepspeed))
         # What is gathered from ranks that hold different tensors has a name or a shape that this rank lacks.
         if self.parallelism not in (None, parallel.OUTSIDE_DDP) and not is_whole and live == shapes:
             raise UnsupportedError(
-                f"This model runs under {self.parallelism}, and the state dict has only this rank's share of it. "
-                "Gather the tensors of all ranks, and pass those as state_dict=."
+                f"This model runs under {self.parallelism}, and the state dict has only this rank's share of it.",
+                remedy="Gather the tensors of all ranks, and pass those as state_dict=.",
             )
 
     def _deepspeed_optimizers(self) -> list[Any]:
@@ -184,11 +184,14 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
             continue
         tensor = objects.get(id(value)) or replace(describe_value(value), kind="derived")
         if found := offloaded.get(name):
-            tensor = replace(tensor, pieces=found.pieces, key=first_keys.setdefault(id(value), found.key), problem=None)
+            tensor = replace(
+                tensor, pieces=found.pieces, key=first_keys.setdefault(id(value), found.key), placement=found.placement
+            )
         # A pipeline's stage can take its own tensors from a whole checkpoint. A plain shard will not fit its shape.
         if of_engine or (parallelism and not to_fill):
-            problem = f"is under {parallelism}, where ranks hold different tensors. Pass a gathered state_dict=."
-            tensor = replace(tensor, problem=problem)
+            tensor = tensor.refused(
+                f"is under {parallelism}, where ranks hold different tensors", "Pass a gathered state_dict=."
+            )
         tensors[name] = replace(tensor, name=name)
     return DescribedModel(bare, tensors, objects, engines, units, parallelism, modules, model)
 

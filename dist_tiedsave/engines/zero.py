@@ -16,11 +16,18 @@ from dist_tiedsave.compat import deepspeed
 from dist_tiedsave.compat import deepspeed_optimizers as optimizers
 from dist_tiedsave.compat.base import instances
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.placement import Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import TensorSpec, in_stripe
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 
 _ALONE = ShardIndex(None, 0)
+_ON_NVME = Unrecognised("is offloaded to NVMe", "Pass state_dict=accelerator.get_state_dict(model).")
+_QUANTIZED = Unrecognised("is held quantized by DeepSpeed", "Use trainable_only=True, or pass a gathered state_dict=.")
+TRANSPOSED = Unrecognised(
+    "is held transposed by ZenFlow under ZeRO-3",
+    "Use ZenFlow with ZeRO-2, or pass a gathered state_dict= in which you have transposed every matrix back.",
+)
 
 
 def engine_classes() -> tuple[type[Any], ...]:
@@ -65,22 +72,16 @@ def holds_transposed(engine: Any) -> bool:
 
 
 def describe_transposed(param: Any) -> TensorSpec:
-    problem = (
-        "is held transposed by ZenFlow under ZeRO-3. Use ZenFlow with ZeRO-2, or pass a gathered state_dict= "
-        "in which you have transposed every matrix back."
-    )
-    return TensorSpec("", param.dtype, tuple(reversed(deepspeed.full_shape(param))), problem=problem)
+    return TensorSpec("", param.dtype, tuple(reversed(deepspeed.full_shape(param))), placement=TRANSPOSED)
 
 
 def describe(param: Any) -> TensorSpec:
     """The partition is always current, even while the parameter is gathered, so saving needs no collective."""
     shape, stripe = deepspeed.full_shape(param), deepspeed.partition(param)
     if stripe is None:
-        problem = "is offloaded to NVMe. Pass state_dict=accelerator.get_state_dict(model)."
-        return TensorSpec("", param.dtype, shape, problem=problem)
+        return TensorSpec("", param.dtype, shape, placement=_ON_NVME)
     if deepspeed.is_quantized(stripe) or stripe.dtype != param.dtype:
-        problem = "is held quantized by DeepSpeed. Use trainable_only=True, or pass a gathered state_dict=."
-        return TensorSpec("", param.dtype, shape, problem=problem)
+        return TensorSpec("", param.dtype, shape, placement=_QUANTIZED)
     if not deepspeed.full_numel(param):
         return TensorSpec("", param.dtype, shape)
     return _partition(param, stripe.data)
@@ -110,7 +111,8 @@ def check_refreshable(optimizer: Any) -> None:
     if not optimizers.can_refresh_masters(optimizer):
         raise UnsupportedError(
             f"The master weights of DeepSpeed's {type(optimizer).__name__} cannot be reached, and its next step would "
-            "undo the load. Nothing was loaded. Load the weights before you make the engine."
+            "undo the load.",
+            remedy="Nothing was loaded. Load the weights before you make the engine.",
         )
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import dist_tiedsave as dts
 from dist_tiedsave.core.options import parse_size
+from dist_tiedsave.core.placement import Sharded
 from dist_tiedsave.core.plan import find_holders, make_plan
 from dist_tiedsave.core.routes import RankLocation, make_routes, windows
 from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Striped
@@ -85,7 +86,7 @@ def test_a_gap_or_an_overlap_is_refused(cuts, data):
 def described(name, numel, ranks, dtype=torch.float32):
     sharding = Striped(numel, ranks, -(-numel // ranks))
     pieces = tuple(Piece(span, torch.empty(0)) for span in sharding.spans(0))
-    return TensorSpec(name, dtype, (numel,), pieces, sharding, ShardIndex("all", 0))
+    return TensorSpec(name, dtype, (numel,), pieces, Sharded(sharding, ShardIndex("all", 0)))
 
 
 def test_a_part_that_no_rank_holds_is_refused():
