@@ -42,7 +42,9 @@ def encode_header(file: File) -> bytes:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-(PREFIX_BYTES + len(text)) % 64)  # readers that map the file get aligned tensors
     if len(text) > _MAX_HEADER_BYTES:
-        raise UnsupportedError(f"The header of {file.name} is over safetensors' 100 MB. Lower max_shard_size.")
+        raise UnsupportedError(
+            f"The header of {file.name} is over safetensors' 100 MB.", remedy="Lower max_shard_size."
+        )
     return len(text).to_bytes(PREFIX_BYTES, "little") + text
 
 

@@ -89,8 +89,8 @@ def decode_manifest(raw: dict[str, Any], path: Path) -> Manifest:
         version = _typed(raw["format_version"], int)
         if version > FORMAT_VERSION:
             raise UnsupportedError(
-                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade dist-tiedsave."
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}.",
+                remedy="Upgrade dist-tiedsave.",
             )
         if version < 1:
             raise ValueError(f"there is no format version {version}")

@@ -130,15 +130,15 @@ def _survey_on_rank_0(surveyor: Surveyor, adapter: str, embeddings: bool | str, 
     A failure travels as a value. Raised on rank 0 alone, it would end the save with no chance to fall back.
     """
 
-    def survey() -> Survey | str:
+    def survey() -> Survey | LayoutError:
         try:
             return surveyor.survey(adapter, embeddings)
         except LayoutError as error:
-            return str(error)
+            return error
 
-    found: Survey | str = lead(survey)
-    if isinstance(found, str):
-        raise LayoutError(found)
+    found: Survey | LayoutError = lead(survey)
+    if isinstance(found, LayoutError):
+        raise found
     return found
 
 

@@ -60,7 +60,9 @@ class Surveyor:
             if id(value) in names:
                 direct[name] = names[id(value)]
             elif value.is_meta:
-                raise LayoutError(f"PEFT makes {name} from the base model's weights. Use the model's save_pretrained.")
+                raise LayoutError(
+                    f"PEFT makes {name} from the base model's weights.", remedy="Use the model's save_pretrained."
+                )
             else:
                 computed[name] = (value.dtype, tuple(value.shape))
         return Survey(direct, computed)
@@ -101,7 +103,9 @@ def make_safe_to_ask(skeleton: Any) -> None:
     configs.update({name: copy.deepcopy(config) for name, config in configs.items()})
     for module in skeleton.modules():
         if is_split(module):
-            raise LayoutError("PEFT has split this adapter over the ranks. Call its save_pretrained on every rank.")
+            raise LayoutError(
+                "PEFT has split this adapter over the ranks.", remedy="Call its save_pretrained on every rank."
+            )
         # PEFT runs a prompt encoder to get what it saves, and dropout must be off for that. Calling eval() would
         # run the model's own train(), in which transformers picks kernels for the device, and fails on meta.
         module.training = False

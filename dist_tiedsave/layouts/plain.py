@@ -34,7 +34,8 @@ def asking(library: str) -> Iterator[None]:
     except Exception as error:
         raise LayoutError(
             f"{library} cannot say what this model's files hold without its weights at hand "
-            f"({type(error).__name__}: {error}). Use the model's own save_pretrained."
+            f"({type(error).__name__}: {error}).",
+            remedy="Use the model's own save_pretrained.",
         ) from error
 
 

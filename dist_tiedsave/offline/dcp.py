@@ -94,8 +94,8 @@ def _read(folder: Path, metadata: Any) -> Checkpoint:
     for key, name in names.items():
         entry = metadata.state_dict_metadata[key]
         if not hasattr(entry, "chunks"):
-            tensors[name] = TensorSpec(
-                name, torch.uint8, (0,), problem="is not a tensor, and safetensors holds only those."
+            tensors[name] = TensorSpec(name, torch.uint8, (0,)).refused(
+                "is not a tensor, and safetensors holds only those", remedy=None
             )
             continue
         pieces = []

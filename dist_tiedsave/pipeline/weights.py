@@ -59,7 +59,7 @@ def choose_weights(
         kept = [t for t in tensors if t.trainable or not t.is_parameter or t.key in optimized]
     if len(kept) == len(tensors) and (reason := layout.refusal()):
         raise UnsupportedError(
-            f"This model cannot be saved whole: {reason}. Use save_pretrained, or trainable_only=True."
+            f"This model cannot be saved whole: {reason}.", remedy="Use save_pretrained, or trainable_only=True."
         )
     kept = [cast(tensor, options.dtype) for tensor in kept]
     return Weights(model, layout, kept, state_dict is not None, len(kept) < len(tensors))
@@ -135,11 +135,11 @@ def _from_masters(model: DescribedModel, tensors: list[TensorSpec]) -> list[Tens
     try:
         masters = model.masters()
     except NotPortableError as error:
-        raise UnsupportedError(f"The master weights cannot be read, because {error}. Leave out dtype=.") from error
+        raise UnsupportedError(
+            f"The master weights cannot be read, because {error}.", remedy="Leave out dtype=."
+        ) from error
     return [
-        replace(t, pieces=master.pieces, sharding=master.sharding, shard_index=master.shard_index)
-        if (master := masters.get(t.key)) and master.dtype.itemsize > t.dtype.itemsize
-        else t
+        t.with_values_of(master) if (master := masters.get(t.key)) and master.dtype.itemsize > t.dtype.itemsize else t
         for t in tensors
     ]
 
@@ -155,12 +155,11 @@ def _from_state_dict(model: DescribedModel, state_dict: Mapping[str, object]) ->
         if live is None:
             tensors.append(replace(tensor, trainable=True))
             continue
-        problem = tensor.problem
-        if not problem and tensor.shape != live.shape and live.kind == "parameter" and not model.parallelism:
+        if not tensor.problem and tensor.shape != live.shape and live.kind == "parameter" and not model.parallelism:
             cause = "a ZeRO-3 placeholder" if not tensor.numel else "one rank's shard, or another model's"
-            problem = (
-                f"has shape {tensor.shape} but the model expects {live.shape}. It looks like {cause}: "
-                "leave out state_dict= and call save_model on every rank."
+            tensor = tensor.refused(
+                f"has shape {tensor.shape} but the model expects {live.shape}",
+                f"It looks like {cause}: leave out state_dict= and call save_model on every rank.",
             )
-        tensors.append(replace(tensor, name=live.name, kind=live.kind, trainable=live.trainable, problem=problem))
+        tensors.append(replace(tensor, name=live.name, kind=live.kind, trainable=live.trainable))
     return tensors

@@ -181,8 +181,16 @@ class _RollCall:
         self._store.compare_set(f"{self.key}/verdict", "", verdict)
 
 
-def report_failure(store: Any, key: str, kind: type[TiedSaveError], message: str) -> TiedSaveError:
-    """Records the failure of a meeting, unless one is recorded already. Returns the one that stands."""
-    name, message = json.loads(store.compare_set(f"{key}/failure", "", json.dumps([kind.__name__, message])))
+def report_failure(
+    store: Any, key: str, kind: type[TiedSaveError], message: str, remedy: str | None = None
+) -> TiedSaveError:
+    """Records the failure of a meeting, unless one is recorded already. Returns the one that stands.
+
+    `remedy` is that of an UnsupportedError, with which `message` ends.
+    """
+    ours = json.dumps([kind.__name__, message, remedy])
+    name, message, remedy = json.loads(store.compare_set(f"{key}/failure", "", ours))
+    if remedy and name == errors.UnsupportedError.__name__:
+        return errors.UnsupportedError(message.removesuffix(f" {remedy}"), remedy=remedy)
     error: TiedSaveError = getattr(errors, name, TiedSaveError)(message)
     return error

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 from dist_tiedsave.compat.distributed import job_timeout
-from dist_tiedsave.core.errors import RankError, TiedSaveError, as_ours, our_errors
+from dist_tiedsave.core.errors import RankError, TiedSaveError, UnsupportedError, as_ours, our_errors
 from dist_tiedsave.transfer.attempt import lasting_store
 from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, connect, hang_up
 from dist_tiedsave.transfer.store import Heartbeat, job_heartbeat, name_ranks, poll, report_failure, world
@@ -247,8 +247,9 @@ class _Ranks(Team):
         if not isinstance(error, _CutOffError):
             ours = as_ours(error)
             message = str(ours) if isinstance(ours, RankError) else f"On rank {self.rank}: {ours}"
+            remedy = ours.remedy if isinstance(ours, UnsupportedError) else None
             with suppress(RuntimeError):
-                first = report_failure(self._store, self._key, type(ours), message)
+                first = report_failure(self._store, self._key, type(ours), message, remedy)
                 self.earlier = None if str(first).endswith(str(ours)) else first
         self._failed = True
         hang_up(self._group)
