@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from dist_tiedsave.compat.safetensors import read_tensors
-from dist_tiedsave.core.errors import DamagedError, UsageError, our_errors
+from dist_tiedsave.core.errors import UsageError, our_errors
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
 from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes
@@ -76,7 +76,7 @@ def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout
         described = describe(model, to_fill=True)
         layout = layout_for(described.skeleton())
         wanted = stems_in("", layout)
-        is_file = team.lead(source.is_file)
+        is_file = team.lead(lambda: disk.is_file(source))
         if is_file and (source.suffix != ".safetensors" or len(wanted) > 1):
             refuse_file(source)
         stems = [source.stem] if is_file else wanted
@@ -89,8 +89,6 @@ def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout
             return stems
 
         opened = open_checkpoint(team, source.parent if is_file else source, present)
-        if isinstance(opened, DamagedError):
-            raise opened
         if is_file:
             opened = replace(opened, listings={wanted[0]: opened.listings[source.stem]})
         load_plan = LoadPlan()
@@ -111,7 +109,7 @@ def save_file(
     target, metadata = _file_named(filename, path), metadata or {}
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise UsageError("metadata= must map text to text.")
-    if target.is_dir():
+    if disk.is_folder(target):
         raise UsageError(f"{target} is a folder. Give the path of a file, or use save_model.")
     wait_for_all()
     with our_errors():
@@ -125,7 +123,7 @@ def save_file(
             disk.move(draft, target)
             disk.sync(target.parent)
         finally:
-            draft.unlink(missing_ok=True)
+            disk.delete(draft)
 
 
 def load_file(
@@ -142,7 +140,7 @@ def load_file(
         stored, metadata = read_header(source, source.name)
         for tensor in stored.values():
             torch_dtype(tensor.dtype)  # the library would fail on a dtype that this torch lacks, and not say why
-        tensors = read_tensors(source, stored, place, backend)
+        tensors = read_tensors(disk.real_path(source), stored, place, backend)
         return tensors | {alias: tensors[kept] for alias, kept in ties_in(metadata, stored, source).items()}
 
 

@@ -18,7 +18,7 @@ from dist_tiedsave.cli import output
 from dist_tiedsave.core.errors import UsageError, as_ours
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options, parse_size
-from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.disk import as_path, is_file
 
 FINE, FINDINGS, UNUSABLE = 0, 1, 2
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -61,7 +61,7 @@ def _convert(args: argparse.Namespace) -> Outcome:
 
 def _doctor(args: argparse.Namespace) -> Outcome:
     folder = as_path(args.folder)
-    if os.path.isfile(folder):
+    if is_file(folder):
         raise UsageError(f"{folder} is a file. Give the folder that your checkpoints will go to.")
     from dist_tiedsave.cli.doctor.checkup import diagnose
 

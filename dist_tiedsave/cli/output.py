@@ -10,7 +10,7 @@ from dist_tiedsave.core.errors import abbreviate
 
 if TYPE_CHECKING:
     from dist_tiedsave.cli.doctor.diagnosis import Diagnosis, Failure
-    from dist_tiedsave.offline.convert import Converted
+    from dist_tiedsave.offline.convert import ConvertReport
     from dist_tiedsave.offline.diff import Comparison
     from dist_tiedsave.offline.findings import Finding
     from dist_tiedsave.offline.summary import Summary
@@ -85,7 +85,8 @@ def comparison(found: Comparison) -> Iterator[str]:
     lines = []
     for item in found.differences:
         largest = "-" if item.largest is None else f"{item.largest:.3g}"
-        lines.append(f"{largest:<10} {item.name} ({item.detail + ', ' * bool(item.detail)}{item.elements:,} differ)")
+        detail = f"{item.detail}, " if item.detail else ""
+        lines.append(f"{largest:<10} {item.name} ({detail}{item.elements:,} differ)")
     yield from _rows("largest", lines)
     if found.differences or found.only_in_a or found.only_in_b:
         yield f"{len(found.differences)} of the {found.compared} tensors in both differ."
@@ -93,7 +94,7 @@ def comparison(found: Comparison) -> Iterator[str]:
         yield f"Equal: all {found.compared} tensors."
 
 
-def converted(found: Converted) -> Iterator[str]:
+def converted(found: ConvertReport) -> Iterator[str]:
     yield from _rows("read", [found.source])
     yield from _rows("wrote", [f"{found.output} ({size(found.report.bytes)} of weights)"])
     yield from _rows("files", [abbreviate(found.report.files)])

@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from dist_tiedsave.compat.transformers import has_custom_code, misplaced_generation_settings
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.stored import dtype_name
+from dist_tiedsave.format.text import json_bytes
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -66,10 +67,10 @@ def set_untied(config: dict[str, Any], live: Any) -> None:
             set_untied(config[name], value)
 
 
-def untie_file(folder: Path, live: Any) -> None:
-    config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
+def untied_json(text: bytes, live: Any) -> bytes:
+    config = json.loads(text)
     set_untied(config, live)
-    (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    return json_bytes(config, sort_keys=True)
 
 
 def reloaded_untied(model: Any) -> Any | None:

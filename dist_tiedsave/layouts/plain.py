@@ -18,6 +18,8 @@ from dist_tiedsave.core.ties import Tie
 
 # Runs something on rank 0 and gives its result to all ranks.
 Lead = Callable[[Callable[[], Any]], Any]
+# Takes the bytes of a file, and gives those that it should have.
+Amendment = Callable[[bytes], bytes]
 
 
 class LayoutError(UnsupportedError):
@@ -44,10 +46,10 @@ class Arranged:
     sets: list[TensorSet]
     # Live names whose values a load cannot get back from the sets.
     left_out: Collection[str] = ()
-    # Writes the configs into a folder.
+    # Has the model's library write the configs into a folder, given its real path.
     write_files: Callable[[Path], None] = lambda folder: None
-    # Corrects the configs once the weights are written, given their checksums by name.
-    amend_files: Callable[[Path, Mapping[str, int]], None] = lambda folder, checksums: None
+    # Once the weights are written, and given their checksums by name: the configs that need correcting, by file name.
+    amendments: Callable[[Mapping[str, int]], Mapping[str, Amendment]] = lambda checksums: {}
     # Those of `left_out` that are frozen, but that building the model again would not bring back.
     needed_to_resume: Collection[str] = ()
 

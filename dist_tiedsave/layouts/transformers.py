@@ -7,7 +7,6 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSet,
 from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
 from dist_tiedsave.layouts.conversions import rules_of
-from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, Matched, asking, stem_of
+from dist_tiedsave.layouts.plain import Amendment, Arranged, Layout, Lead, Matched, asking, stem_of
 
 # What a converter raises when its inputs are not the ones that it was written for.
 _CONVERTER_ERRORS = (RuntimeError, ValueError, KeyError, IndexError, AttributeError, NotImplementedError, TypeError)
@@ -79,27 +78,28 @@ class TransformersLayout(Layout):
         aliases = {on_disk[a]: on_disk[s] for a, s in aliases.items() if a in on_disk and s in on_disk}
         dtype = next((t.dtype for t in tensors.values() if t.kind == "parameter" and t.dtype.is_floating_point), None)
 
-        def amend(folder: Path, sums: Mapping[str, int]) -> None:
+        def amendments(sums: Mapping[str, int]) -> dict[str, Amendment]:
             differ = [a for a, s in apart.items() if sums.get(on_disk.get(a, a), 0) != sums.get(on_disk.get(s, s), 1)]
             pairs = abbreviate(f"{alias} and {apart[alias]}" for alias in differ or apart)
             if differ and untied is not None:
-                configs.untie_file(folder, self.model.config)
                 warn_once(
                     f"The config says tied, but {pairs} differ. Both are saved, and the saved config says untied."
                 )
-            elif differ:
+                return {configs.CONFIG: lambda text: configs.untied_json(text, self.model.config)}
+            if differ:
                 warn_once(
                     f"The config says tied, but {pairs} differ. Both are saved. The flag stays on, because it also "
                     "changes what this model computes: transformers 5 loads both, and other readers may tie them."
                 )
             elif apart:
                 warn_once(f"The config says tied, but {pairs} are separate parameters, and training will part them.")
+            return {}
 
         return Arranged(
             [TensorSet(stem_of("model", options), tuple(t for t in written if t.name not in aliases), aliases)],
             ignored,
             lambda folder: configs.write_configs(self.model, dtype, folder, cast=options.dtype is not None),
-            amend,
+            amendments,
         )
 
     def _translate(

@@ -28,11 +28,5 @@ class Checkpoint:
         self.tensors[alias] = replace(self.tensors[kept], name=alias)
 
 
-def mapped(path: Path) -> mmap.mmap:
-    """A private mapping, since torch wants memory that it could write to."""
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-
-
 def view(memory: mmap.mmap, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)

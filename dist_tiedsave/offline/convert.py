@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,7 @@ from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.layouts.plain import Arranged, keep_once
 from dist_tiedsave.offline.checkpoint import Checkpoint
-from dist_tiedsave.offline.detect import Source, find_sources
+from dist_tiedsave.offline.detect import WeightSource, find_sources
 from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
 from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.offline.read import master_stems, our_masters, read_safetensors, read_source, wrong_checksums
@@ -30,7 +29,7 @@ from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.weights import cast
-from dist_tiedsave.storage.disk import read_json
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.folder import open_folder, open_leniently
 from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.stock import CONFIGS
@@ -42,7 +41,7 @@ _ADAPTER = "adapter_model"
 
 
 @dataclass
-class Converted:
+class ConvertReport:
     source: str
     output: str
     report: Report
@@ -53,7 +52,7 @@ class Converted:
     elsewhere: str = ""
 
 
-def convert(path: Path, out: Path, options: Options, config_folder: Path | None = None, *, mend: bool) -> Converted:
+def convert(path: Path, out: Path, options: Options, config_folder: Path | None = None, *, mend: bool) -> ConvertReport:
     """Without `mend`, anything lost is an error and nothing is written."""
     with unchanged(path) as confirm_unchanged:
         return _convert(path, out, options, config_folder, confirm_unchanged, mend=mend)
@@ -67,17 +66,18 @@ def _convert(
     confirm_unchanged: Callable[[], None],
     *,
     mend: bool,
-) -> Converted:
+) -> ConvertReport:
     sources = find_sources(path)
     source = sources[0]
     # What a stock saver wrote beside the engine's files is the very thing that tends to be broken.
-    if not mend and not (path.is_dir() and open_folder(path).manifest and not _is_native(path)):
+    if not mend and not (disk.is_folder(path) and open_folder(path).manifest and not _is_native(path)):
         source = next((other for other in sources if other.is_engines), source)
-    inside = out.resolve().is_relative_to(path.resolve()) if mend else False
-    if inside or out.resolve() in (source.root.resolve(), source.path.resolve()):
+    target = local.resolved(out)
+    inside = mend and target.is_relative_to(local.resolved(path))
+    if inside or target in (local.resolved(source.root), local.resolved(source.path)):
         raise UsageError(f"{out} is where the source lies, and the source is never changed. Choose another folder.")
     folders = [*([config_folder] if config_folder else []), source.root]
-    if config_folder and not (config_folder / "config.json").exists():
+    if config_folder and not disk.exists(config_folder / "config.json"):
         raise UsageError(f"{config_folder} has no config.json. Give --config the folder of the model.")
 
     wide = options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize
@@ -110,7 +110,7 @@ def _convert(
     notes = examined.notes + [f"{name} is missing. The weights did not need it." for name in checkpoint.absent]
     if config is None and not is_adapter and not examined.partial:
         notes.append("from_pretrained needs a config: give one with --config.")
-    return Converted(str(source.path), str(out), report, mended, lost, notes, elsewhere)
+    return ConvertReport(str(source.path), str(out), report, mended, lost, notes, elsewhere)
 
 
 def contents_of(examined: Examined, options: Options, stem: str = "model") -> Contents:
@@ -127,7 +127,7 @@ def contents_of(examined: Examined, options: Options, stem: str = "model") -> Co
     if partial:
         return Contents([tensor_set])
     # The configs are copied from the source, so the layout only amends them.
-    return Contents([tensor_set], [ModelConfigs("", stem, Arranged([], amend_files=arranged.amend_files))])
+    return Contents([tensor_set], [ModelConfigs("", stem, Arranged([], amendments=arranged.amendments))])
 
 
 def _is_native(path: Path) -> bool:
@@ -137,7 +137,7 @@ def _is_native(path: Path) -> bool:
     return False
 
 
-def _read(source: Source, wide: bool) -> tuple[Checkpoint, list[Finding], dict[str, TensorSpec]]:
+def _read(source: WeightSource, wide: bool) -> tuple[Checkpoint, list[Finding], dict[str, TensorSpec]]:
     if source.kind != "safetensors":
         return read_source(source, masters=wide), [], {}
     shards = survey(source)
@@ -145,7 +145,7 @@ def _read(source: Source, wide: bool) -> tuple[Checkpoint, list[Finding], dict[s
     return read_safetensors(folder, listing), shards.findings, our_masters(folder) if wide else {}
 
 
-def _require_checksums(checkpoint: Checkpoint, source: Source, wide: bool) -> None:
+def _require_checksums(checkpoint: Checkpoint, source: WeightSource, wide: bool) -> None:
     """The output gets checksums of its own, which must not vouch for damaged bytes."""
     folder = open_leniently(source.root)
     if folder.manifest is None or source.file:
@@ -154,7 +154,7 @@ def _require_checksums(checkpoint: Checkpoint, source: Source, wide: bool) -> No
     # The weights that stock code wrote into one of our checkpoints are in no set.
     others = [name for name in folder.other_files() if folder.locate(name) in checkpoint.files]
     folder.check_sizes(others)
-    with progress_bar("Checksums", sum(path.stat().st_size for path in checkpoint.files), None) as progress:
+    with progress_bar("Checksums", sum(map(disk.size_of, checkpoint.files)), None) as progress:
         if wrong := wrong_checksums(folder, stems, others, progress):
             raise DamagedError(f"{folder.path}: {wrong[0].problem} {wrong[0].remedy}")
 
@@ -187,24 +187,27 @@ def _copy_side_files(
 ) -> None:
     for folder in reversed(folders):
         opened = open_folder(folder)
-        for name in {entry.name for entry in folder.iterdir()} | set(opened.manifest.files if opened.manifest else ()):
+        listed = opened.manifest.files if opened.manifest else {}
+        for name in {*disk.names_in(folder), *listed}:
             path = opened.locate(name)
             if (
                 "/" not in name
                 and _COMES_ALONG.fullmatch(name)
                 and not _STAYS_BEHIND.fullmatch(name)
-                and path.is_file()
+                and disk.is_file(path)
             ):
-                shutil.copyfile(path, out / name)
-                if name.endswith(".json") and path.read_bytes().startswith(b"\xef\xbb\xbf"):
-                    (out / name).write_bytes(path.read_bytes()[3:])  # transformers cannot read a byte-order mark
+                disk.copy(path, out / name)
+                if name.endswith(".json") and disk.read_bytes(path).startswith(b"\xef\xbb\xbf"):
+                    disk.write_bytes(
+                        out / name, disk.read_bytes(path)[3:]
+                    )  # transformers cannot read a byte-order mark
     if weights.partial:
         # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
         for name in CONFIGS["model"]:
-            (out / name).unlink(missing_ok=True)
+            disk.delete(out / name)
     if config is None or weights.partial:
         return
-    config = read_json(out / "config.json")
+    config = disk.read_json(out / "config.json")
     if examined.architecture:
         config["architectures"] = [examined.architecture.name]
     floats = [
@@ -212,7 +215,7 @@ def _copy_side_files(
     ]
     if floats and not config.get("quantization_config"):
         _set_dtype(config, dtype_name(max(floats, key=lambda tensor: tensor.numel).dtype), top=True)
-    (out / "config.json").write_bytes(json_bytes(config))
+    disk.write_bytes(out / "config.json", json_bytes(config))
 
 
 def _set_dtype(config: dict[str, Any], dtype: str, *, top: bool = False) -> None:

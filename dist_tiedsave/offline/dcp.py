@@ -18,9 +18,10 @@ from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedEr
 from dist_tiedsave.core.spans import box_spans
 from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.format.text import checked_name
-from dist_tiedsave.offline.checkpoint import Checkpoint, mapped, view
+from dist_tiedsave.offline.checkpoint import Checkpoint, view
 from dist_tiedsave.offline.pickles import Inert
-from dist_tiedsave.storage.disk import require_file
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.local import mapped
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 
@@ -61,11 +62,11 @@ class _Range(io.RawIOBase):
 
 def read_dcp(folder: Path) -> Checkpoint:
     path = folder / ".metadata"
-    if not path.exists():
+    if not disk.exists(path):
         raise DamagedError(f"{path} is missing. The save did not finish, or a copy left out the hidden file.")
-    require_file(path)
+    disk.require_file(path)
     try:
-        with open(path, "rb") as file:
+        with disk.open_file(path) as file:
             return _read(folder, _MetadataUnpickler(file).load())
     except (TiedSaveError, OSError):
         raise
@@ -81,12 +82,12 @@ def _read(folder: Path, metadata: Any) -> Checkpoint:
     @functools.cache
     def open_file(name: str) -> mmap.mmap:
         files.append(folder / checked_name(name, folder / ".metadata"))
-        if not files[-1].exists():
+        if not disk.exists(files[-1]):
             raise DamagedError(
                 f"{files[-1]} is missing, and it holds one rank's share of the weights. "
                 "If the nodes have separate disks, copy the files of every node into this folder."
             )
-        if not require_file(files[-1]):
+        if not disk.require_file(files[-1]):
             raise DamagedError(f"{files[-1]} is empty. Copy it again.")
         return mapped(files[-1])
 

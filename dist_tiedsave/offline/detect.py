@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
-from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, UsageError
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.format.text import checked_name
-from dist_tiedsave.storage.disk import require_file
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import STAGING, open_folder
 
 Kind = Literal["safetensors", "deepspeed", "dcp", "pickle"]
@@ -30,7 +29,9 @@ _SHARD_SUFFIX = re.compile(r"(-\d+-of-\d+)?\.safetensors$")
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
+    """One copy of a model's weights, in one of the formats that are read."""
+
     kind: Kind
     # The folder or file that holds the weights.
     path: Path
@@ -45,29 +46,29 @@ class Source:
         return self.kind in ("deepspeed", "dcp") or self.path.name == "pytorch_model_fsdp.bin"
 
 
-def find_sources(path: Path) -> list[Source]:
+def find_sources(path: Path) -> list[WeightSource]:
     """Every copy of the weights at `path`. The one that from_pretrained would read comes first."""
-    if os.path.lexists(path) and not path.is_dir():
-        require_file(path)
+    if disk.lexists(path) and not disk.is_folder(path):
+        disk.require_file(path)
         if path.name.endswith(".safetensors"):
-            return [Source("safetensors", path.parent, path.parent, file=path.name)]
+            return [WeightSource("safetensors", path.parent, path.parent, file=path.name)]
         if path.suffix in _PICKLE_SUFFIXES and not path.name.endswith("_states.pt"):
-            return [Source("pickle", path, path.parent)]
+            return [WeightSource("pickle", path, path.parent)]
         if path.suffix in _OTHER_FORMATS:
             raise UnsupportedError(f"{path} is in a format that is not read. {_FORMATS_READ}")
         raise UnsupportedError(f"{path} is not a whole checkpoint. Give its folder.")
     folder = open_folder(path)
-    names = sorted({*os.listdir(path), *(folder.manifest.files if folder.manifest else ())})
-    sources = [Source("safetensors", path, path, stem) for stem in _stems(names, path)]
-    sources += [Source("pickle", path / name, path) for name in _PICKLES if name in names][:1]
+    names = sorted({*disk.names_in(path), *(folder.manifest.files if folder.manifest else ())})
+    sources = [WeightSource("safetensors", path, path, stem) for stem in _stems(names, path)]
+    sources += [WeightSource("pickle", path / name, path) for name in _PICKLES if name in names][:1]
     if tag := _deepspeed_tag(path, names):
-        sources.append(Source("deepspeed", tag, path.parent if tag == path else path))
+        sources.append(WeightSource("deepspeed", tag, path.parent if tag == path else path))
     for inner in (path, path / "pytorch_model_fsdp_0"):
-        if os.path.lexists(inner / ".metadata") or any(inner.glob("*.distcp")):
+        if disk.lexists(inner / ".metadata") or disk.glob(inner, "*.distcp"):
             is_tag = inner == path and path.name.startswith("pytorch_model_fsdp")
-            sources.append(Source("dcp", inner, path.parent if is_tag else path))
+            sources.append(WeightSource("dcp", inner, path.parent if is_tag else path))
     if not sources:
-        raise _why_none(path, names)
+        _refuse_without_weights(path, names)
     return sources
 
 
@@ -83,37 +84,38 @@ def _stems(names: list[str], path: Path) -> list[str]:
 
 def _deepspeed_tag(path: Path, names: list[str]) -> Path | None:
     tags = ["", "pytorch_model"]
-    if (path / "latest").is_file() and (
-        latest := (path / "latest").read_bytes()[:255].decode("utf-8-sig", "replace").strip()
-    ):
-        tags.append(checked_name(latest, path / "latest"))
+    if disk.is_file(path / "latest"):
+        with disk.open_file(path / "latest") as file:
+            latest = file.read(255).decode("utf-8-sig", "replace").strip()
+        if latest:
+            tags.append(checked_name(latest, path / "latest"))
     steps = [name for name in names if re.fullmatch(r"global_step\d+", name)]
     tags += sorted(steps, key=lambda name: -int(name.removeprefix("global_step")))
-    return next((path / tag for tag in tags if any((path / tag).glob("*_states.pt"))), None)
+    return next((path / tag for tag in tags if disk.glob(path / tag, "*_states.pt")), None)
 
 
-def _why_none(path: Path, names: list[str]) -> TiedSaveError:
+def _refuse_without_weights(path: Path, names: list[str]) -> NoReturn:
     """Only a folder that has lost its weights, or never had any, is damaged."""
     if not names:
-        return DamagedError(f"{path} is an empty folder. Check the path, and whether the save ran on another node.")
+        raise DamagedError(f"{path} is an empty folder. Check the path, and whether the save ran on another node.")
     if STAGING in names:
-        return DamagedError(f"{path} holds only a save that was never finished. Use the checkpoint before it.")
+        raise DamagedError(f"{path} holds only a save that was never finished. Use the checkpoint before it.")
     if any(re.fullmatch(r"pytorch_model_fsdp(_\d+)?_rank\d+\.bin", name) for name in names):
-        return UnsupportedError(
+        raise UnsupportedError(
             f"{path} holds FSDP's per-rank files, which do not record where their pieces belong. "
             "Load it in the same job."
         )
     if inner := [name for name in names if re.fullmatch(r"checkpoints|checkpoint[-_]\d+", name)]:
-        return UsageError(f"{path} holds no weights itself. Give one checkpoint inside it, such as {inner[-1]}.")
+        raise UsageError(f"{path} holds no weights itself. Give one checkpoint inside it, such as {inner[-1]}.")
     candidates = [name for name in names if not _TRAINING_FILES.match(name)]
     if other := next((name for name in candidates if name.endswith(_OTHER_FORMATS)), None):
-        return UnsupportedError(f"{path} holds {other}, which is in a format that is not read. {_FORMATS_READ}")
+        raise UnsupportedError(f"{path} holds {other}, which is in a format that is not read. {_FORMATS_READ}")
     if pickle := next((name for name in candidates if name.endswith(_PICKLE_SUFFIXES)), None):
-        return UsageError(f"{path} has no weights under a usual name. Give one file, such as {pickle}.")
-    if part := next((name for name in candidates if any((path / name).glob("*.safetensors"))), None):
-        return UsageError(f"{path} holds no weights itself. Give one folder inside it, such as {part}.")
-    if any((path / name).is_dir() for name in candidates):
-        return UnsupportedError(f"{path} holds no weights in a format that is read. {_FORMATS_READ}")
-    return DamagedError(
+        raise UsageError(f"{path} has no weights under a usual name. Give one file, such as {pickle}.")
+    if subfolder := next((name for name in candidates if disk.glob(path / name, "*.safetensors")), None):
+        raise UsageError(f"{path} holds no weights itself. Give one folder inside it, such as {subfolder}.")
+    if any(disk.is_folder(path / name) for name in candidates):
+        raise UnsupportedError(f"{path} holds no weights in a format that is read. {_FORMATS_READ}")
+    raise DamagedError(
         f"{path} holds no safetensors, DeepSpeed, torch.distributed.checkpoint or pytorch_model.bin weights."
     )

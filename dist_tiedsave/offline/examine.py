@@ -15,7 +15,7 @@ from dist_tiedsave.core.ties import Tie, confirm_ties, identity
 from dist_tiedsave.offline.architecture import Architecture, NoArchitectureError, find_architecture
 from dist_tiedsave.offline.checkpoint import Checkpoint
 from dist_tiedsave.offline.findings import Finding
-from dist_tiedsave.storage.disk import read_json
+from dist_tiedsave.storage import disk
 
 _REPAIR = "Run `dist-tiedsave repair`."
 # Findings about values that no repair can bring back.
@@ -38,7 +38,8 @@ class Examined:
 
 
 def read_config(folders: Sequence[Path]) -> dict[str, Any] | None:
-    return next((read_json(folder / "config.json") for folder in folders if (folder / "config.json").exists()), None)
+    paths = (folder / "config.json" for folder in folders)
+    return next((disk.read_json(path) for path in paths if disk.exists(path)), None)
 
 
 def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere: str = "") -> Examined:
@@ -72,7 +73,7 @@ def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere:
             if unexpected:
                 model = result.architecture.name
                 result.notes.append(f"{model} has no use for {len(unexpected)} tensors, such as {unexpected[0]}.")
-            present = _settle_ties(result.architecture, tensors, sources, checkpoint.left_out, result)
+            present = _name_and_tie(result.architecture, tensors, sources, checkpoint.left_out, result)
             empty = [name for name in empty if name not in present]
             misfits = list(_misfits(result.architecture, sources, empty, rescue))
             result.partial &= any(finding.kind == "missing" for finding in misfits)
@@ -105,7 +106,7 @@ def _without_prefixes(tensors: dict[str, TensorSpec], result: Examined) -> dict[
     return {names[old]: replace(tensor, name=names[old]) for old, tensor in tensors.items()}
 
 
-def _settle_ties(
+def _name_and_tie(
     architecture: Architecture,
     tensors: dict[str, TensorSpec],
     sources: dict[str, Source],

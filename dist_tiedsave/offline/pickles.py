@@ -16,7 +16,7 @@ from dist_tiedsave.core.errors import DamagedError, UnsupportedError, abbreviate
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
 from dist_tiedsave.offline.checkpoint import Checkpoint
-from dist_tiedsave.storage.disk import require_file
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.records import read_index
 
 _HARMLESS = ("deepspeed.", "argparse.Namespace")
@@ -41,17 +41,18 @@ class Inert:
 
 
 def load_pickle(path: Path) -> Any:
-    require_file(path)
+    disk.require_file(path)
     _refuse_other_formats(path)
     try:
-        is_zip = zipfile.is_zipfile(path)
-        wanted = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        real_path = disk.real_path(path)
+        is_zip = zipfile.is_zipfile(real_path)
+        wanted = torch.serialization.get_unsafe_globals_in_checkpoint(real_path) if is_zip else []
         if unknown := sorted(name for name in wanted if not name.startswith(_HARMLESS)):
             raise UnsupportedError(
                 f"{path} is a pickle that would run {abbreviate(unknown)}, so it is not read. {_IF_TRUSTED}"
             )
         with torch.serialization.safe_globals([(type("StandIn", (Inert,), {}), name) for name in wanted]):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+            return torch.load(real_path, map_location="cpu", weights_only=True, mmap=is_zip)
     except (
         pickle.UnpicklingError,
         RuntimeError,
@@ -73,12 +74,13 @@ def load_pickle(path: Path) -> Any:
 
 def _refuse_other_formats(path: Path) -> None:
     """Many tools call their files .bin or .pt. Those of torch.save begin as a zip archive or a pickle does."""
-    with open(path, "rb") as file:
+    with disk.open_file(path) as file:
         start = file.read(2)
     if any(start) and not start.startswith((b"P", b"\x80")):
         raise UnsupportedError(f"{path} was not written by torch.save. It is in another format, which is not read.")
-    if zipfile.is_zipfile(path):
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+    real_path = disk.real_path(path)
+    if zipfile.is_zipfile(real_path):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(real_path) as archive:
             names = {posixpath.basename(name) for name in archive.namelist()}
             if "constants.pkl" in names or "data.pkl" not in names:
                 raise UnsupportedError(f"{path} is TorchScript or another archive, not a state dict. {_IF_TRUSTED}")

@@ -7,19 +7,20 @@ from dataclasses import replace
 
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.core.tensors import TensorSpec, torch_dtype, whole
-from dist_tiedsave.offline.checkpoint import Checkpoint, mapped, view
+from dist_tiedsave.offline.checkpoint import Checkpoint, view
 from dist_tiedsave.offline.dcp import read_dcp
-from dist_tiedsave.offline.detect import Source
+from dist_tiedsave.offline.detect import WeightSource
 from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.offline.pickles import read_pickles
 from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.zero import read_deepspeed
 from dist_tiedsave.storage.checksums import sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
+from dist_tiedsave.storage.local import mapped
 from dist_tiedsave.storage.records import read_header
 
 
-def read_source(source: Source, *, masters: bool = False) -> Checkpoint:
+def read_source(source: WeightSource, *, masters: bool = False) -> Checkpoint:
     """With `masters`, trained parameters have the bytes of their master weights, where the source has those."""
     if source.kind == "deepspeed":
         return read_deepspeed(source.path, masters=masters)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass, field
 
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.names import belongs_to, index_file, shard_files, single_file
 from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.offline.detect import Source
+from dist_tiedsave.offline.detect import WeightSource
 from dist_tiedsave.offline.findings import Finding
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import read_header, read_index
 
@@ -36,7 +36,7 @@ def damage(name: str, error: DamagedError) -> Finding:
     return Finding("damaged file", (name,), problem + ".", cause, remedy or "Copy it again.")
 
 
-def survey(source: Source) -> Shards:
+def survey(source: WeightSource) -> Shards:
     shards = Shards(open_folder(source.path))
     folder, stem = shards.folder, source.stem
     record = folder.manifest.sets.get(stem) if folder.manifest else None
@@ -65,7 +65,7 @@ def survey(source: Source) -> Shards:
 def _choose(shards: Shards, stem: str) -> list[str]:
     """The files of the last save. A stock save deletes old shards, but not an old single file or index."""
     folder = shards.folder
-    names = set(os.listdir(folder.path))
+    names = set(disk.names_in(folder.path))
     counts = {
         int(found[1]) for name in names if belongs_to(stem, name) and (found := re.search(r"-of-(\d{1,5})\.", name))
     }
@@ -77,9 +77,7 @@ def _choose(shards: Shards, stem: str) -> list[str]:
         except DamagedError:
             indexed = []  # _check_neighbours reports it
     whole = [
-        files
-        for files in ([indexed] if indexed else []) + series
-        if all(os.path.lexists(folder.locate(n)) for n in files)
+        files for files in ([indexed] if indexed else []) + series if all(disk.lexists(folder.locate(n)) for n in files)
     ]
     if whole and whole[0] is not indexed and len(whole) > 1:
         problem = f"{folder.path} has several whole series of shards, and no index that picks one."
@@ -94,8 +92,9 @@ def _choose(shards: Shards, stem: str) -> list[str]:
         )
         return []
     single = single_file(stem)
-    if single in names and whole and folder.locate(single).is_file():
-        is_newer = folder.locate(single).stat().st_mtime > max(folder.locate(n).lstat().st_mtime for n in whole[0])
+    if single in names and whole and disk.is_file(folder.locate(single)):
+        newest_shard = max(disk.status(folder.locate(name), follow_links=False).mtime_ns for name in whole[0])
+        is_newer = disk.status(folder.locate(single)).mtime_ns > newest_shard
         return [single] if is_newer else whole[0]
     if whole or single in names:
         return whole[0] if whole else [single]
@@ -116,7 +115,7 @@ def _check_neighbours(shards: Shards, listing: Listing, stem: str) -> None:
             )
         )
         return
-    present = sorted(name for name in os.listdir(folder.path) if belongs_to(stem, name))
+    present = sorted(name for name in disk.names_in(folder.path) if belongs_to(stem, name))
     if stale := tuple(name for name in present if name != index and name not in listing.files):
         problem = (
             f"{single} hides the newer shards: from_pretrained reads it first."

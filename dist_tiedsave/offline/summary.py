@@ -11,10 +11,10 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.stored import dtype_name
-from dist_tiedsave.offline.detect import TITLES, Source, find_sources
+from dist_tiedsave.offline.detect import TITLES, WeightSource, find_sources
 from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.unchanged import unchanged
-from dist_tiedsave.storage.disk import read_json
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import parse_run_state
 
@@ -53,7 +53,7 @@ class Summary:
             self.tensors += 1
             self.bytes += nbytes
         self.dtypes, self.parameters = dict(dtypes.most_common()), dtypes.total()
-        self.files = {path.name: path.stat().st_size for path in files}
+        self.files = {path.name: disk.size_of(path) for path in files}
 
 
 def summarize(path: Path) -> Summary:
@@ -64,21 +64,24 @@ def summarize(path: Path) -> Summary:
 def _summarize(path: Path) -> Summary:
     source, *others = find_sources(path)
     summary = Summary(str(path), TITLES[source.kind], also_holds=[f"{TITLES[o.kind]} in {o.path.name}" for o in others])
-    if (source.root / "config.json").exists():
-        config = read_json(source.root / "config.json")
+    if disk.exists(source.root / "config.json"):
+        config = disk.read_json(source.root / "config.json")
         names, text = config.get("architectures"), config.get("text_config")
         summary.architecture = str(names[0]) if isinstance(names, list) and names else None
         flag = config.get("tie_word_embeddings", text.get("tie_word_embeddings") if isinstance(text, dict) else None)
         summary.config_says_tied = None if flag is None else bool(flag)
         if version := config.get("transformers_version"):
             summary.written_by = f"transformers {version}, by its config"
-    (_from_headers if source.kind == "safetensors" else _from_pickles)(source, summary)
-    if path.is_dir() or source.file:
+    if source.kind == "safetensors":
+        _from_headers(source, summary)
+    else:
+        _from_pickles(source, summary)
+    if disk.is_folder(path) or source.file:
         _from_manifest(open_folder(source.root), summary)
     return summary
 
 
-def _from_headers(source: Source, summary: Summary) -> None:
+def _from_headers(source: WeightSource, summary: Summary) -> None:
     shards = survey(source)
     listing = shards.require()
     summary.count(
@@ -97,7 +100,7 @@ def _from_manifest(folder: Folder, summary: Summary) -> None:
                 summary.resumes = Resumes(state.engine, state.ranks, state.optimizers, state.native)
 
 
-def _from_pickles(source: Source, summary: Summary) -> None:
+def _from_pickles(source: WeightSource, summary: Summary) -> None:
     from dist_tiedsave.core.ties import find_ties
     from dist_tiedsave.offline.read import read_source
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.offline.detect import find_sources
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 from dist_tiedsave.storage.watch import Watch, saved_files
 
@@ -34,12 +34,12 @@ def unchanged(path: Path) -> Iterator[Callable[[], None]]:
 
 
 def _watches(path: Path) -> list[Watch]:
-    if path.is_file():
+    if disk.is_file(path):
         return [Watch(open_leniently(path.parent), [path.name])]
-    inner = [source.path for source in find_sources(path) if source.path.is_dir()]
+    inner = [source.path for source in find_sources(path) if disk.is_folder(source.path)]
     return [_watch(open_folder(folder)) for folder in {path, *inner}]
 
 
 def _watch(folder: Folder) -> Watch:
     listed = list(folder.manifest.files) if folder.manifest else []
-    return Watch(folder, saved_files([*os.listdir(folder.path), *listed]))
+    return Watch(folder, saved_files([*disk.names_in(folder.path), *listed]))

@@ -22,6 +22,7 @@ from dist_tiedsave.offline.read import read_safetensors, read_source, wrong_chec
 from dist_tiedsave.offline.shards import damage, survey
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.series import check_run_state
 
@@ -49,17 +50,18 @@ def _verify(path: Path) -> Verdict:
     shards = survey(source) if source.kind == "safetensors" else None
     if shards:
         verdict.findings += shards.findings
-    if path.is_dir() and (folder := open_folder(path)).manifest:
+    if disk.is_folder(path) and (folder := open_folder(path)).manifest:
         verdict.checksums = True
         reported = {finding.subjects[0] for finding in verdict.findings}
         verdict.findings += [finding for finding in _against_manifest(folder) if finding.subjects[0] not in reported]
-    if path.is_dir():
+    if disk.is_folder(path):
         verdict.findings += _bad_run_state(open_folder(path))
     if shards:
         if shards.listing is None:
             return verdict
         checkpoint = read_safetensors(shards.folder, shards.listing)
-        is_whole_model &= not shards.listing.partial and "-of-" not in source.file
+        if shards.listing.partial or "-of-" in source.file:
+            is_whole_model = False
     else:
         checkpoint = read_source(source)
     if checkpoint.absent:

@@ -21,6 +21,7 @@ from dist_tiedsave.core.views import same_bytes
 from dist_tiedsave.engines.model import describe_values
 from dist_tiedsave.offline.checkpoint import Checkpoint
 from dist_tiedsave.offline.pickles import load_pickle
+from dist_tiedsave.storage import disk
 
 _PARALLELISM = {"layer_*-model_*": "pipeline", "*expert*": "expert", "*mp_rank_01*": "tensor or pipeline"}
 
@@ -47,11 +48,11 @@ class _Flat:
 def read_deepspeed(folder: Path, *, masters: bool) -> Checkpoint:
     """In the model's own dtypes. With `masters`, trained parameters have the master weights' bytes."""
     for pattern, kind in _PARALLELISM.items():
-        if any(folder.glob(pattern)):
+        if disk.glob(folder, pattern):
             raise UnsupportedError(
                 f"{folder} was saved under {kind} parallelism. Convert it with DeepSpeed's own tools."
             )
-    sharded = any(folder.glob("zero_pp_rank_*_model_states.pt"))
+    sharded = any(disk.glob(folder, "zero_pp_rank_*_model_states.pt"))
     first = folder / ("zero_pp_rank_0_mp_rank_00_model_states.pt" if sharded else "mp_rank_00_model_states.pt")
     state = _load_rank_file(first, 0)
     try:
@@ -59,7 +60,7 @@ def read_deepspeed(folder: Path, *, masters: bool) -> Checkpoint:
         tensors = {tensor.name: tensor for tensor in describe_values(state["module"])}
         ranks = int(state["dp_world_size"])
         checkpoint = Checkpoint(tensors, [first], f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}, {ranks} ranks")
-        prefix = "bf16_" if any(folder.glob("bf16_*")) else ""
+        prefix = "bf16_" if disk.glob(folder, "bf16_*") else ""
         shards = [folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
         # From stage 2 on, DeepSpeed lists the frozen parameters unless exclude_frozen_parameters=True was given.
         checkpoint.partial = stage >= 2 and state.get("frozen_param_shapes", {}) is None
@@ -70,14 +71,14 @@ def read_deepspeed(folder: Path, *, masters: bool) -> Checkpoint:
         elif masters:
             _use_masters(checkpoint, _stage0_masters(checkpoint, state))
         elif stage:
-            checkpoint.absent += [path.name for path in shards if not path.exists()]
+            checkpoint.absent += [path.name for path in shards if not disk.exists(path)]
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
         raise DamagedError(f"{folder} is not laid out as DeepSpeed checkpoints are ({error!r}).") from error
     return checkpoint
 
 
 def _load_rank_file(path: Path, rank: int) -> Any:
-    if not path.exists():
+    if not disk.exists(path):
         raise DamagedError(
             f"{path} is missing, and it holds rank {rank}'s share of the weights. "
             "If the nodes have separate disks, copy the files of every node into this folder."

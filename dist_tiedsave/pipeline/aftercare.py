@@ -66,7 +66,7 @@ def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None
     def survey() -> tuple[Folder, list[tuple[str, int]]]:
         folder = open_folder(path)
         assert folder.manifest
-        return folder, [(name, folder.locate(name).stat().st_size) for name in folder.manifest.files]
+        return folder, [(name, disk.size_of(folder.locate(name))) for name in folder.manifest.files]
 
     source, files = team.lead(survey)
     manifest = source.manifest

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,7 @@ from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.routes import RankLocation
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.pipeline.reentry import users_code
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local, mounts
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader
 from dist_tiedsave.transfer.host import Copier
@@ -57,34 +56,37 @@ class Draft:
 
     def write(self, name: str, data: bytes) -> None:
         """Adds a small file of this rank's own."""
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / name).write_bytes(data)
+        disk.make_folder((self.folder / name).parent)
+        disk.write_bytes(self.folder / name, data)
 
     @contextmanager
     def foreign_writes(self) -> Iterator[Path]:
-        """Around code that writes into `folder` and cannot report progress. The folder's growth then counts as that."""
+        """Around another's code that writes into the draft. Yields the real path to give to it.
+
+        Such code cannot report progress, so the folder's growth counts as that.
+        """
         folder = self.folder
         watch = self.team.rank == 0 or not self.sees
         with self.team.ticking_while(lambda: disk.size_under(folder), watch=watch), users_code():
             try:
-                yield folder
+                yield disk.real_path(folder)
             except RuntimeError as error:
                 # torch.save reports a write that failed as a wrong position in its archive, and drops the cause.
-                if not isinstance(error, TiedSaveError) and (refusal := _refusal_to_write(folder)):
-                    raise refusal from error
+                if not isinstance(error, TiedSaveError):
+                    local.check_writable(folder)
                 raise
 
     def place(self, parts: tuple[int | None, ...]) -> RankLocation:
-        return RankLocation(disk.host(), self.sees, disk.local_disk(self.folder) if self.sees else None, parts)
+        return RankLocation(mounts.host(), self.sees, mounts.local_disk(self.folder) if self.sees else None, parts)
 
     def collect(self) -> None:
         """Copies to rank 0 the files of ranks that cannot see its folder. Rank 0's own win. Collective."""
         team, folder = self.team, self.folder
-        own = [] if self.sees else [(name, (folder / name).stat().st_size) for name in disk.files_under(folder)]
+        own = [] if self.sees else [(name, disk.size_of(folder / name)) for name in disk.files_under(folder)]
         for rank, files in enumerate(team.gather(own)):
             if files:
                 with asking(team, rank) as fetcher:
-                    download(fetcher, [(name, size) for name, size in files if not (folder / name).exists()], folder)
+                    download(fetcher, [(name, size) for name, size in files if not disk.exists(folder / name)], folder)
         if own:
             serve(team, [0], lambda: Reader(Folder(folder)))
 
@@ -99,33 +101,22 @@ def open_draft(save: Save) -> Draft:
     staged = save.team.lead(stage)
     # Nodes may mount one folder at different paths.
     for seen in (Staging(save.path, staged.id), staged):
-        if seen.probe.exists() and seen.folder.is_dir():
+        if disk.exists(seen.probe) and disk.is_folder(seen.folder):
             return Draft(save, staged, True, seen.folder)
     scratch = Path(save.folders.enter_context(tempfile.TemporaryDirectory()), save.path.name)
-    scratch.mkdir()
+    disk.make_folder(scratch)
     return Draft(save, staged, False, scratch)
-
-
-def _refusal_to_write(folder: Path) -> OSError | None:
-    try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(bytes(CHUNK))
-            file.flush()
-    except OSError as error:
-        return OSError(error.errno, error.strerror, str(folder))
-    return None
 
 
 def download(fetcher: Fetcher, files: Sequence[tuple[str, int]], folder: Path) -> None:
     """Copies files, each given with its size, into `folder`."""
 
     def append(path: Path, data: torch.Tensor, _: Copier) -> None:
-        with open(path, "ab") as file:
-            file.write(data.numpy().data)
+        local.append(path, data.numpy().data)
 
     for name, _ in files:
-        os.makedirs((folder / name).parent, exist_ok=True)
-        (folder / name).write_bytes(b"")
+        disk.make_folder((folder / name).parent)
+        disk.write_bytes(folder / name, b"")
     reads = (
         Read(name, offset, min(CHUNK, size - offset), functools.partial(append, folder / name))
         for name, size in files

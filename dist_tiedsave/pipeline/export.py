@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NoReturn
 
 from torch import nn
 
@@ -20,6 +20,7 @@ from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.reentry import refuse_to_interrupt
 from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.weights import Weights, choose_weights, model_contents
+from dist_tiedsave.storage import disk
 from dist_tiedsave.transfer.solo import SoloSaves
 from dist_tiedsave.transfer.store import world
 from dist_tiedsave.transfer.team import meet
@@ -44,6 +45,13 @@ def export(
     | whole weights, or a gathered state dict     | each rank that `writes`, alone                         |
     | shards                                      | all ranks, unless rank 0 has a gathered state dict     |
     | a pipeline's stage, or plain-tensor shards  | nobody: it is refused                                  |
+
+    For example, under ZeRO-3 on four ranks:
+
+    - All call `export(model, ...)`. They meet, and each supplies its shards.
+    - Rank 0 alone calls it, with a `state_dict` that it has gathered. It writes that, and waits for nobody.
+    - All call it with `accelerator.get_state_dict(model)`, which is None but on rank 0. Rank 0 writes alone, and
+      leaves a notice. The others find that, and return an empty Report where they would have waited for it.
     """
     refuse_to_interrupt("save_model")  # before any rank waits for rank 0
     rank, size = world()
@@ -61,7 +69,7 @@ def export(
             if save.team.rank == 0:
                 with draft.foreign_writes() as folder:
                     if is_peft(weights.model.bare):
-                        _keep_model_card(path, folder)
+                        _keep_model_card(path, draft.folder)
                     if add_files:
                         add_files(folder)
             return finish(plan_files(draft, contents), Aftercare(leads_node))
@@ -71,12 +79,10 @@ def export(
             return write(_weights(model, options, state_dict), alone=True) if writes else Report()
     try:
         weights = _weights(model, options, state_dict)
-    except TiedSaveError:
+    except TiedSaveError as error:
         if solo is None:
             raise
-        # The other ranks may be sound, and would wait for this one until their timeout.
-        with solo.together(options.timeout) as meets, meet("save_model", path.name, options.timeout, alone=not meets):
-            raise
+        _fail_on_all_ranks(error, solo, path, options.timeout)
     if solo is None or not weights.is_sharded:
         if size > 1 and weights.is_sharded:
             return write(weights, alone=False)  # a dict of DTensors, for a model that is not sharded itself
@@ -85,10 +91,16 @@ def export(
         return write(weights, alone=False) if meets else Report()
 
 
+def _fail_on_all_ranks(error: TiedSaveError, solo: SoloSaves, path: Path, timeout: float) -> NoReturn:
+    """The other ranks may be sound, and would wait for this one until their timeout. So it meets them to tell them."""
+    with solo.together(timeout) as meets, meet("save_model", path.name, timeout, alone=not meets):
+        raise error
+
+
 def _keep_model_card(path: Path, staged: Path) -> None:
     """PEFT adds to a card that is already there, and the staging folder has none."""
-    if (path / "README.md").is_file():
-        shutil.copyfile(path / "README.md", staged / "README.md")
+    if disk.is_file(path / "README.md"):
+        disk.copy(path / "README.md", staged / "README.md")
 
 
 def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object] | None) -> Weights:

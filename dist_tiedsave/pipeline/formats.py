@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, MismatchError, UnsupportedError, UsageError, abbreviate
 from dist_tiedsave.core.names import belongs_to
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
 
 _OTHER_FORMATS = {
@@ -29,11 +30,11 @@ def refuse_folder(folder: Folder, stem: str) -> NoReturn:
     """For a folder with no set named `stem`. It is damaged only if it has no other weights, or a part of that set."""
     path = folder.path
     lack = f"{path} has no {stem}.safetensors"
-    others = sorted(file.name for file in path.glob("*.safetensors"))
+    others = sorted(file.name for file in disk.glob(path, "*.safetensors"))
     if any(belongs_to(stem, name) for name in others):
         raise DamagedError(f"{lack}, and no index of its shards. Rebuild that with `dist-tiedsave repair`.")
     for title, patterns in _OTHER_FORMATS.items():
-        if any(any(path.glob(pattern)) for pattern in patterns):
+        if any(disk.glob(path, pattern) for pattern in patterns):
             raise UnsupportedError(
                 f"{path} holds {title}, and load_model reads only safetensors. "
                 f"Convert it with `dist-tiedsave consolidate {path} OUT`, and load OUT."
@@ -44,7 +45,7 @@ def refuse_folder(folder: Folder, stem: str) -> NoReturn:
         raise MismatchError(f"{lack}: it holds a whole model. Load it into the base model, before adding adapters.")
     if others:
         raise UsageError(f"{lack}, but it has {abbreviate(others)}. Give the path of the file to load.")
-    if pickles := sorted(file.name for file in path.iterdir() if file.suffix in (".pt", ".pth", ".ckpt")):
+    if pickles := sorted(name for name in disk.names_in(path) if Path(name).suffix in (".pt", ".pth", ".ckpt")):
         raise UnsupportedError(
             f"{lack}, but it has the PyTorch pickles {abbreviate(pickles)}. "
             "If one holds the weights, convert it with `dist-tiedsave consolidate FILE OUT`, and load OUT."

@@ -23,7 +23,8 @@ def flush_others(draft: Draft, plan: Plan) -> dict[str, FileRecord | None]:
 
     def survey() -> tuple[list[Extent], list[int]]:
         names = sorted(set(disk.files_under(folder)) - {file.name for file in plan.files})
-        return [Extent(n, 0, (folder / n).stat().st_size) for n in names], [r for r, sees in enumerate(seeing) if sees]
+        extents = [Extent(name, 0, disk.size_of(folder / name)) for name in names]
+        return extents, [rank for rank, sees in enumerate(seeing) if sees]
 
     extents, ranks = team.lead(survey)
     sums = [0] * len(extents)
@@ -70,7 +71,7 @@ def _with_stock_sets(manifest: Manifest, draft: Draft) -> Manifest:
         listing = folder.listing(stem)
         names = [*listing.files, index_file(stem)] if index_file(stem) in files else list(listing.files)
         tensors = [Extent(t.file, t.offset, t.nbytes) for t in listing.tensors.values()]
-        sizes = {name: (draft.folder / name).stat().st_size for name in names}
+        sizes = {name: disk.size_of(draft.folder / name) for name in names}
         headers = [Extent(n, 0, min((t.offset for t in tensors if t.file == n), default=sizes[n])) for n in names]
         with Reader(folder) as read_into:
             sums = sum_share(headers + tensors, 0, 1, read_into, draft.team.tick)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import shutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from dist_tiedsave.core.names import index_file, single_file
 from dist_tiedsave.core.stored import CHUNK, Listing
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.pipeline.draft import download
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local, mounts
 from dist_tiedsave.storage.checksums import Extent, sum_share
 from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
 from dist_tiedsave.storage.watch import Watch, saved_files
@@ -73,7 +72,7 @@ class CheckpointReader:
     def _is_as_verified(self, folder: Folder, name: str, team: Team) -> bool:
         """A file can get a new time and keep its bytes, as when a bucket mount finishes its upload."""
         checks = [check for check in self.checks if check.extent.file == name]
-        if not checks or not folder.locate(name).is_file():
+        if not checks or not disk.is_file(folder.locate(name)):
             return False
         with Reader(folder) as read_into:
             sums = sum_share([check.extent for check in checks], 0, 1, read_into, team.tick)
@@ -83,38 +82,47 @@ class CheckpointReader:
         """A folder on this rank's disk with the checkpoint's files, for code that knows only paths. Collective."""
         sizes = team.lead(lambda: self._sizes()) if self.unseeing else {}
         view = scratch / self.source.path.name
-        view.mkdir()
+        disk.make_folder(view)
         with self.fetcher(team) as fetcher:
             if self.folder is None:
                 download(fetcher, [(name, size) for name, size in sizes.items() if wanted(name)], view)
                 return view
         if self.folder.staged is None:
-            return self.folder.path
+            return disk.real_path(self.folder.path)
         for name in self._names(self.folder):
-            (view / name).parent.mkdir(parents=True, exist_ok=True)
+            disk.make_folder((view / name).parent)
             # A link breaks when the commit moves its file, and stock code passes over a small file that is missing.
-            if wanted(name) and self.folder.locate(name).stat().st_size <= CHUNK:
-                shutil.copyfile(self.folder.locate(name), view / name)
+            if wanted(name) and disk.size_of(self.folder.locate(name)) <= CHUNK:
+                disk.copy(self.folder.locate(name), view / name)
             else:
-                (view / name).symlink_to(self.folder.locate(name))
+                local.link(view / name, to=self.folder.locate(name))
         return view
 
     def _sizes(self) -> dict[str, int]:
-        return {name: self.source.locate(name).stat().st_size for name in self._names(self.source)}
+        return {name: disk.size_of(self.source.locate(name)) for name in self._names(self.source)}
 
     @staticmethod
     def _names(folder: Folder) -> list[str]:
         assert folder.manifest
         names = {*folder.manifest.files, *disk.files_under(folder.path)} - set(folder.manifest.replaces)
-        return sorted(name for name in names if not name.startswith(".") and folder.locate(name).is_file())
+        return sorted(name for name in names if not name.startswith(".") and disk.is_file(folder.locate(name)))
 
 
-def open_checkpoint(
-    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool = False
+def open_checkpoint(team: Team, path: Path, stems: Callable[[Folder], list[str]]) -> CheckpointReader:
+    """Opens the sets that `stems` names, and verifies them. Collective."""
+    opened = open_if_sound(team, path, stems, whole=False)
+    if isinstance(opened, DamagedError):
+        raise opened
+    return opened
+
+
+def open_if_sound(
+    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool
 ) -> CheckpointReader | DamagedError:
-    """Opens the sets that `stems` names, and verifies them, or with `whole` every file. Collective.
+    """As `open_checkpoint`, for a team that has other checkpoints to try. With `whole`, it verifies every file.
 
-    Damage is returned and not raised, so that the team can go on to another checkpoint.
+    Damage that all ranks have agreed on is returned. An error that is raised may be one rank's alone, so a caller
+    that caught it and went on to the next checkpoint would be out of step with the others.
     """
 
     def survey() -> _Survey | DamagedError:
@@ -201,8 +209,7 @@ def _fingerprint(folder: Folder, listings: dict[str, Listing]) -> Hashable:
     names = [name for listing in listings.values() for name in listing.files]
     if folder.manifest and not folder.staged:
         names = [MANIFEST]
-    stats = [folder.locate(name).stat() for name in names]
-    return disk.local_disk(folder.path), *((s.st_ino, s.st_size, s.st_mtime_ns) for s in stats)
+    return mounts.local_disk(folder.path), *(disk.status(folder.locate(name)) for name in names)
 
 
 def _group(copies: list[Hashable], has_id: bool) -> list[tuple[int, ...]]:

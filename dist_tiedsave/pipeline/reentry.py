@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NoReturn
 
 from dist_tiedsave.core.errors import UsageError
 
 _running: ContextVar[str | None] = ContextVar("running", default=None)
 
 
-def interrupting(call: str, running: str) -> UsageError:
-    return UsageError(
+def refuse_interruption(call: str, running: str) -> NoReturn:
+    raise UsageError(
         f"{call} was called in the middle of {running}, perhaps by a signal handler. Let the handler set a flag, "
         "and save at the end of the training step."
     )
@@ -23,7 +24,7 @@ def interrupting(call: str, running: str) -> UsageError:
 
 def refuse_to_interrupt(call: str) -> None:
     if running := _running.get():
-        raise interrupting(call, running)
+        refuse_interruption(call, running)
 
 
 @contextmanager

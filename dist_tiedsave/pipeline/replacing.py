@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-import os
 from collections.abc import Collection
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -14,7 +13,7 @@ from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.format.manifest import Manifest, Provenance
 from dist_tiedsave.pipeline.contents import Contents
-from dist_tiedsave.storage import stock
+from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.folder import open_leniently
 from dist_tiedsave.storage.obsolete import obsolete_files
 
@@ -47,6 +46,11 @@ def over_earlier(new: Manifest, contents: Contents, target: Path) -> Manifest:
     training state                  is replaced whole
     an export of the same weights   is carried over, so that the folder still resumes
     an export of other weights      keeps its other files, which no manifest then lists
+
+    For example, `target` holds training state with its weights in two shards, and `new` exports one model.safetensors.
+    The result `replaces` both shards and their index. If each tensor has the checksum that it had, the result also
+    has the optimizer's set, the RNG files and the earlier `state`. If one differs, it has none of those: the files
+    stay where they are, and a warning says that the folder no longer resumes.
     """
     earlier = open_leniently(target)
     partial = [tensor_set.stem for tensor_set in contents.sets if tensor_set.partial]
@@ -56,7 +60,7 @@ def over_earlier(new: Manifest, contents: Contents, target: Path) -> Manifest:
     old = earlier.manifest
     if old and new.state is None:
         if _has_same_weights(old, new):
-            files = {n: r for n, r in old.files.items() if n not in obsolete and (target / n).exists()}
+            files = {n: r for n, r in old.files.items() if n not in obsolete and disk.exists(target / n)}
             sets = {stem: record for stem, record in old.sets.items() if set(record.files) <= files.keys()}
             new = replace(new, sets={**sets, **new.sets}, files={**files, **new.files}, state=old.state)
         elif old.state is not None:
@@ -72,9 +76,9 @@ def _has_same_weights(old: Manifest, new: Manifest) -> bool:
 
 def _refuse_obstacles(new: Manifest, target: Path, obsolete: Collection[str]) -> None:
     """After the commit there is no way back, and a file cannot be moved to where a folder is, nor into a file."""
-    obstacles = [name for name in new.files if (target / name).is_dir()]
+    obstacles = [name for name in new.files if disk.is_folder(target / name)]
     for folder in {parent.as_posix() for name in new.files for parent in Path(name).parents}:
-        if os.path.lexists(target / folder) and not (target / folder).is_dir() and folder not in obsolete:
+        if disk.lexists(target / folder) and not disk.is_folder(target / folder) and folder not in obsolete:
             obstacles.append(folder)
     if obstacles:
         raise UsageError(
@@ -88,7 +92,7 @@ def _warn_of_other_weights(new: Manifest, target: Path, obsolete: Collection[str
     stems = stock.stems_of(new) & stock.CONFIGS.keys()
     if not stems:
         return
-    left = sorted(name for name in os.listdir(target) if name not in obsolete and name not in new.files)
+    left = sorted(name for name in disk.names_in(target) if name not in obsolete and name not in new.files)
     for stem in stock.CONFIGS:
         name = next((name for name in left if stock.holds_weights_of(stem, name)), None)
         if name and stem in stems:

@@ -86,7 +86,7 @@ def begin_save(
 
 
 def plan_files(draft: Draft, contents: Contents) -> Planned:
-    """Settles where each tensor goes and who writes it, and writes the configs and the other small files."""
+    """Decides where each tensor goes and who writes it, and writes the configs and the other small files."""
     team, options = draft.team, draft.save.options
     plan = make_plan(contents.sets, parse_size(options.max_shard_size))
     team.agree(plan.outline())
@@ -107,7 +107,9 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     if team.rank == 0:
         write_indexes(plan, draft.folder)
         for configs in planned.contents.configs:
-            configs.arranged.amend_files(draft.folder / configs.folder, checksums[configs.stem])
+            for name, amend in configs.arranged.amendments(checksums[configs.stem]).items():
+                path = draft.folder / configs.folder / name
+                disk.write_bytes(path, amend(disk.read_bytes(path)))
     return Written(planned, checksums, flush_others(draft, plan))
 
 
@@ -169,11 +171,11 @@ def _write_small_files(draft: Draft, contents: Contents, plan: Plan) -> None:
     # A user's hook may have saved the same weights here already.
     for name in disk.files_under(draft.folder):
         if name == MANIFEST or any(belongs_to(tensor_set.stem, name) for tensor_set in plan.sets):
-            (draft.folder / name).unlink()
+            disk.delete(draft.folder / name)
     for name in (*(file.name for file in plan.files), *contents.files):
-        (draft.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        disk.make_folder((draft.folder / name).parent)
     for name, data in contents.files.items():
-        (draft.folder / name).write_bytes(data)
+        disk.write_bytes(draft.folder / name, data)
     with draft.foreign_writes() as folder:
         for configs in contents.configs:
             configs.arranged.write_files(folder / configs.folder)

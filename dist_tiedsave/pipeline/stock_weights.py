@@ -103,7 +103,7 @@ def check_stock_weights(draft: Draft, models: Mapping[str, DescribedModel | None
             if files:
                 warn_once(f"Only the engine's own files hold the weights: in the stock export beside them, {fault}.")
                 for name in files + [name for name in names if name.endswith(".index.json")]:
-                    (draft.folder / name).unlink()
+                    disk.delete(draft.folder / name)
 
     draft.team.lead(check)
 
@@ -132,7 +132,7 @@ def _shapes(folder: Path, files: list[str]) -> dict[str, Shape]:
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     for name in (name for name in files if name.endswith(".bin")):
         # This process has just written the file, so its pickle is trusted.
-        values = torch.load(folder / name, map_location="cpu", mmap=True, weights_only=False)
+        values = torch.load(disk.real_path(folder / name), map_location="cpu", mmap=True, weights_only=False)
         shapes |= {key: tuple(value.shape) for key, value in values.items() if isinstance(value, torch.Tensor)}
     return shapes
 

@@ -10,7 +10,7 @@ from dist_tiedsave.core.names import index_file
 from dist_tiedsave.core.plan import Entry, File, Plan
 from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.format.header import encode_header, encode_index
-from dist_tiedsave.storage import disk, writer
+from dist_tiedsave.storage import disk, local, writer
 from dist_tiedsave.transfer.gather import Gather
 from dist_tiedsave.transfer.team import Team
 
@@ -24,7 +24,7 @@ def write_files(
     if shared:
         for file, owner in zip(plan.files, routes.owners, strict=True):
             if owner == team.rank and file in shared:
-                writer.create(folder / file.name, header(file), file.nbytes)
+                local.reserve(folder / file.name, header(file), file.nbytes)
                 if not file.nbytes:
                     with team.waiting_for_disk():
                         disk.sync(folder / file.name)
@@ -35,7 +35,7 @@ def write_files(
         share: dict[Entry, int] = {}
         shares.append(share)
         return writer.Writer(
-            folder / file.name, header(file), share, created=file in shared, flushing=team.waiting_for_disk
+            folder / file.name, header(file), share, shared=file in shared, flushing=team.waiting_for_disk
         )
 
     Gather(team, plan, routes, open_file, progress).run()
@@ -54,4 +54,4 @@ def write_indexes(plan: Plan, folder: Path) -> None:
     for tensor_set in plan.sets:
         files = [file for file in plan.files if file.set is tensor_set]
         if len(files) > 1:
-            (folder / index_file(tensor_set.stem)).write_bytes(encode_index(files))
+            disk.write_bytes(folder / index_file(tensor_set.stem), encode_index(files))

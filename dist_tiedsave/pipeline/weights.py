@@ -87,7 +87,7 @@ def model_contents(team: Team, weights: Weights, options: Options) -> Contents:
 
 
 def arrange_files(team: Team, weights: Weights, options: Options, lead: Lead, *, to_resume: bool = False) -> ModelFiles:
-    """Settles the ties and the names on disk. Collective."""
+    """Decides the ties and the names on disk. Collective."""
     ties = _ties(team, weights)
     arranged = weights.layout.arrange(ties, options, lead)
     sets = [replace(tensor_set, partial=weights.partial) for tensor_set in arranged.sets]

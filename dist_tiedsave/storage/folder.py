@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from io import FileIO
+from io import RawIOBase
 from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, abbreviate
@@ -16,10 +15,10 @@ from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.format.header import is_partial, ties_in
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
 from dist_tiedsave.format.text import json_bytes
-from dist_tiedsave.storage import stock
+from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.checksums import Extent, crc32
-from dist_tiedsave.storage.disk import Version, files_under, read_json, require_file, version
 from dist_tiedsave.storage.records import read_header, read_index, read_manifest
+from dist_tiedsave.storage.store import Version, store_for
 
 STAGING = ".tiedsave"
 _RESTORE = "Restore it, or use an earlier checkpoint."
@@ -54,8 +53,8 @@ class Folder:
         # Once the commit's manifest has been moved, what lies in the staging folder is the next save's.
         if (
             self.staged
-            and os.path.lexists(self.staged / name)
-            and version(self.path / STAGING / MANIFEST) == self.commit
+            and disk.lexists(self.staged / name)
+            and disk.version(self.path / STAGING / MANIFEST) == self.commit
         ):
             return self.staged / name
         return self.path / name
@@ -63,7 +62,7 @@ class Folder:
     def has_set(self, stem: str) -> bool:
         if self.manifest and stem in self.manifest.sets:
             return True
-        return any(os.path.lexists(self.locate(name)) for name in (single_file(stem), index_file(stem)))
+        return any(disk.lexists(self.locate(name)) for name in (single_file(stem), index_file(stem)))
 
     def listing(self, stem: str) -> Listing:
         """Reads the headers of a set, found as the stock loader finds it unless the manifest lists it."""
@@ -72,7 +71,7 @@ class Folder:
         if record:
             files = record.files
             self.check_sizes([name for name in files if name != index_file(stem)])
-        elif os.path.lexists(self.locate(single_file(stem))):
+        elif disk.lexists(self.locate(single_file(stem))):
             files = [single_file(stem)]
         else:
             index = read_index(self.locate(index_file(stem)))
@@ -111,7 +110,7 @@ class Folder:
                 self._check_size(self.locate(name), record)
 
     def _check_size(self, path: Path, record: FileRecord) -> None:
-        size = require_file(path)
+        size = disk.require_file(path)
         if path.suffix == ".json" and _is_same_json(path, record):
             return
         if size != record.size:
@@ -135,7 +134,7 @@ class Folder:
         if self.manifest is None or self.manifest.state is None:
             return f"{_RESTORE} If you changed it on purpose, delete {MANIFEST}."
         if self._is_saved_over():
-            written = stock.newer_than_manifest(self.path, files_under(self.path))
+            written = stock.newer_than_manifest(self.path, disk.files_under(self.path))
             stale = {re.sub(r"-\d+-of-", "-*-of-", name) for name in stock.superseded(self.manifest, written)}
             return (
                 "Code that does not use dist_tiedsave has saved over this checkpoint. To load what it saved, "
@@ -172,7 +171,7 @@ class Folder:
 
 def _is_same_json(path: Path, record: FileRecord) -> bool:
     """Editors and Git change line ends and indentation, so the bytes are also compared as we would write them."""
-    if path.stat().st_size == record.size and crc32(path.read_bytes()) == record.crc32:
+    if disk.size_of(path) == record.size and crc32(disk.read_bytes(path)) == record.crc32:
         return True
     values = _parsed(path)
     # An index is written with sorted keys, so its order can be restored too.
@@ -182,16 +181,17 @@ def _is_same_json(path: Path, record: FileRecord) -> bool:
 
 def _parsed(path: Path) -> object:
     with suppress(DamagedError):
-        return read_json(path)
+        return disk.read_json(path)
     return None
 
 
 def open_folder(path: Path) -> Folder:
-    if not path.is_dir():
-        raise DamagedError(f"{path} is not a folder." if path.exists() else f"{path} does not exist. Check the path.")
+    if not disk.is_folder(path):
+        fault = "is not a folder." if disk.exists(path) else "does not exist. Check the path."
+        raise DamagedError(f"{path} {fault}")
     if committed := read_staged(path):
         return committed
-    return Folder(path, read_manifest(path / MANIFEST) if os.path.lexists(path / MANIFEST) else None)
+    return Folder(path, read_manifest(path / MANIFEST) if disk.lexists(path / MANIFEST) else None)
 
 
 def open_leniently(path: Path) -> Folder:
@@ -206,9 +206,10 @@ def read_staged(path: Path) -> Folder | None:
     """The checkpoint whose commit is in the staging folder. A torn manifest there is no commit."""
     staging = path / STAGING
     with suppress(DamagedError, FileNotFoundError):
-        commit = version(staging / MANIFEST)
+        commit = disk.version(staging / MANIFEST)
         manifest = read_manifest(staging / MANIFEST)
-        return Folder(path, manifest, next((entry for entry in staging.iterdir() if entry.is_dir()), staging), commit)
+        entries = (staging / name for name in disk.names_in(staging))
+        return Folder(path, manifest, next(filter(disk.is_folder, entries), staging), commit)
     return None
 
 
@@ -218,7 +219,7 @@ class Reader:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._name: str | None = None
-        self._file: FileIO | None = None
+        self._file: RawIOBase | None = None
 
     def __enter__(self) -> Reader:
         return self
@@ -230,7 +231,8 @@ class Reader:
     def __call__(self, name: str, offset: int, into: memoryview) -> None:
         if self._file is None or name != self._name:
             self.__exit__()
-            self._name, self._file = name, FileIO(self._folder.locate(name))
+            path = self._folder.locate(name)
+            self._name, self._file = name, store_for(path).open(path)
         self._file.seek(offset)
         while len(into):
             count = self._file.readinto(into)

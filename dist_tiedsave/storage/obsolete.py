@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable
@@ -11,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
-from dist_tiedsave.storage import stock
+from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.folder import Folder
 
 _RANK_STAMP = re.compile(r"tiedsave\.rank(\d+)\.json")
@@ -53,7 +52,7 @@ def _our_checkpoint(earlier: Folder, stock_names: re.Pattern[str] | None) -> set
             if record or is_index or (stock_names and stock_names.fullmatch(name)):
                 names.add(name)
     # Ranks add these outside the commit, so no manifest lists them.
-    for entry in os.listdir(earlier.path):
+    for entry in disk.names_in(earlier.path):
         if found := _RANK_STAMP.fullmatch(entry):
             names |= {entry, f"random_states_{found[1]}.pkl"}
     return names
@@ -61,7 +60,7 @@ def _our_checkpoint(earlier: Folder, stock_names: re.Pattern[str] | None) -> set
 
 def _stock_checkpoint(path: Path, stock_names: re.Pattern[str]) -> set[str]:
     names = set()
-    for entry in os.listdir(path):
+    for entry in disk.names_in(path):
         if stock_names.fullmatch(entry) or any(stock.holds_weights_of(stem, entry) for stem in stock.CONFIGS):
             names.update(stock.written_by_stock(path, entry))
     return names
@@ -84,12 +83,14 @@ def _configs_of(stem: str) -> set[str]:
 
 def _beside(path: Path, stem: str) -> Iterable[str]:
     folder = posixpath.dirname(stem)
-    return [posixpath.join(folder, entry) for entry in os.listdir(path / folder)] if (path / folder).is_dir() else []
+    if not disk.is_folder(path / folder):
+        return []
+    return [posixpath.join(folder, entry) for entry in disk.names_in(path / folder)]
 
 
 def _may_delete(path: Path, name: str, written_into: Collection[PurePosixPath]) -> bool:
     """A subfolder with a manifest is another checkpoint, unless this save writes there too."""
-    if not os.path.lexists(path / name) or (path / name).is_dir():
+    if not disk.lexists(path / name) or disk.is_folder(path / name):
         return False
     subfolders = PurePosixPath(name).parents[:-1]
-    return not any((path / folder / MANIFEST).exists() and folder not in written_into for folder in subfolders)
+    return not any(disk.exists(path / folder / MANIFEST) and folder not in written_into for folder in subfolders)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit import remove, settle
+from dist_tiedsave.storage.commit import finish_commit, remove
 from dist_tiedsave.storage.folder import open_leniently, read_staged
 from dist_tiedsave.storage.stock import superseded
+from dist_tiedsave.storage.store import Version
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def stock_overwrites(path: Path) -> Iterator[None]:
     the manifest stays, so that a half-overwritten folder is seen to be damaged.
     """
     if read_staged(path):
-        settle(path)  # or the rest of that commit would later be moved over the new files
+        finish_commit(path)  # or the rest of that commit would later be moved over the new files
     manifest = open_leniently(path).manifest
     if manifest is None:
         yield
@@ -39,10 +40,10 @@ def stock_overwrites(path: Path) -> Iterator[None]:
         disk.sync(path)
 
 
-def _versions_under(path: Path) -> dict[str, tuple[int, disk.Version | None]]:
+def _versions_under(path: Path) -> dict[str, tuple[int, Version | None]]:
     """With the inode, which shows a file that was replaced within one tick of a coarse clock."""
     versions = {}
     for name in disk.files_under(path):
         with suppress(FileNotFoundError):  # another rank's temporary file
-            versions[name] = (path / name).lstat().st_ino, disk.version(path / name)
+            versions[name] = disk.status(path / name, follow_links=False).identity, disk.version(path / name)
     return versions

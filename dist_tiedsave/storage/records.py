@@ -12,30 +12,30 @@ from dist_tiedsave.format import header
 from dist_tiedsave.format.manifest import MANIFEST, Manifest, decode_manifest
 from dist_tiedsave.format.optimizer_record import OptimizerRecord, decode_optimizer_record
 from dist_tiedsave.format.run_state import TRAINER_STATE, RunState
-from dist_tiedsave.storage.disk import read_json, require_file
+from dist_tiedsave.storage import disk
 
 if TYPE_CHECKING:
     from dist_tiedsave.storage.folder import Folder
 
 
 def read_manifest(path: Path) -> Manifest:
-    return decode_manifest(read_json(path), path)
+    return decode_manifest(disk.read_json(path), path)
 
 
 def read_optimizer_record(path: Path) -> OptimizerRecord:
-    return decode_optimizer_record(read_json(path), path)
+    return decode_optimizer_record(disk.read_json(path), path)
 
 
 def read_header(path: Path, name: str) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors and metadata of the file at `path`, which its checkpoint calls `name`."""
-    size = require_file(path)
-    with open(path, "rb") as file:
+    size = disk.require_file(path)
+    with disk.open_file(path) as file:
         text = file.read(header.length_of(file.read(header.PREFIX_BYTES), size, path))
     return header.decode_header(text, size, path, name)
 
 
 def read_index(path: Path) -> dict[str, str]:
-    return header.decode_index(read_json(path), path)
+    return header.decode_index(disk.read_json(path), path)
 
 
 def parse_run_state(folder: Folder) -> RunState | None:
@@ -57,7 +57,7 @@ def check_trainer_state(folder: Folder, step: int | None) -> None:
     Where the manifest does not record the step, the name of the folder does.
     """
     path = folder.locate(TRAINER_STATE)
-    found = read_json(path).get("global_step")
+    found = disk.read_json(path).get("global_step")
     if type(found) is not int:
         raise DamagedError(f"{path} has no global_step. Restore it from a copy, or use an earlier checkpoint.")
     if step is None and (name := re.fullmatch(r"checkpoint-(\d+)", folder.path.name)):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,9 +13,10 @@ from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedEr
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import TRAINER_STATE
-from dist_tiedsave.storage.disk import files_under
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import STAGING, Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, read_run_state
+from dist_tiedsave.storage.store import store_for
 
 # What ranks other than 0 add to a folder outside its commit.
 RANK_FILES = re.compile(r"random_states_[1-9]\d*\.pkl|tiedsave\.rank[1-9]\d*\.json")
@@ -40,8 +39,10 @@ class Series:
         return int(found[1]) if found and path.parent == self.parent else None
 
     def newest_first(self) -> list[Path]:
-        entries = self.parent.iterdir() if self.parent.is_dir() else ()
-        found = [(number, path) for path in entries if (number := self.number(path)) is not None and path.is_dir()]
+        if not disk.is_folder(self.parent):
+            return []
+        entries = [self.parent / name for name in disk.names_in(self.parent)]
+        found = [(n, path) for path in entries if (n := self.number(path)) is not None and disk.is_folder(path)]
         return [path for _, path in sorted(found, reverse=True)]
 
     def is_empty(self) -> bool:
@@ -65,7 +66,7 @@ class Series:
             return None
         except DamagedError as error:
             return str(error)
-        if folder.manifest or (path / self.stock_marker).exists() or self._is_stock_export(path):
+        if folder.manifest or disk.exists(path / self.stock_marker) or self._is_stock_export(path):
             return None
         return f"{path} was never finished."
 
@@ -77,11 +78,11 @@ class Series:
                 return (self.number(path) or 0) + 1
         return 0
 
-    def prune(self, current: Path, limit: int | None, spare: Collection[Path], tick: Callable[[], None]) -> None:
-        """After `current` is committed: clears dead saves, and keeps `limit` folders, `spare` among them."""
+    def prune(self, current: Path, limit: int | None, keep: Collection[Path], tick: Callable[[], None]) -> None:
+        """After `current` is committed: clears dead saves, and keeps `limit` folders, `keep` among them."""
         others = []
         for path in self.newest_first():
-            if path == current or path in spare:
+            if path == current or path in keep:
                 continue
             if not _is_debris(path):
                 others.append(path)
@@ -92,7 +93,7 @@ class Series:
         # Each front end's own order, which differs after a rerun: Accelerate goes by number, and Trainer by age.
         if self._is_trainers:
             others.sort(key=_saved_at, reverse=True)
-        room = max(0, limit - len({current, *spare}))
+        room = max(0, limit - len({current, *keep}))
         for path in others[room:]:
             logger.info("Deleting %s to keep %d checkpoints.", path, limit)
             _delete(path, tick)
@@ -103,12 +104,13 @@ class Series:
 
     def _is_stock_export(self, path: Path) -> bool:
         """Stock Accelerate writes no config into a checkpoint. Trainer does, so there one proves nothing."""
-        return not self._is_trainers and any((path / name).exists() for name in ("config.json", "adapter_config.json"))
+        configs = ("config.json", "adapter_config.json")
+        return not self._is_trainers and any(disk.exists(path / name) for name in configs)
 
 
 def check_run_state(folder: Folder) -> None:
     """Checks what a resume reads beside the tensors, in our checkpoint or in a stock Trainer's."""
-    if read_run_state(folder) is None and any(folder.path.glob("rng_state*.pth")):
+    if read_run_state(folder) is None and disk.glob(folder.path, "rng_state*.pth"):
         check_trainer_state(folder, None)
 
 
@@ -116,7 +118,7 @@ def optimizer_was_deleted(folder: Folder) -> bool:
     """Whether all of the optimizer state is gone. The loss of only some of it is damage."""
     listed = folder.manifest.files if folder.manifest else {}
     names = [name for name in listed if OPTIMIZER_FILES.fullmatch(name)]
-    return bool(names) and not any(os.path.lexists(folder.locate(name)) for name in names)
+    return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
 
 
 def _is_whole_checkpoint(path: Path) -> bool:
@@ -133,13 +135,13 @@ def _saved_at(path: Path) -> tuple[int, int]:
         manifest = open_folder(path).manifest
         if manifest and manifest.written_by.time:
             second = datetime.fromisoformat(manifest.written_by.time).timestamp()
-            return int(second), (path / MANIFEST).stat().st_mtime_ns
-    return int(path.stat().st_mtime), 0
+            return int(second), disk.status(path / MANIFEST).mtime_ns
+    return disk.status(path).mtime_ns // 10**9, 0
 
 
 def _is_debris(path: Path) -> bool:
     try:
-        only_ours = all(e.name.startswith(STAGING) or RANK_FILES.fullmatch(e.name) for e in path.iterdir())
+        only_ours = all(name.startswith(STAGING) or RANK_FILES.fullmatch(name) for name in disk.names_in(path))
         return only_ours and open_folder(path).manifest is None
     except TiedSaveError:
         return False
@@ -147,11 +149,11 @@ def _is_debris(path: Path) -> bool:
 
 def _delete(path: Path, tick: Callable[[], None]) -> None:
     """Our manifest goes last, so that a half-deleted folder is seen to be damaged and not taken for stock."""
-    if path.is_symlink():
-        path.unlink()
+    if disk.is_link(path):
+        disk.delete(path)
         return
-    for name in sorted(files_under(path), key=lambda name: name.endswith(MANIFEST)):
-        (path / name).unlink(missing_ok=True)
+    for name in sorted(disk.files_under(path), key=lambda name: name.endswith(MANIFEST)):
+        disk.delete(path / name)
         tick()
     # Under DDP a slower rank may still be adding its RNG file. The next save clears that.
-    shutil.rmtree(path, ignore_errors=True)
+    store_for(path).delete_tree(path, ignore_errors=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from dist_tiedsave.core.names import belongs_to, numbered
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
+from dist_tiedsave.storage import disk
 
 # The stems under which stock code saves weights, each with the configs that tell a loader what those are.
 CONFIGS = {"model": ("config.json", "generation_config.json"), "adapter_model": ("adapter_config.json",)}
@@ -47,7 +47,7 @@ def stems_of(manifest: Manifest) -> set[str]:
 
 def has_stock_checkpoint(path: Path, manifest: Manifest | None) -> bool:
     """Whether stock code saved training state into `path`. `manifest` is the one there, if any."""
-    present = [name for name in _RNG_FILES if (path / name).is_file()]
+    present = [name for name in _RNG_FILES if disk.is_file(path / name)]
     if manifest is None:
         return bool(present)
     return any(name not in manifest.files for name in present) or saved_over(path, manifest)
@@ -64,10 +64,10 @@ def saved_over(path: Path, manifest: Manifest) -> bool:
 
 
 def newer_than_manifest(path: Path, names: Iterable[str]) -> set[str]:
-    if not (path / MANIFEST).is_file():
+    if not disk.is_file(path / MANIFEST):
         return set()
-    committed = (path / MANIFEST).stat().st_mtime_ns
-    return {name for name in names if (path / name).is_file() and (path / name).stat().st_mtime_ns > committed}
+    committed = disk.status(path / MANIFEST).mtime_ns
+    return {name for name in names if disk.is_file(path / name) and disk.status(path / name).mtime_ns > committed}
 
 
 def written_by_stock(path: Path, entry: str) -> list[str]:
@@ -76,10 +76,10 @@ def written_by_stock(path: Path, entry: str) -> list[str]:
     A user may have given that name to something else: `latest` is often a folder, or a link to a checkpoint.
     """
     location = path / entry
-    if location.is_symlink():
+    if disk.is_link(location):
         return []
-    if location.is_dir():
-        return [f"{entry}/{name}" for name in os.listdir(location) if _ENGINE_FILES.fullmatch(name)]
+    if disk.is_folder(location):
+        return [f"{entry}/{name}" for name in disk.names_in(location) if _ENGINE_FILES.fullmatch(name)]
     if entry == "latest":
         is_stock = _has_deepspeed_tag(path)
     elif entry.endswith(".py"):
@@ -87,7 +87,7 @@ def written_by_stock(path: Path, entry: str) -> list[str]:
     elif found := _NUMBERED.fullmatch(entry):
         base, number, suffix = found.groups()
         before = (f"{base}_{int(number) - 1}{suffix}", numbered(base, int(number) - 1) + suffix)
-        is_stock = number == "1" or any((path / name).exists() for name in before)
+        is_stock = number == "1" or any(disk.exists(path / name) for name in before)
     else:
         is_stock = True
     return [entry] if is_stock else []
@@ -95,11 +95,11 @@ def written_by_stock(path: Path, entry: str) -> list[str]:
 
 def _has_deepspeed_tag(path: Path) -> bool:
     """Whether the file `latest` names one of DeepSpeed's folders beside it."""
-    if not (path / "latest").is_file():
+    if not disk.is_file(path / "latest"):
         return False
-    with open(path / "latest", errors="replace") as file:
-        tag = file.read(255).strip()
-    return tag in os.listdir(path) and any((path / tag).glob("*_states.pt"))
+    with disk.open_file(path / "latest") as file:
+        tag = file.read(255).decode(errors="replace").strip()
+    return tag in disk.names_in(path) and any(disk.glob(path / tag, "*_states.pt"))
 
 
 def superseded(manifest: Manifest, written: Collection[str]) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_leniently
+from dist_tiedsave.storage.store import Version
 
 # The endings of the files that savers write. Logs may grow beside them, which is no change to the checkpoint.
 _SAVED = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".metadata", ".index.json", "trainer_state.json")
@@ -21,7 +22,7 @@ class Watch:
 
     def __init__(self, folder: Folder, names: Iterable[str]) -> None:
         self._folder = folder
-        self._versions: dict[str, disk.Version | None] = {}
+        self._versions: dict[str, Version | None] = {}
         self.add(names)
 
     def add(self, names: Iterable[str]) -> None:

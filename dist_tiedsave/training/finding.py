@@ -12,7 +12,7 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE, RunState
-from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint
+from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint, open_if_sound
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
@@ -90,8 +90,6 @@ def find_weights(team: Team, path: Path) -> Resumable | None:
     if state is None or None in state.models:
         return None
     opened = open_checkpoint(team, path, _model_stems)
-    if isinstance(opened, DamagedError):
-        raise opened
     return Resumable(path, opened, state, optimizer_deleted=True)
 
 
@@ -129,7 +127,7 @@ def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
     if isinstance(surveyed, DamagedError):
         return surveyed
     state, deleted = surveyed
-    opened = open_checkpoint(team, path, functools.partial(_stems_to_resume, deleted), whole=True)
+    opened = open_if_sound(team, path, functools.partial(_stems_to_resume, deleted), whole=True)
     return opened if isinstance(opened, DamagedError) else Resumable(path, opened, state, deleted)
 
 

@@ -21,7 +21,7 @@ from dist_tiedsave.pipeline.background import Background
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.pipeline.draft import Draft, open_draft
 from dist_tiedsave.pipeline.load import loading
-from dist_tiedsave.pipeline.reentry import interrupting
+from dist_tiedsave.pipeline.reentry import refuse_interruption
 from dist_tiedsave.pipeline.save import begin_rehearsal, begin_save, finish, finish_in_background, plan_files
 from dist_tiedsave.training.own_files import write_own_files
 from dist_tiedsave.training.run import Run
@@ -67,7 +67,7 @@ class Saver:
         """
         with self._turn:
             if self._running:
-                raise interrupting(call, self._running)
+                refuse_interruption(call, self._running)
             try:
                 self._running = call
                 yield

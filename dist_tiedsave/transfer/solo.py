@@ -63,7 +63,7 @@ class Call(NamedTuple):
 
 
 # The notices that this rank has accounted for, by their key in the store.
-_settled: defaultdict[str, Counter[Call]] = defaultdict(Counter)
+_accounted_for: defaultdict[str, Counter[Call]] = defaultdict(Counter)
 
 
 class SoloSaves:
@@ -84,7 +84,7 @@ class SoloSaves:
     def alone(self) -> Iterator[None]:
         """Around a call in which this rank has a gathered state dict."""
         if world()[0]:
-            _settled[self._key][self._call] += 1
+            _accounted_for[self._key][self._call] += 1
             yield
             return
         self._store.append(f"{self._key}/notices", json.dumps(self._call) + "\n")
@@ -126,7 +126,7 @@ class SoloSaves:
         try:
             poll(is_clear)
             if meeting and (notice is None or self._next_save_is_more_alike(notice)):
-                _settled[self._key] = self._notices()
+                _accounted_for[self._key] = self._notices()
                 return False
         except RuntimeError as error:
             # Rank 0 may host the store, and is free to end once it has saved alone.
@@ -134,7 +134,7 @@ class SoloSaves:
                 raise RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.") from error
         if notice is None:
             raise RankError(absence([0], "save_model", timeout))
-        _settled[self._key][notice] += 1
+        _accounted_for[self._key][notice] += 1
         return True
 
     def _notices(self) -> Counter[Call]:
@@ -143,7 +143,7 @@ class SoloSaves:
         return Counter(Call(*json.loads(line)) for line in lines)
 
     def _most_alike(self, notices: Counter[Call]) -> Call | None:
-        alike = [notice for notice in notices - _settled[self._key] if any(self._call.likeness(notice))]
+        alike = [notice for notice in notices - _accounted_for[self._key] if any(self._call.likeness(notice))]
         return max(alike, key=self._call.likeness, default=None)
 
     def _has_waited_enough(self, notice: Call, seconds: float) -> bool:

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -254,8 +254,8 @@ class _Ranks(Team):
         self._failed = True
         hang_up(self._group)
 
-    def cause(self) -> TiedSaveError:
-        """Why this rank was cut off. If no rank has said why, those that do not answer are named."""
+    def raise_cause(self) -> NoReturn:
+        """Raises what cut this rank off. If no rank has said why, those that do not answer are named."""
         failure, answers, began = f"{self._key}/failure", f"{self._key}/answers", time.monotonic()
 
         def grace() -> float:
@@ -269,9 +269,10 @@ class _Ranks(Team):
             silent = [rank for rank in suspects if not self._store.check([f"{self._key}/alive/{rank}"])]
             who = name_ranks(silent).capitalize() if silent else "A rank"
             message = f"{who} died, or made no progress for {self._timeout:g} s. See its log, or raise timeout=."
-            return report_failure(self._store, self._key, RankError, message)
+            cause = report_failure(self._store, self._key, RankError, message)
         except RuntimeError:
-            return RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.")
+            cause = RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.")
+        raise cause from None
 
     def _pass(self, value: Any, sending: bool, move: Callable[[torch.Tensor], None]) -> Any:
         """A receiver has to know a message's size. Most objects fit in the first, beside their length."""
@@ -345,7 +346,7 @@ def meet(
                 team.barrier()
             except _CutOffError as error:
                 team.fail(error)
-                raise team.cause() from None
+                team.raise_cause()
             except BaseException as error:
                 team.fail(error)
                 # A rank that fails clears its files, which makes others fail in turn. The first cause is the true one.

@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.storage import disk, folder
+from dist_tiedsave.storage import folder, store
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from tests.support import faults
 from tests.support.cli import cli, findings
@@ -129,16 +129,16 @@ def test_shards_replaced_after_they_were_verified_are_an_error_and_new_times_are
 
 def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_draft(tmp_path, monkeypatch):
     from dist_tiedsave.pipeline.load import LoadPlan
-    from dist_tiedsave.storage.commit import settle
+    from dist_tiedsave.storage.commit import finish_commit
 
     dts.save_model(llama(2), tmp_path / "next")
     with monkeypatch.context() as patch, pytest.raises(dts.TiedSaveError, match="injected"):
-        patch.setattr(disk, "move", lambda *args: faults.strike("exception"))
+        patch.setattr(store.LOCAL, "move", lambda *args: faults.strike("exception"))
         dts.save_model(llama(1), tmp_path / "out")
     fill = LoadPlan.run
 
     def while_the_next_save_begins(*args):
-        settle(tmp_path / "out")
+        finish_commit(tmp_path / "out")
         shutil.copytree(tmp_path / "next", tmp_path / "out/.tiedsave/out")
         return fill(*args)
 

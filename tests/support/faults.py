@@ -5,16 +5,17 @@ import os
 import signal
 
 from dist_tiedsave.pipeline import save
-from dist_tiedsave.storage import commit, disk, series
+from dist_tiedsave.storage import series, store
 from dist_tiedsave.transfer import gather, team
 
 # Where each phase is struck: on rank 0, and on another rank, which has no part in some of them but waits.
+# A phase that touches files is struck in the store. Pruning is not, because the move deletes files too.
 PHASES = {
     "plan": [(save, "make_plan")] * 2,
     "transfer": [(gather.Gather, "_post"), (gather.Gather, "_own_cuts")],
-    "write": [(os, "pwritev"), (disk, "sync")],
-    "commit": [(commit.Staging, "commit"), (save, "flush_others")],
-    "move": [(disk, "move"), (team.Team, "barrier")],
+    "write": [(store.LocalOutput, "write"), (store.LOCAL, "sync")],
+    "commit": [(store.LOCAL, "commit"), (save, "flush_others")],
+    "move": [(store.LOCAL, "move"), (team.Team, "barrier")],
     "prune": [(series, "_delete"), (team.Team, "barrier")],
 }
 

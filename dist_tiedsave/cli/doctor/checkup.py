@@ -121,7 +121,7 @@ class _Checkup:
     def _try_folder(self, scratch: Scratch, nbytes: int) -> None:
         found, trial = self._found, self._trial
         found.file_system = FileSystem(**self._step("folder", _FOLDER, lambda: self._open(scratch))[0])
-        sees = self._steps.run("look for the folder", _FOLDER, lambda: os.path.isdir(scratch.path))
+        sees = self._steps.run("look for the folder", _FOLDER, scratch.is_there)
         found.ranks_that_see_folder = [rank for rank, seeing in enumerate(sees) if seeing]
         found.notes += _limits(found.file_system, all(sees))
         for kind, background in (("foreground", False), ("background", True)):
@@ -140,7 +140,7 @@ class _Checkup:
     def _clean_up(self, scratch: Scratch) -> None:
         if self._steps.rank == 0:
             scratch.remove()
-            if scratch.path.exists():
+            if scratch.is_there():
                 raise StorageError(f"{scratch.path} could not be deleted.")
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dist_tiedsave.cli.doctor.diagnosis import FileSystem
-from dist_tiedsave.storage.disk import if_supported
+from dist_tiedsave.storage.mounts import if_supported
 
 
 class Scratch:
@@ -25,6 +25,9 @@ class Scratch:
     def make(self) -> None:
         self._made_parents = [folder for folder in self.path.parents if not folder.exists()]
         self.path.mkdir(parents=True)
+
+    def is_there(self) -> bool:
+        return os.path.isdir(self.path)
 
     def remove(self) -> None:
         """Several ranks may do this at once."""
