@@ -198,9 +198,8 @@ def _copy_side_files(
             ):
                 disk.copy(path, out / name)
                 if name.endswith(".json") and disk.read_bytes(path).startswith(b"\xef\xbb\xbf"):
-                    disk.write_bytes(
-                        out / name, disk.read_bytes(path)[3:]
-                    )  # transformers cannot read a byte-order mark
+                    # transformers cannot read a byte-order mark.
+                    disk.write_bytes(out / name, disk.read_bytes(path)[3:])
     if weights.partial:
         # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
         for name in CONFIGS["model"]:

@@ -67,6 +67,7 @@ def test_an_overwrite_killed_at_each_step(tmp_path, old_size, new_size, rename):
 
 
 def test_a_mount_without_rename_chmod_locks_or_directory_fsync(tmp_path, monkeypatch):
+    model = llama()  # built first, since its cache needs a rename
     fsync, pwritev, ends = os.fsync, os.pwritev, {}
 
     def appending_only(descriptor, buffers, offset):
@@ -79,7 +80,7 @@ def test_a_mount_without_rename_chmod_locks_or_directory_fsync(tmp_path, monkeyp
         monkeypatch.setattr(name, refuse)
     monkeypatch.setattr(os, "fsync", lambda fd: refuse() if stat.S_ISDIR(os.fstat(fd).st_mode) else fsync(fd))
     monkeypatch.setattr(os, "pwritev", appending_only)
-    dts.save_model(llama(), tmp_path, max_shard_size="9KB")
+    dts.save_model(model, tmp_path, max_shard_size="9KB")
     dts.save_file({"a": torch.ones(1)}, tmp_path / "one.file")
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), weights(llama()))
     assert not (tmp_path / ".tiedsave").exists() and dts.load_file(tmp_path / "one.file")["a"] == 1
