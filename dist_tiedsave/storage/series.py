@@ -90,6 +90,9 @@ class Series:
                 _delete(path, tick)  # a higher number may be a save that another rank has already begun
         if not limit:
             return
+        if self.stock_marker == MANIFEST:
+            # No stock code saves into this series, so a folder that is not our checkpoint is the user's.
+            others = [path for path in others if _was_our_checkpoint(path)]
         # Each front end's own order, which differs after a rerun: Accelerate goes by number, and Trainer by age.
         if self._is_trainers:
             others.sort(key=_saved_at, reverse=True)
@@ -119,6 +122,14 @@ def optimizer_was_deleted(folder: Folder) -> bool:
     listed = folder.manifest.files if folder.manifest else {}
     names = [name for name in listed if OPTIMIZER_FILES.fullmatch(name)]
     return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
+
+
+def _was_our_checkpoint(path: Path) -> bool:
+    """Whether its manifest says so, whatever has become of its files."""
+    with suppress(TiedSaveError):
+        manifest = open_folder(path).manifest
+        return manifest is not None and manifest.state is not None
+    return False
 
 
 def _is_whole_checkpoint(path: Path) -> bool:

@@ -25,6 +25,7 @@ from dist_tiedsave.training import rng, roles
 from dist_tiedsave.training.finding import Resumable, find
 from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
 from dist_tiedsave.training.saver import HostFiles, Saver
+from dist_tiedsave.transfer.attempt import announce_start
 from dist_tiedsave.transfer.team import Team
 
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
@@ -67,6 +68,7 @@ class Checkpointer:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UsageError(f"keep={keep!r} is not a number of checkpoints. Give 1 or more, or None to keep all.")
         check_installed()
+        announce_start()
         roles.run_of(state, "checkpointer")
         options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
         self._state, self._keep = state, keep

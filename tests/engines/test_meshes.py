@@ -15,13 +15,8 @@ from dist_tiedsave.compat.base import at_least
 from tests.support.engines import gathered
 from tests.support.models import assert_same, digests, llama, stock_read, weights
 from tests.support.ranks import run
+from tests.support.scripts import give_cpu_streams_events
 from tests.support.training import batch
-
-
-def give_cpu_streams_events():
-    """FSDP2 waits on streams in a forward pass, and torch 2.6's stand-in for a CPU lacks the methods."""
-    if not at_least("torch", "2.8"):
-        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
 
 
 @pytest.mark.parametrize("kind", ["hsdp", "tp", "fsdp+tp", "fsdp1-hybrid"])

@@ -64,11 +64,11 @@ def start_process_group(engine):
         return PartialState(backend="gloo")
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
-    _let_stock_fsdp1_save_on_cpu()
+    let_stock_fsdp1_save_on_cpu()
     return PartialState()
 
 
-def _let_stock_fsdp1_save_on_cpu():
+def let_stock_fsdp1_save_on_cpu():
     """Its state-dict code frees memory that it believes it has copied to the CPU."""
     FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
     stock = _optim_utils._unflatten_orig_param_states

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
 
 from dist_tiedsave.api import load_model
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
@@ -65,8 +66,22 @@ class TrainerMixin(CheckpointMixin):
             warn_if_weights_only(team, found)
             files = found.local_files(team, scratch)
             if found.state.saved_through != "trainer":
-                files = _with_trainer_state(found, files, scratch / "view")
+                files = self._tiedsave_with_trainer_state(found, files, scratch / "view")
             return Resuming(found, str(files))
+
+    def _tiedsave_with_trainer_state(self, found: Resumable, files: Path, view: Path) -> Path:
+        """Another front end's checkpoint as Trainer needs it: with a state of its own, which tells it the step."""
+        view.mkdir()
+        for entry in files.iterdir():
+            (view / entry.name).symlink_to(entry)
+        callbacks = [*self.callback_handler.callbacks, self.control]
+        state = TrainerState(
+            global_step=saved_progress(found, files)[0],
+            train_batch_size=self.args.train_batch_size,
+            stateful_callbacks=[callback for callback in callbacks if isinstance(callback, ExportableState)],
+        )
+        state.save_to_json(str(view / TRAINER_STATE))
+        return view
 
     def _tiedsave_warn_of_lost_optimizer(self, path: Path) -> None:
         """Stock looks only for its own engine's files, and is silent if there are none."""
@@ -119,6 +134,9 @@ class TrainerMixin(CheckpointMixin):
         if resuming is None:
             return
         resuming.patch.close()
+        if resuming.found.state and resuming.found.state.saved_through != "trainer":
+            # Trainer takes how often to log, evaluate and save from the checkpoint, and this one does not say.
+            self.state.compute_steps(self.args, self.state.max_steps)
         if not resuming.is_restored and self._tiedsave_restores_weights():
             # A subclass has loaded the optimizer in its own way, and the weights would have been loaded with it.
             self._tiedsave_restore(resuming, weights_only=True)
@@ -199,13 +217,3 @@ class TrainerMixin(CheckpointMixin):
             return False
         load_model(self.model, path, strict=False, timeout=self._tiedsave.saver.options.timeout)
         return True
-
-
-def _with_trainer_state(found: Resumable, files: Path, view: Path) -> Path:
-    """Another front end's checkpoint as Trainer needs it: with a state of its own, which tells it the step."""
-    view.mkdir()
-    for entry in files.iterdir():
-        (view / entry.name).symlink_to(entry)
-    state = TrainerState(global_step=saved_progress(found, files)[0], stateful_callbacks=[TrainerControl()])
-    state.save_to_json(str(view / TRAINER_STATE))
-    return view
