@@ -1,1 +1,4 @@
-"""Where the bytes are. An engine only describes: which part of each tensor this rank holds, as live memory."""
+"""Where the bytes are. An engine only describes: what this rank holds of each tensor, as live memory.
+
+`base` says what is asked of an engine, and `registry` lists them. `model` and `optimizer` do the asking.
+"""

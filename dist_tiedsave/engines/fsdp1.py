@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,28 +12,84 @@ from torch import nn
 
 from dist_tiedsave.compat import fsdp1 as upstream
 from dist_tiedsave.compat.base import instances
-from dist_tiedsave.compat.modules import parameters_of
+from dist_tiedsave.compat.modules import Wrapper, parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.placement import Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import Piece, TensorSpec, in_stripe
-from dist_tiedsave.engines import plain
-from dist_tiedsave.engines.slots import Slot
+from dist_tiedsave.engines.base import Engine, Purpose
+from dist_tiedsave.engines.plain import Plain
+from dist_tiedsave.engines.slots import NotPortableError, Slot
 
 _TENSOR_PARALLEL = Unrecognised(
     "is under both FSDP1 and tensor parallelism", "Use FSDP2, or pass a gathered state_dict=."
 )
 
 
-def find_wrappers(model: nn.Module) -> list[Any]:
+class Fsdp1(Engine):
+    """Its parameters do not show where their values are. Only their unit knows, so it `holds` no value by itself."""
+
+    def __init__(self, model: nn.Module, purpose: Purpose) -> None:
+        self._units = _find_units(model)
+        if purpose is Purpose.FILL:
+            # A forward with no backward leaves the root gathered, and the next forward would use that stale copy.
+            for unit in filter(upstream.is_gathered, self._units):
+                upstream.reshard(unit)
+        self._parameters = _parameters(self._units)
+        self._buffer_dtypes: dict[int, torch.dtype] = {}
+        for unit in self._units:
+            self._buffer_dtypes.update(upstream.buffer_dtypes(unit))
+
+    @staticmethod
+    def shards(model: nn.Module) -> bool:
+        return any(map(upstream.is_sharded, _find_units(model)))
+
+    @staticmethod
+    def wrappers() -> list[Wrapper]:
+        return [upstream.wrapper()]
+
+    def visit(self, module: nn.Module, prefix: str, bare: nn.Module) -> Mapping[int, TensorSpec]:
+        """Takes out the flat buffer, and puts a meta parameter of the full shape where each original was."""
+        params = parameters_of(bare)
+        for name in [name for name, param in params.items() if upstream.is_flat(param)]:
+            del params[name]
+        stand_ins = {}
+        for name, tensor in self._parameters.get(id(module), {}).items():
+            vars(bare).pop(name, None)  # FSDP1's view is a plain attribute, which would hide the parameter
+            params[name] = nn.Parameter(tensor.on_meta(), requires_grad=False)
+            stand_ins[id(params[name])] = tensor
+        return stand_ins
+
+    def amend(self, value: torch.Tensor, tensor: TensorSpec) -> TensorSpec:
+        """Mixed precision casts buffers in place. They are saved in the dtypes that they had."""
+        if tensor.kind == "buffer" and id(value) in self._buffer_dtypes:
+            return replace(tensor, dtype=self._buffer_dtypes[id(value)])
+        return tensor
+
+    def gathers_with_parent(self, module: nn.Module) -> bool:
+        """A unit is gathered as a whole, down to the next units inside it."""
+        return bool(self._units) and not isinstance(module, upstream.wrapper_classes())
+
+    def slots(self) -> Mapping[int, Slot]:
+        return _slots(self._units)
+
+    @staticmethod
+    def check_unclaimed(param: torch.Tensor) -> None:
+        if _holds_flattened(param):
+            raise NotPortableError("an optimizer holds parameters of an FSDP model that was not prepared")
+
+
+def _find_units(model: nn.Module) -> list[Any]:
     """The FSDP1 units that own any of the model's parameters, inside it or above it."""
     classes = upstream.wrapper_classes()
-    modules = list(model.modules()) if classes else []
+    if not classes:
+        return []
+    modules = list(model.modules())
     found = [module for module in modules if isinstance(module, classes)]
     if not isinstance(model, classes) and any(map(_looks_flattened, modules)):
         ids = {id(module) for module in modules}
         found = instances(classes, lambda wrapper: any(id(module) in ids for module in wrapper.modules()))
-        if not found and any(map(holds_flattened, model.parameters())):
+        if not found and any(map(_holds_flattened, model.parameters())):
             raise UnsupportedError(
                 "FSDP has flattened this model's parameters, but its wrapper cannot be found.",
                 remedy="Pass the wrapped model.",
@@ -41,7 +97,7 @@ def find_wrappers(model: nn.Module) -> list[Any]:
     return [wrapper for wrapper in found if upstream.has_parameters(wrapper)]
 
 
-def holds_flattened(param: torch.Tensor) -> bool:
+def _holds_flattened(param: torch.Tensor) -> bool:
     """Whether it is a unit's flat buffer, or a view of one."""
     return upstream.is_flat(param) or upstream.is_flattened(param)
 
@@ -53,10 +109,10 @@ def _looks_flattened(module: nn.Module) -> bool:
     return upstream.is_managed(module) and torch.Tensor in map(type, vars(module).values())
 
 
-def parameters(wrappers: Iterable[Any]) -> dict[int, dict[str, TensorSpec]]:
+def _parameters(units: Iterable[Any]) -> dict[int, dict[str, TensorSpec]]:
     """The parameters that the units took, by the id of their module and then by attribute."""
     found: dict[int, dict[str, TensorSpec]] = {}
-    for unit in wrappers:
+    for unit in units:
         pairs = list(zip(upstream.members(unit), _cut(unit, upstream.local_shard(unit)), strict=True))
         for member, tensor in pairs:
             found.setdefault(id(member.module), {})[member.name] = tensor
@@ -66,22 +122,10 @@ def parameters(wrappers: Iterable[Any]) -> dict[int, dict[str, TensorSpec]]:
     return found
 
 
-def buffer_dtypes(wrappers: Iterable[Any]) -> dict[int, torch.dtype]:
-    """Mixed precision casts buffers in place. These are the dtypes that they had, by the buffer's id."""
-    return {key: dtype for unit in wrappers for key, dtype in upstream.buffer_dtypes(unit).items()}
-
-
-def reshard(wrappers: Iterable[Any]) -> None:
-    """A forward with no backward leaves the root gathered, and the next forward would use that stale copy."""
-    for unit in wrappers:
-        if upstream.is_gathered(unit):
-            upstream.reshard(unit)
-
-
-def slots(wrappers: Iterable[Any]) -> dict[int, Slot]:
-    """A slot for everything of these units that an optimizer may hold, by its id, as if in group 0."""
+def _slots(units: Iterable[Any]) -> dict[int, Slot]:
+    """An optimizer holds either the flat buffers or the original parameters, so both get slots."""
     found = {}
-    for unit in wrappers:
+    for unit in units:
         flat, shard = upstream.flat_parameter(unit), upstream.local_shard(unit)
         found[id(flat)] = Slot(flat, 0, functools.partial(_cut, unit), shard)
         for member, tensor in zip(upstream.members(unit), _cut(unit, shard), strict=True):
@@ -99,7 +143,7 @@ def _cut(unit: Any, stripe: torch.Tensor) -> list[TensorSpec]:
     flat = upstream.flat_parameter(unit)
     part, parts = upstream.stripe_position(unit)
     shard_index = ShardIndex(upstream.process_group(unit), part)
-    problem = _TENSOR_PARALLEL if upstream.has_tensor_parallelism(unit) else plain.describe(stripe).problem
+    problem = _TENSOR_PARALLEL if upstream.has_tensor_parallelism(unit) else Plain.describe(stripe).problem
     tensors = []
     for index, member in enumerate(upstream.members(unit)):
         param = member.original

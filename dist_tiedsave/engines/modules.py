@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.compat import deepspeed, fsdp1
 from dist_tiedsave.compat.modules import (
     BUFFERS,
     CHILDREN,
@@ -23,9 +22,8 @@ from dist_tiedsave.compat.modules import (
     parameters_of,
     state_dict_hooks,
     state_dict_pre_hooks,
-    torch_wrappers,
 )
-from dist_tiedsave.engines import dtensor
+from dist_tiedsave.engines.registry import ENGINES
 
 # Gets a module, its name prefix and its copy, whose parameters and buffers it may replace.
 Visit = Callable[[nn.Module, str, nn.Module], None]
@@ -38,7 +36,7 @@ _SILENCED = (STATE_DICT_PRE_HOOKS, *FORWARD_HOOKS)
 
 
 def _wrapper_attributes() -> list[Wrapper]:
-    return [*torch_wrappers(), deepspeed.wrapper(), fsdp1.wrapper()]
+    return [wrapper for engine in ENGINES for wrapper in engine.wrappers()]
 
 
 def unwrap(module: nn.Module, wrappers: list[Wrapper] | None = None) -> nn.Module:
@@ -73,9 +71,9 @@ class _Copier:
         if not is_copy:
             # These hooks can swap parameters, as FSDP2's do to reshard, so they run before the copy is made.
             _run_pre_hooks(module, prefix)
-        cls = dtensor.original_class(module)
+        cls = type(module)
         if cls not in self._classes:
-            self._classes[cls] = _without_finalizer(cls)
+            self._classes[cls] = _without_finalizer(_original_class(cls))
         bare = object.__new__(self._classes[cls])
         attributes = vars(bare)
         attributes.update({name: value for name, value in vars(module).items() if name not in _BOUND})
@@ -138,6 +136,12 @@ class _LiveHooks:
             result = hook(self._module, values, prefix, metadata)
             values = values if result is None else result
         return values
+
+
+def _original_class(cls: type[nn.Module]) -> type[nn.Module]:
+    for engine in ENGINES:
+        cls = engine.original_class(cls)
+    return cls
 
 
 def _without_finalizer(cls: type[nn.Module]) -> type[nn.Module]:

@@ -12,9 +12,11 @@ import torch
 from dist_tiedsave.compat import deepspeed_optimizers
 from dist_tiedsave.compat.base import loaded
 from dist_tiedsave.core.tensors import TensorSpec
-from dist_tiedsave.engines import dtensor, fsdp1, zero
+from dist_tiedsave.engines.base import Engine
 from dist_tiedsave.engines.model import DescribedModel, describe_value
-from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.engines.plain import Plain
+from dist_tiedsave.engines.registry import ENGINES, engine_of_contents
+from dist_tiedsave.engines.slots import Counters, NotPortableError, Slot
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class DescribedOptimizer:
     # The one that holds `state` and `param_groups`, under all wrappers.
     basic: Any
     slots: list[Slot]
-    # The DeepSpeed engine that steps it.
-    engine: Any = None
+    # Those of the engine that steps it, if one does.
+    engine_counters: Counters | None = None
 
     @property
     def is_sharded(self) -> bool:
@@ -50,41 +52,42 @@ class DescribedOptimizer:
         return slot.like.new_zeros(tuple(shape), dtype=dtype)
 
     def counters(self) -> dict[str, Any]:
-        return {} if self.engine is None else zero.counters(self.engine)
+        return {} if self.engine_counters is None else self.engine_counters.read()
 
     def restored(self, counters: dict[str, Any]) -> None:
-        if self.engine is not None:
-            zero.restore_counters(self.engine, counters)
-            zero.state_was_made(self.engine.optimizer)
+        if self.engine_counters is not None:
+            self.engine_counters.restore(counters)
 
 
 def describe_optimizer(optimizer: Any, models: Sequence[DescribedModel]) -> DescribedOptimizer:
     while isinstance(optimizer, loaded("accelerate.optimizer", "AcceleratedOptimizer")):
         optimizer = optimizer.optimizer
-    engine = next((e for model in models for e in model.deepspeed if e.optimizer is optimizer), None)
-    if deepspeed_optimizers.wraps_optimizer(optimizer):
-        zero.check_portable(optimizer)
-        basic, slots = deepspeed_optimizers.inner(optimizer), zero.slots(optimizer)
-    else:
-        flattened = fsdp1.slots(unit for model in models for unit in model.fsdp1)
-        basic, slots = (
-            optimizer,
-            [
-                replace(flattened[id(param)], group=index) if id(param) in flattened else _own_slot(param, index)
-                for index, group in enumerate(optimizer.param_groups)
-                for param in group["params"]
-            ],
-        )
+    engines = [engine for model in models for engine in model.engines]
+    basic, slots = _open(optimizer, engines)
     if type(basic).state_dict is not torch.optim.Optimizer.state_dict:
         raise NotPortableError(f"{type(basic).__name__} has a state_dict() of its own")
-    return DescribedOptimizer(basic, slots, engine)
+    counters = next(filter(None, (engine.counters(optimizer) for engine in engines)), None)
+    return DescribedOptimizer(basic, slots, counters)
+
+
+def _open(optimizer: Any, engines: Sequence[Engine]) -> tuple[Any, list[Slot]]:
+    """The optimizer that holds the state, and its slots."""
+    for kind in ENGINES:
+        if opened := kind.open_optimizer(optimizer):
+            return opened
+    claimed = {key: slot for engine in engines for key, slot in engine.slots().items()}
+    slots = []
+    for index, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            slots.append(replace(claimed[id(param)], group=index) if id(param) in claimed else _own_slot(param, index))
+    return optimizer, slots
 
 
 def _own_slot(param: torch.Tensor, group: int) -> Slot:
-    if fsdp1.holds_flattened(param):
-        raise NotPortableError("an optimizer holds parameters of an FSDP model that was not prepared")
+    for kind in ENGINES:
+        kind.check_unclaimed(param)
     cut = functools.partial(_cut_own, id(param))
-    return Slot(param, group, cut, param.detach(), is_whole=not dtensor.is_dtensor(param))
+    return Slot(param, group, cut, param.detach(), is_whole=engine_of_contents(param) is Plain)
 
 
 def _cut_own(key: int, value: torch.Tensor) -> list[TensorSpec]:

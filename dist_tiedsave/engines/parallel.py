@@ -18,8 +18,8 @@ from dist_tiedsave.engines import dtensor
 OUTSIDE_DDP = "DDP with trained parameters that it is told to ignore"
 
 
-def without_deepspeed(modules: Sequence[nn.Module], has_deepspeed_engine: bool) -> str | None:
-    """The kind of parallelism, if any, that these modules run under and that no DeepSpeed engine reports."""
+def unreported(modules: Sequence[nn.Module], *, trusts_marks: bool) -> str | None:
+    """The kind of parallelism, if any, that these modules run under and that no engine reports."""
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return None
     params = [param for module in modules for param in parameters_of(module).values() if param is not None]
@@ -33,7 +33,7 @@ def without_deepspeed(modules: Sequence[nn.Module], has_deepspeed_engine: bool) 
         return "DeepSpeed's base weight sharding"
     if any(map(_trains_outside_ddp, modules)):
         return OUTSIDE_DDP
-    if has_deepspeed_engine:
+    if not trusts_marks:
         return None  # the marks below are also set where the parallel group has one rank, and the engine knows better
     if any(map(deepspeed.is_pipeline_module, modules)):
         return "DeepSpeed pipeline parallelism"

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from dist_tiedsave.compat import deepspeed, fsdp1
 from dist_tiedsave.compat.modules import BUFFERS, CHILDREN, PARAMETERS, buffers_of, children_of, parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.tensors import TensorSpec
@@ -18,6 +17,8 @@ from dist_tiedsave.core.views import copy_in, write
 from dist_tiedsave.engines import dtensor
 from dist_tiedsave.engines.load_hooks import Site
 from dist_tiedsave.engines.model import DescribedModel
+from dist_tiedsave.engines.plain import Plain
+from dist_tiedsave.engines.registry import engine_of
 
 _REGISTRIES = (PARAMETERS, BUFFERS, CHILDREN)
 
@@ -54,7 +55,7 @@ def held_by(model: DescribedModel, site: Site) -> list[Held]:
             tensor = replace(model.objects[id(value)], name=prefix + attribute)
             if value.is_meta and tensor.problem:
                 tensor = model.tensors.get(tensor.name, tensor)  # only this knows where offloaded values are
-            is_in_pieces = value.is_meta or deepspeed.is_partitioned(value) or dtensor.is_dtensor(value)
+            is_in_pieces = value.is_meta or engine_of(value) is not Plain
             live = own.get(attribute, vars(module).get(attribute))
             found.append(Held(module, attribute, tensor, live, is_in_pieces and not tensor.problem))
     return found
@@ -64,7 +65,7 @@ def gathered_by_stock(model: DescribedModel, site: Site) -> set[int]:
     """The ids of the modules whose parameters are whole while stock runs this one's post-hooks."""
     found = {id(site.module)}
     for child in site.children():
-        if model.fsdp1 and not isinstance(child.wrapped, fsdp1.wrapper_classes()):
+        if any(engine.gathers_with_parent(child.wrapped) for engine in model.engines):
             found |= gathered_by_stock(model, child)
     return found
 
@@ -125,8 +126,8 @@ def _may_be_resized(live: torch.Tensor) -> bool:
 def _below(root: nn.Module, name: str) -> nn.Module:
     """Not `get_submodule`, which goes through a class's own `__getattr__`."""
     module: Any = root
-    for part in filter(None, name.split(".")):
-        module = children_of(module)[part]
+    for attribute in filter(None, name.split(".")):
+        module = children_of(module)[attribute]
     assert isinstance(module, nn.Module)
     return module
 

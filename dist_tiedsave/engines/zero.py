@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,19 +15,157 @@ from torch import nn
 from dist_tiedsave.compat import deepspeed
 from dist_tiedsave.compat import deepspeed_optimizers as optimizers
 from dist_tiedsave.compat.base import instances
+from dist_tiedsave.compat.modules import Wrapper
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.placement import Unrecognised
+from dist_tiedsave.core.placement import REPLICATED, Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import TensorSpec, in_stripe
+from dist_tiedsave.engines.base import Engine, Purpose
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 
 _ALONE = ShardIndex(None, 0)
 _ON_NVME = Unrecognised("is offloaded to NVMe", "Pass state_dict=accelerator.get_state_dict(model).")
 _QUANTIZED = Unrecognised("is held quantized by DeepSpeed", "Use trainable_only=True, or pass a gathered state_dict=.")
-TRANSPOSED = Unrecognised(
+_TRANSPOSED = Unrecognised(
     "is held transposed by ZenFlow under ZeRO-3",
     "Use ZenFlow with ZeRO-2, or pass a gathered state_dict= in which you have transposed every matrix back.",
 )
+
+
+class Zero(Engine):
+    """In this file, `engine` is a DeepSpeedEngine. A model has several if its submodules are trained apart."""
+
+    leaves_placeholders = True
+
+    def __init__(self, model: nn.Module, purpose: Purpose) -> None:
+        self._engines = [] if purpose is Purpose.TIES else find_engines(model)
+        transposing = list(filter(_holds_transposed, self._engines))
+        self._transposes = bool(transposing)
+        self._transposed_ids = {
+            id(param)
+            for engine in transposing
+            for param in engine.parameters()
+            if len(deepspeed.full_shape(param)) == 2
+        }
+
+    @staticmethod
+    def holds(value: object) -> bool:
+        return deepspeed.is_partitioned(value)
+
+    @staticmethod
+    def describe(value: Any) -> TensorSpec:
+        """The partition is always current, even while the parameter is gathered, so saving needs no collective."""
+        shape, stripe = deepspeed.full_shape(value), deepspeed.partition(value)
+        if stripe is None:
+            return TensorSpec("", value.dtype, shape, placement=_ON_NVME)
+        if deepspeed.is_quantized(stripe) or stripe.dtype != value.dtype:
+            return TensorSpec("", value.dtype, shape, placement=_QUANTIZED)
+        if not deepspeed.full_numel(value):
+            return TensorSpec("", value.dtype, shape, placement=REPLICATED)
+        return _partition(value, stripe.data)
+
+    @staticmethod
+    def shards(model: nn.Module) -> bool:
+        return any(map(deepspeed.is_partitioned, model.parameters()))
+
+    @staticmethod
+    def wrappers() -> list[Wrapper]:
+        return [deepspeed.wrapper()]
+
+    def amend(self, value: torch.Tensor, tensor: TensorSpec) -> TensorSpec:
+        if id(value) in self._transposed_ids:
+            return replace(tensor, shape=tensor.shape[::-1], pieces=(), placement=_TRANSPOSED)
+        return tensor
+
+    def parallelism(self) -> str | None:
+        return next(filter(None, map(parallelism, self._engines)), None)
+
+    def knows_parallelism(self) -> bool:
+        return bool(self._engines)
+
+    def splits_nothing(self) -> bool:
+        return bool(self._engines) and all(map(_splits_nothing, self._engines))
+
+    def check_gathered(self, name: str, shape: tuple[int, ...], live_shape: tuple[int, ...]) -> None:
+        if self._transposes and shape != live_shape and shape == live_shape[::-1]:
+            _TRANSPOSED.refuse(name)
+
+    @contextmanager
+    def filling(self, bare: nn.Module) -> Iterator[None]:
+        """Drops ZeRO-3's gathered copies, which new values would leave stale. Collective."""
+        params = list(filter(deepspeed.is_partitioned, bare.parameters()))
+        stage3 = [engine.optimizer for engine in self._engines if deepspeed.is_stage3(engine)]
+        for optimizer in stage3:
+            optimizers.release_parameters(optimizer)
+        for param in params:
+            deepspeed.drop_gathered_copy(param)
+        yield
+        for param in params:
+            deepspeed.drop_secondary_copy(param)
+        for optimizer in filter(optimizers.wraps_optimizer, stage3):
+            optimizers.gather_persistent_parameters(optimizer)
+
+    def masters(self) -> dict[Hashable, TensorSpec]:
+        slots = [slot for optimizer in self._optimizers() for slot in _slots(optimizer)]
+        return {tensor.key: tensor for slot in slots for tensor in slot.members}
+
+    def check_refreshable(self) -> None:
+        for optimizer in self._optimizers():
+            if not optimizers.can_refresh_masters(optimizer):
+                raise UnsupportedError(
+                    f"The master weights of DeepSpeed's {type(optimizer).__name__} cannot be reached, and its next "
+                    "step would undo the load.",
+                    remedy="Nothing was loaded. Load the weights before you make the engine.",
+                )
+
+    def refresh_masters(self) -> None:
+        for optimizer in self._optimizers():
+            optimizers.refresh_masters(optimizer)
+
+    @staticmethod
+    def open_optimizer(optimizer: Any) -> tuple[Any, list[Slot]] | None:
+        if not optimizers.wraps_optimizer(optimizer):
+            return None
+        if optimizers.is_partly_offloaded(optimizer):
+            raise NotPortableError("DeepSpeed offloads only part of the optimizer")
+        if optimizers.uses_muon(optimizer):
+            raise NotPortableError("DeepSpeed's Muon state is not element-wise")
+        return optimizers.inner(optimizer), _slots(optimizer)
+
+    def counters(self, optimizer: Any) -> _Counters | None:
+        return next((_Counters(engine) for engine in self._engines if engine.optimizer is optimizer), None)
+
+    def _optimizers(self) -> list[Any]:
+        """Those that keep master weights."""
+        return [engine.optimizer for engine in self._engines if optimizers.wraps_optimizer(engine.optimizer)]
+
+
+@dataclass(frozen=True)
+class _Counters:
+    """An engine's steps and samples so far, and its loss scale."""
+
+    engine: Any
+
+    def read(self) -> dict[str, Any]:
+        _, scale = optimizers.dynamic_loss_scale(self.engine.optimizer)
+        found: dict[str, Any] = deepspeed.step_counters(self.engine) | scale
+        if autocast := optimizers.autocast_scaler(self.engine.optimizer):
+            found["autocast_scaler"] = autocast.state_dict()
+        return found
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Sets only those that both have, since the save may be from another precision, or another release."""
+        optimizer = self.engine.optimizer
+        scaler, scale = optimizers.dynamic_loss_scale(optimizer)
+        for holder, names in ((self.engine, deepspeed.step_counters(self.engine)), (scaler, scale)):
+            for name in names.keys() & saved.keys():
+                setattr(holder, name, saved[name])
+        if (autocast := optimizers.autocast_scaler(optimizer)) and saved.get("autocast_scaler"):
+            autocast.load_state_dict(saved["autocast_scaler"])
+        # The load may have replaced the state's tensors, and DeepSpeed's views would still show the old ones.
+        if optimizers.keeps_views_of_state(optimizer):
+            state = optimizers.inner(optimizer).state
+            optimizers.renew_views_of_state(optimizer, now=all(state.get(slot.holder) for slot in _slots(optimizer)))
 
 
 def engine_classes() -> tuple[type[Any], ...]:
@@ -56,7 +194,7 @@ def parallelism(engine: Any) -> str | None:
     return None
 
 
-def splits_nothing(engine: Any) -> bool:
+def _splits_nothing(engine: Any) -> bool:
     """Whether an engine that is set up for parallelism has only one rank in each group that would split the model."""
     stages = deepspeed.pipeline_stages(engine)
     if deepspeed.autotp_size(engine) > 1 or deepspeed.model_parallel_size(engine) > 1 or stages > 1:
@@ -65,26 +203,10 @@ def splits_nothing(engine: Any) -> bool:
     return all(size == 1 for size in sizes) and (bool(sizes) or stages == 1)
 
 
-def holds_transposed(engine: Any) -> bool:
+def _holds_transposed(engine: Any) -> bool:
     """ZenFlow transposes every matrix before ZeRO-3 partitions it, and turns it back only for a forward pass."""
     has_optimizer = optimizers.wraps_optimizer(engine.optimizer)
     return deepspeed.is_stage3(engine) and has_optimizer and deepspeed.uses_zenflow(engine)
-
-
-def describe_transposed(param: Any) -> TensorSpec:
-    return TensorSpec("", param.dtype, tuple(reversed(deepspeed.full_shape(param))), placement=TRANSPOSED)
-
-
-def describe(param: Any) -> TensorSpec:
-    """The partition is always current, even while the parameter is gathered, so saving needs no collective."""
-    shape, stripe = deepspeed.full_shape(param), deepspeed.partition(param)
-    if stripe is None:
-        return TensorSpec("", param.dtype, shape, placement=_ON_NVME)
-    if deepspeed.is_quantized(stripe) or stripe.dtype != param.dtype:
-        return TensorSpec("", param.dtype, shape, placement=_QUANTIZED)
-    if not deepspeed.full_numel(param):
-        return TensorSpec("", param.dtype, shape)
-    return _partition(param, stripe.data)
 
 
 def _partition(param: Any, stripe: torch.Tensor) -> TensorSpec:
@@ -92,31 +214,7 @@ def _partition(param: Any, stripe: torch.Tensor) -> TensorSpec:
     return in_stripe(shape, stripe, 0, dist.get_world_size(group), ShardIndex(group, dist.get_rank(group)))
 
 
-@contextmanager
-def filling(engines: Sequence[Any], params: Sequence[Any]) -> Iterator[None]:
-    """Drops ZeRO-3's gathered copies, which new values would leave stale. Collective."""
-    stage3 = [engine.optimizer for engine in engines if deepspeed.is_stage3(engine)]
-    for optimizer in stage3:
-        optimizers.release_parameters(optimizer)
-    for param in params:
-        deepspeed.drop_gathered_copy(param)
-    yield
-    for param in params:
-        deepspeed.drop_secondary_copy(param)
-    for optimizer in filter(optimizers.wraps_optimizer, stage3):
-        optimizers.gather_persistent_parameters(optimizer)
-
-
-def check_refreshable(optimizer: Any) -> None:
-    if not optimizers.can_refresh_masters(optimizer):
-        raise UnsupportedError(
-            f"The master weights of DeepSpeed's {type(optimizer).__name__} cannot be reached, and its next step would "
-            "undo the load.",
-            remedy="Nothing was loaded. Load the weights before you make the engine.",
-        )
-
-
-def slots(optimizer: Any) -> list[Slot]:
+def _slots(optimizer: Any) -> list[Slot]:
     """The master weights of one of DeepSpeed's optimizer wrappers."""
     kind = type(optimizer).__name__
     if optimizers.is_on_nvme(optimizer):
@@ -149,44 +247,14 @@ def _offsets(masters: optimizers.Masters) -> list[tuple[Any, int]]:
     return [(param, param.storage_offset() - flat.storage_offset()) for param in masters.params]
 
 
-def check_portable(optimizer: Any) -> None:
-    if optimizers.is_partly_offloaded(optimizer):
-        raise NotPortableError("DeepSpeed offloads only part of the optimizer")
-    if optimizers.uses_muon(optimizer):
-        raise NotPortableError("DeepSpeed's Muon state is not element-wise")
-
-
-def state_was_made(optimizer: Any) -> None:
-    if optimizers.keeps_views_of_state(optimizer):
-        state = optimizers.inner(optimizer).state
-        optimizers.renew_views_of_state(optimizer, now=all(state.get(slot.holder) for slot in slots(optimizer)))
-
-
 def _cut_flat(members: Sequence[tuple[Any, int]], ranks: Any, stripe: torch.Tensor) -> list[TensorSpec]:
-    parts, shard_index = (
-        (1, _ALONE) if ranks is None else (dist.get_world_size(ranks), ShardIndex(ranks, dist.get_rank(ranks)))
-    )
+    if ranks is None:
+        parts, shard_index = 1, _ALONE
+    else:
+        parts, shard_index = dist.get_world_size(ranks), ShardIndex(ranks, dist.get_rank(ranks))
     return [replace(in_stripe(tuple(p.shape), stripe, offset, parts, shard_index), key=id(p)) for p, offset in members]
 
 
 def _cut_stage3(params: Sequence[Any], flat: torch.Tensor) -> list[TensorSpec]:
     stripes = flat.detach().split([deepspeed.partition_numel(param) for param in params])
     return [replace(_partition(p, stripe), key=id(p)) for p, stripe in zip(params, stripes, strict=True)]
-
-
-def counters(engine: Any) -> dict[str, Any]:
-    _, scale = optimizers.dynamic_loss_scale(engine.optimizer)
-    found: dict[str, Any] = deepspeed.step_counters(engine) | scale
-    if autocast := optimizers.autocast_scaler(engine.optimizer):
-        found["autocast_scaler"] = autocast.state_dict()
-    return found
-
-
-def restore_counters(engine: Any, saved: dict[str, Any]) -> None:
-    """Those that both have: the save may be from another precision, or another release."""
-    scaler, scale = optimizers.dynamic_loss_scale(engine.optimizer)
-    for holder, names in ((engine, deepspeed.step_counters(engine)), (scaler, scale)):
-        for name in names.keys() & saved.keys():
-            setattr(holder, name, saved[name])
-    if (autocast := optimizers.autocast_scaler(engine.optimizer)) and saved.get("autocast_scaler"):
-        autocast.load_state_dict(saved["autocast_scaler"])
