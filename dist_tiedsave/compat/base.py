@@ -40,8 +40,9 @@ def _release(text: str) -> tuple[int, ...]:
     return tuple(int(number) for number in numbers.split(".") if number)
 
 
-def missing(library: str, name: str) -> VersionError:
-    return VersionError(
+def _lacks(library: str, name: str) -> str:
+    """The message of a VersionError."""
+    return (
         f"{library} {version(library)} has no {name}, which dist-tiedsave relies on. "
         f"Upgrade dist-tiedsave, or install a release of {library} that its README lists as supported."
     )
@@ -53,7 +54,7 @@ def need(owner: object, name: str, *, library: str) -> Any:
         return getattr(owner, name)
     except AttributeError as error:
         label = owner.__name__ if isinstance(owner, type | ModuleType) else type(owner).__name__
-        raise missing(library, f"{label}.{name}") from error
+        raise VersionError(_lacks(library, f"{label}.{name}")) from error
 
 
 def imported(module: str, name: str) -> Any:
@@ -65,7 +66,7 @@ def imported(module: str, name: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the module is there, and something that it imports is not
-        raise missing(library, module) from error
+        raise VersionError(_lacks(library, module)) from error
     return need(home, name, library=library)
 
 
@@ -88,7 +89,7 @@ def _require_findable(module: str) -> None:
     if package and sys.modules.get(package) is None:
         _require_findable(package)
     elif package and not _exists(module):
-        raise missing(module.partition(".")[0], module)
+        raise VersionError(_lacks(module.partition(".")[0], module))
 
 
 @functools.cache
@@ -111,7 +112,7 @@ def check_mentions(module: str, *names: str) -> None:
         return
     for name in names:
         if name not in _names_used_by(home):
-            raise missing(module.partition(".")[0], f"{name} in {module}")
+            raise VersionError(_lacks(module.partition(".")[0], f"{name} in {module}"))
 
 
 @functools.cache
@@ -164,7 +165,7 @@ class Mark:
 def instances(classes: tuple[type[Any], ...], wanted: Callable[[Any], bool]) -> list[Any]:
     """Live instances. A wrapped module has no pointer back to its wrapper, and users often pass it bare."""
     family = list(classes)
-    for cls in family:
+    for cls in family:  # the list grows as it is read, and so comes to hold subclasses of any depth
         family += type.__subclasses__(cls)
 
     def search() -> list[Any]:

@@ -101,8 +101,9 @@ def sequence_parallel_size(engine: Any) -> int:
 
 
 def shards_base_weight(module: nn.Module) -> bool:
-    """Whether it is an OptimizedLinear that holds only this rank's part of its frozen weight."""
-    return bool((_BASE_SHARDS.own(module) or 1) > 1)
+    """Whether it is an OptimizedLinear that holds only this rank's share of its frozen weight."""
+    shards = _BASE_SHARDS.own(module)
+    return shards is not None and int(shards) > 1
 
 
 def step_counters(engine: Any) -> dict[str, int]:

@@ -105,6 +105,6 @@ def has_distributed_config(model: Any) -> bool:
 
 
 def is_pipeline_stage(module: object) -> bool:
-    """Only the whole model is marked. Its parts have stand-ins for the layers of other ranks."""
+    """Only the whole model is marked. Its submodules have stand-ins for the layers of other ranks."""
     _ABSENT_LAYER.check()
     return _STAGE.own(module) is not None or type(module).__name__ == _ABSENT_LAYER.name

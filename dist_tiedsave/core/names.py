@@ -16,12 +16,12 @@ WRAPPER_ATTRIBUTES = frozenset({"module", "_fsdp_wrapped_module", "_checkpoint_w
 
 def natural(name: str) -> tuple[list[str], str]:
     """A sort key that puts layer 2 before layer 10."""
-    return [part.zfill(12) if part.isdigit() else part for part in name.split(".")], name
+    return [word.zfill(12) if word.isdigit() else word for word in name.split(".")], name
 
 
 def without_wrappers(name: str) -> str:
     *path, last = name.split(".")
-    return ".".join([*(part for part in path if part not in WRAPPER_ATTRIBUTES), last])
+    return ".".join([*(word for word in path if word not in WRAPPER_ATTRIBUTES), last])
 
 
 def model_names_for(keys: Iterable[str], model_names: Iterable[str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """How a tensor is split into numbered parts, as a formula.
 
-Every rank derives the same formula, so no rank ever collects a list of all pieces of all tensors.
+Every rank derives the same formula, so no rank ever collects a list of all pieces of all tensors. A *part* is
+one rank's numbered share of a tensor. Its elements lie in one or more spans, and a *piece* is a span with its memory.
 """
 
 from __future__ import annotations
@@ -104,7 +105,8 @@ Sharding = Striped | Grid
 
 
 def _chunk(ranges: list[range], ways: int, index: int) -> list[range]:
-    size = -(-sum(map(len, ranges)) // ways)
+    """Chunk number `index` of the indices in `ranges`, when they are split `ways` ways as torch.chunk does."""
+    size = math.ceil(sum(map(len, ranges)) / ways)
     low, high, result = index * size, (index + 1) * size, []
     for held in ranges:
         result.append(held[max(low, 0) : max(high, 0)])

@@ -28,18 +28,18 @@ class Span(NamedTuple):
         return self.start + (self.runs - 1) * self.stride + self.length
 
     def clip(self, low: int, high: int) -> Iterator[tuple[Span, int]]:
-        """The parts inside [low, high), each with the number of this span's elements that come before it."""
+        """The spans inside [low, high), each with the number of this span's elements that come before it."""
         first, last = self._before(low), self._before(high)
         while first < last:
             run, column = divmod(first, self.length)
             start = self.start + run * self.stride + column
             whole_runs = 0 if column else (last - first) // self.length
             if whole_runs > 1:
-                part = Span(start, self.length, whole_runs, self.stride)
+                clipped = Span(start, self.length, whole_runs, self.stride)
             else:
-                part = Span(start, min(self.length - column, last - first))
-            yield part, first
-            first += part.size
+                clipped = Span(start, min(self.length - column, last - first))
+            yield clipped, first
+            first += clipped.size
 
     def _before(self, index: int) -> int:
         if index <= self.start:
@@ -64,7 +64,9 @@ def box_spans(
     if not cut:
         yield Span(start, math.prod(sizes)), ()
         return
-    inner, outer = cut[-1], cut[-2] if len(cut) > 1 else 0
+    # A run reaches from the last cut dimension to the end. Runs are evenly spaced back to the cut before that one.
+    inner = cut[-1]
+    outer = cut[-2] if len(cut) > 1 else 0
     length, runs = math.prod(sizes[inner:]), math.prod(sizes[outer:inner])
     for index in itertools.product(*map(range, sizes[:outer])):
         first = start + sum(i * stride for i, stride in zip(index, strides, strict=False))

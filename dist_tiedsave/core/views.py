@@ -20,8 +20,12 @@ def blocks(data: torch.Tensor, low: int, high: int) -> Iterator[torch.Tensor]:
     while low < high:
         index, column = divmod(low, row)
         rows = 0 if column else (high - low) // row
-        count = rows * row or min(row - column, high - low)
-        yield from [data[index : index + rows]] if rows else blocks(data[index], column, column + count)
+        if rows:
+            count = rows * row
+            yield data[index : index + rows]
+        else:
+            count = min(row - column, high - low)
+            yield from blocks(data[index], column, column + count)
         low += count
 
 

@@ -141,18 +141,30 @@ def merge_states(team: Team, portable: PortableOptimizer) -> dict[str, Parameter
     if not team.same(msgspec.to_builtins(common)):
         return None
 
-    def merge(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
-        merged: dict[str, Any] = {}
-        agreed = all(merged.setdefault(name, state) == state for report in reports for name, state in report.items())
-        return merged if agreed else None
+    if patchy:
+        rest = team.decide({name: state for name, state in states.items() if name in patchy}, _union)
+        if rest is None:
+            return None
+        common |= rest
+    return dict(sorted(common.items(), key=lambda item: natural(item[0])))
 
-    rest = team.decide({name: state for name, state in states.items() if name in patchy}, merge) if patchy else {}
-    return None if rest is None else dict(sorted({**common, **rest}.items(), key=lambda item: natural(item[0])))
+
+def _union(by_rank: list[dict[str, ParameterRecord]]) -> dict[str, ParameterRecord] | None:
+    """The states of all ranks together, or None if two ranks differ about a parameter."""
+    merged: dict[str, ParameterRecord] = {}
+    for states in by_rank:
+        for name, state in states.items():
+            if name in merged and merged[name] != state:
+                return None
+            merged[name] = state
+    return merged
 
 
 def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
     optimizer, names, tensors = portable.optimizer, portable.names, []
-    for slot in (slot for slot in optimizer.slots if slot.members):
+    for slot in optimizer.slots:
+        if not slot.members:
+            continue
         if slot.is_master:
             for master in slot.members:
                 weight = names.weight.get(master.key)
@@ -163,6 +175,7 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
         if state is None:
             continue
         for key, dtype in state.tensors.items():
+            # A rank that holds none of the parameter has no state for it, and must still describe the same tensors.
             value = live[key] if key in live else slot.like[:0].to(torch_dtype(dtype))
             tensors += [replace(t, name=f"{key}/{names[t.key]}", kind="buffer") for t in slot.cut(value)]
     return tensors
@@ -191,19 +204,19 @@ def match_optimizer(
     Parameters are matched by name, whatever their groups and their order. Each live group takes the options of the
     saved group that its parameters were in.
 
-    a parameter is                                   result
-    in both, with state                              it gets that state
-    in both, and never had a gradient                it gets none, or zeros where it shares a flat buffer
-    trained now and not then, or the reverse         refused
-    grouped with one that had other options          refused
+    | a parameter                                        | result                                               |
+    |----------------------------------------------------|------------------------------------------------------|
+    | is in both, with state                             | it gets that state                                   |
+    | is in both, and never had a gradient               | it gets none, or zeros where it shares a flat buffer |
+    | shares a flat buffer with one that took more steps | it gets the higher step count, with a warning        |
+    | is only in the live optimizer, and frozen          | it gets no state                                     |
+    | is only in the live optimizer, and trainable       | refused                                              |
+    | is only in the checkpoint, with no state           | ignored                                              |
+    | is only in the checkpoint, with state              | refused                                              |
+    | is grouped with one that had other options         | refused                                              |
     """
     kind = type(optimizer.basic).__name__
-    is_known = type(optimizer.basic).__module__.startswith(("torch.optim.", "deepspeed."))
-    if kind != record.class_name and not (is_known and _family(kind) == _family(record.class_name)):
-        raise MismatchError(
-            f"The checkpoint has the state of {record.class_name}, and the optimizer is {kind}. Nothing was loaded. "
-            "Use the same optimizer, or take the weights alone with load_model."
-        )
+    _check_class(type(optimizer.basic), record.class_name)
     group_of = {name: group for group in record.groups for name in group.params}
     saved_name = {key: next((n for n in aliases if n in group_of), None) for key, aliases in names.all.items()}
     keys = names.stepped
@@ -255,6 +268,17 @@ def match_optimizer(
         for group, saved_options in options.items()
     }
     return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
+
+
+def _check_class(live: type, saved_name: str) -> None:
+    """Only the names of torch's and DeepSpeed's own classes tell what state they keep."""
+    is_known = live.__module__.startswith(("torch.optim.", "deepspeed."))
+    if live.__name__ == saved_name or (is_known and _family(live.__name__) == _family(saved_name)):
+        return
+    raise MismatchError(
+        f"The checkpoint has the state of {saved_name}, and the optimizer is {live.__name__}. Nothing was loaded. "
+        "Use the same optimizer, or take the weights alone with load_model."
+    )
 
 
 def _slot_state(
@@ -310,6 +334,10 @@ def _scalar(key: str, value: Any, optimizer: DescribedOptimizer, slot: Slot) -> 
 
 
 def _restore_options(group: dict[str, Any], saved: dict[str, Any], *, same_class: bool) -> None:
+    """A sibling class takes only the options that it has, and those of a scheduler.
+
+    It also keeps its own `decoupled_weight_decay`, which is all that tells torch's AdamW from its Adam.
+    """
     for key, encoded in saved.items():
         if same_class or _SCHEDULED.fullmatch(key) or (key in group and key != "decoupled_weight_decay"):
             value = decode(encoded)

@@ -7,6 +7,7 @@ schedule to match and some do not, so on another number of ranks the live schedu
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import inspect
 import math
@@ -77,6 +78,14 @@ class MatchedSchedule:
     saved: SchedulerRecord
 
 
+class _Fit(enum.IntEnum):
+    """Where a live schedule gives the saved one's factors. More is better."""
+
+    NOWHERE = 0
+    HERE = 1
+    EVERYWHERE = 2
+
+
 def match(
     schedule: Schedule, state: dict[str, Any], saved: SchedulerRecord, groups: Mapping[int, SavedGroups]
 ) -> MatchedSchedule:
@@ -101,17 +110,22 @@ def match(
 def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> None:
     """Call it after the optimizer's groups have their saved rates.
 
-    the live schedule is                     it resumes
-    of another class                         stepped to the same point
-    stepped at the same pace                 as saved
-    stretched to the new pace                at the rescaled position
-    the same, under another global batch     at the saved position and the new pace
-    the same otherwise                       at the saved position and the saved pace
-    neither                                  at the saved position, with a warning
+    | the live schedule is                     | it resumes                                      |
+    |------------------------------------------|-------------------------------------------------|
+    | of another class                         | stepped to the same point, with a warning       |
+    | stepped at the same pace                 | as saved, with a warning if its curve differs   |
+    | stretched to the new pace                | at the rescaled position                        |
+    | the saved one, with another global batch | at the saved position and the new pace          |
+    | the saved one, otherwise                 | at the saved position and pace, with a warning  |
+    | not the saved one at either pace         | at the saved position, with a warning           |
+
+    For example, 100 optimizer steps on 2 processes leave a scheduler at position 200, and the run resumes on 4. If
+    the script multiplies the schedule's length by the number of processes, it goes on from 400. If the length is
+    fixed and the global batch is the same, it goes on from 200, and is still stepped twice for each optimizer step.
     """
     schedule, state, saved = matched.schedule, matched.state, matched.saved
     scheduler, old, new = schedule.scheduler, saved.pace, schedule.processes_per_step
-    warn: Callable[..., None] = logger.warning if say else lambda *_: None
+    warn: Callable[..., None] = logger.warning if say else _say_nothing
     _set_pace(schedule, None)
     if type(scheduler).__name__ != saved.class_name:
         _replay(scheduler, saved.position // old * new, saved.class_name, warn)
@@ -126,17 +140,13 @@ def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> N
 
     position, rescaled = saved.position, saved.position * new // old
     if saved.here:
-        fits = {
-            pace: (
-                _close(_curve(scheduler, [at]), saved.here),
-                _close(_curve(scheduler, [step * pace for step in _PROBES]), saved.curve),
-            )
-            for pace, at in ((old, position), (new, rescaled))
-        }
-        if fits[new][0] and fits[new] >= fits[old] and hasattr(scheduler, "lr_lambdas"):
+        as_saved, stretched = _fit(scheduler, saved, position, old), _fit(scheduler, saved, rescaled, new)
+        # Only such a schedule is a function of its position alone. Others keep lengths that the load has replaced.
+        can_move = hasattr(scheduler, "lr_lambdas")
+        if can_move and stretched is not _Fit.NOWHERE and stretched >= as_saved:
             scheduler.last_epoch = rescaled
             return
-        if not fits[old][0] or (not fits[old][1] and not hasattr(scheduler, "lr_lambdas")):
+        if as_saved is _Fit.NOWHERE or (as_saved is _Fit.HERE and not can_move):
             warn(
                 "The scheduler was stepped %d times per optimizer step and is now stepped %d times, and its schedule "
                 "is not the saved one at either scale. It resumes at position %d: check the learning rate.",
@@ -152,6 +162,14 @@ def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> N
         return
     _set_pace(schedule, old)
     warn("The scheduler goes on at %d steps per optimizer step, as when it was saved, and not %d.", old, new)
+
+
+def _fit(scheduler: Any, saved: SchedulerRecord, position: int, pace: int) -> _Fit:
+    """How well the live schedule would go on from `position` if it were stepped at `pace`."""
+    if not _close(_curve(scheduler, [position]), saved.here):
+        return _Fit.NOWHERE
+    is_same = _close(_curve(scheduler, [step * pace for step in _PROBES]), saved.curve)
+    return _Fit.EVERYWHERE if is_same else _Fit.HERE
 
 
 def _regrouped(state: dict[str, Any], live: dict[str, Any], groups: SavedGroups) -> dict[str, Any]:
@@ -195,6 +213,10 @@ def _replay_fault(scheduler: Any, position: int) -> str | None:
     return None
 
 
+def _say_nothing(*_: object) -> None:
+    """In place of a warning, on the ranks that leave it to another."""
+
+
 def _position(scheduler: Any) -> int:
     if hasattr(scheduler, "last_batch_iteration"):  # DeepSpeed's start at -1
         return int(scheduler.last_batch_iteration) + 1
@@ -202,6 +224,7 @@ def _position(scheduler: Any) -> int:
 
 
 def _lengths(state: dict[str, Any]) -> dict[str, int]:
+    """The whole numbers that shape a schedule, such as `T_max`, without those that say where it stands."""
     return {k: v for k, v in state.items() if type(v) is int and k not in ("last_epoch", "_step_count", "T_cur")}
 
 
@@ -282,7 +305,10 @@ def _set_pace(schedule: Schedule, pace: int | None) -> None:
 def _paced_step(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     wrapper.split_batches = True  # so that it steps once per call
     try:
-        for _ in range(wrapper._tiedsave_pace if wrapper.gradient_state.sync_gradients else 1):
+        # Inside a gradient accumulation the wrapper only counts the call, and must count it once.
+        calls = wrapper._tiedsave_pace if wrapper.gradient_state.sync_gradients else 1
+        for _ in range(calls):
+            # OneCycleLR raises when it is stepped past its end.
             if getattr(wrapper.scheduler, "_step_count", 0) <= getattr(wrapper.scheduler, "total_steps", math.inf):
                 type(wrapper).step(wrapper, *args, **kwargs)
     finally:
