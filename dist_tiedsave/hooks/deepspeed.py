@@ -23,6 +23,7 @@ from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.weights import choose_weights, model_contents
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.series import Series
@@ -176,10 +177,10 @@ def _ours_in(root: Path, tag: object) -> str | None:
 
     A checkpoint of another front end has no tag, so `root` may be the checkpoint itself.
     """
-    if tag is None and (root / LATEST).is_file():
-        tag = (root / LATEST).read_text(encoding="utf-8-sig").strip()
+    if tag is None and disk.is_file(root / LATEST):
+        tag = disk.read_bytes(root / LATEST).decode("utf-8-sig").strip()
     name = "." if tag is None else str(tag)
-    manifest = open_folder(root / name).manifest if (root / name).is_dir() else None
+    manifest = open_folder(root / name).manifest if disk.is_folder(root / name) else None
     return name if manifest and manifest.state is not None else None
 
 

@@ -11,20 +11,23 @@ from pathlib import Path
 import torch
 from accelerate.utils import load
 
+from dist_tiedsave.storage import disk
+
 _DEVICE_KEY = "tiedsave_cuda_device"
 
 
 def note_device(path: Path) -> None:
     """Adds this rank's device to the RNG file that the stock code has just written. Stock loaders ignore the entry."""
     if torch.cuda.is_initialized():
-        torch.save({**load(path), _DEVICE_KEY: torch.cuda.current_device()}, path)
+        saved = load(disk.real_path(path))
+        torch.save({**saved, _DEVICE_KEY: torch.cuda.current_device()}, disk.real_path(path))
 
 
 def restore_own_generator(path: Path, key: str, rank: int) -> None:
     """Call it after the stock code has loaded the RNG file at `path`, whose entry `key` has the generators."""
-    if not torch.cuda.is_initialized() or not path.exists():
+    if not torch.cuda.is_initialized() or not disk.exists(path):
         return
-    saved = load(path)
+    saved = load(disk.real_path(path))
     generators = saved.get(key)
     if isinstance(generators, (list, tuple)) and generators:
         # A file with no note is from a run that gave its ranks the devices of each node in turn, as launchers do.

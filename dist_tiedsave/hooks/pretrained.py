@@ -29,6 +29,7 @@ from dist_tiedsave.layouts import has_adapters, is_peft, is_transformers, layout
 from dist_tiedsave.layouts.plain import LayoutError
 from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.transfer.store import world
@@ -200,7 +201,7 @@ def _export(model: nn.Module, path: Path, options: Options, given: dict[str, Any
             state_dict, writes = values, writes and (rank == 0 or state_dict is not None)
         elif deferred is not None:
             if writes:
-                path.mkdir(parents=True, exist_ok=True)
+                disk.make_folder(path)
                 deferred.append(DeferredExport(model, path, options))
             return
         elif _stock_is_collective(model):

@@ -19,6 +19,7 @@ from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Opti
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.contents import Report
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import rng, roles
@@ -122,7 +123,7 @@ class Checkpointer:
         with tempfile.TemporaryDirectory() as scratch:
             files = found.local_files(team, Path(scratch))
             restore(team, found, run, files, _unpickle).load_objects()
-            if team.rank < found.state.ranks and (files / rng.rng_file(team.rank)).exists():
+            if team.rank < found.state.ranks and disk.exists(files / rng.rng_file(team.rank)):
                 rng.restore_rng_states(files / rng.rng_file(team.rank))
             else:
                 rng.seed_new_rank(files / rng.rng_file(0), team.rank)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE, RunState
 from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint, open_if_sound
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
@@ -113,7 +113,7 @@ def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
 
     def survey() -> tuple[RunState | None, bool] | DamagedError:
         try:
-            if not os.path.lexists(path):
+            if not disk.lexists(path):
                 raise NoCheckpointError(f"{path} does not exist. Check the path.")
             folder = open_folder(path)
             state = read_run_state(folder)
@@ -132,9 +132,9 @@ def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
 
 
 def _check_stock_folder(folder: Folder, series: Series) -> None:
-    if (folder.path / "optimizer" / GROUPS).exists():
+    if disk.exists(folder.path / "optimizer" / GROUPS):
         raise DamagedError(f"{folder.path / MANIFEST} is missing or was replaced. Restore it, or use load_model.")
-    if not (folder.path / series.stock_marker).exists():
+    if not disk.exists(folder.path / series.stock_marker):
         held = "holds weights alone: use load_model" if folder.has_set("model") else "was never finished"
         raise NoCheckpointError(f"{folder.path} has no {series.stock_marker} to resume from. It {held}.")
     if series.stock_marker == TRAINER_STATE:
@@ -152,6 +152,6 @@ def _stems_to_resume(optimizer_deleted: bool, folder: Folder) -> list[str]:
     if not optimizer_deleted:
         return list(folder.manifest.sets)
     for name in folder.other_files():
-        if not os.path.lexists(folder.locate(name)):
+        if not disk.lexists(folder.locate(name)):
             del folder.manifest.files[name]
     return _model_stems(folder)

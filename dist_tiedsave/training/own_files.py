@@ -17,6 +17,7 @@ import torch
 from dist_tiedsave.core.errors import UnsupportedError, abbreviate
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.zero import engine_classes
+from dist_tiedsave.storage import disk
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.transfer.team import Team
@@ -27,11 +28,13 @@ def write_own_files(team: Team, run: Run, root: Path, *, with_weights: bool) -> 
     team.barrier()  # an engine's save has collectives of its own, which no rank should enter unless all will
     with engines_writing(run.models, run.engine):
         for tag, engine in _engines(run):
-            engine.save_checkpoint(str(root), tag, save_latest=False)
+            engine.save_checkpoint(str(disk.real_path(root)), tag, save_latest=False)
     for name, owner in _others(run, team.rank, with_weights=with_weights):
-        (root / name).parent.mkdir(exist_ok=True)
-        torch.save(_local(owner).state_dict(), root / name)
-        if not run.may_pickle and (unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(root / name)):
+        disk.make_folder((root / name).parent)
+        torch.save(_local(owner).state_dict(), disk.real_path(root / name))
+        if run.may_pickle:
+            continue
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(disk.real_path(root / name)):
             raise UnsupportedError(
                 f"The state_dict() of {type(owner).__name__} holds {abbreviate(unsafe)}, which torch.load does not "
                 "read with weights_only=True. If you trust them, pass them to torch.serialization.add_safe_globals."
@@ -45,10 +48,11 @@ def read_own_files(
     loads: list[tuple[Any, Callable[[], object]]] = []
     for tag, engine in _engines(run):
         if run.optimizers is not None or with_weights:
-            load = functools.partial(engine.load_checkpoint, str(root), tag, load_module_only=run.optimizers is None)
+            folder = str(disk.real_path(root))
+            load = functools.partial(engine.load_checkpoint, folder, tag, load_module_only=run.optimizers is None)
             loads.append((engine, load))
     for name, owner in _others(run, team.rank, with_weights=with_weights):
-        loads.append((owner, functools.partial(_load, owner, unpickle(root / name))))
+        loads.append((owner, functools.partial(_load, owner, unpickle(disk.real_path(root / name)))))
     return loads
 
 

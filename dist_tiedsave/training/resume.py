@@ -23,6 +23,7 @@ from dist_tiedsave.format.run_state import optimizer_stem
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline.load import LoadPlan, match_model
 from dist_tiedsave.pipeline.reentry import users_code
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.records import read_optimizer_record
 from dist_tiedsave.training import optimizers, schedulers, stateful
 from dist_tiedsave.training.finding import Resumable
@@ -123,8 +124,9 @@ def restore(
         )
         for saved in saved_optimizers
     }
+    small_files = disk.real_path(files)
     schedules = [
-        schedulers.match(schedule, unpickle(files / state.scheduler_file(index)), saved, saved_groups)
+        schedulers.match(schedule, unpickle(small_files / state.scheduler_file(index)), saved, saved_groups)
         for index, (schedule, saved) in enumerate(zip(run.schedules or (), state.schedulers, strict=False))
     ]
     objects = _match_objects(team, found, run, load_plan, files)
@@ -253,7 +255,7 @@ def _match_objects(
                 type(run.objects[name]).__name__,
                 state.ranks,
             )
-        frame = load(files / stateful.frame_file(name, team.rank if team.rank in own_frames else 0))
+        frame = load(disk.real_path(files / stateful.frame_file(name, team.rank if team.rank in own_frames else 0)))
         listing = found.opened.listings[stateful.stem_of(name)]
         # Stock Accelerate and DeepSpeed hand an object its tensors on the host.
         state_dict = stateful.match(load_plan, run.objects[name], frame, listing, on_host=run.has_stock_save)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
 from dist_tiedsave.training.stateful import pickled
 
@@ -28,7 +29,7 @@ def rng_states() -> bytes:
 
 
 def restore_rng_states(path: Path) -> None:
-    states = torch.load(path, weights_only=True)
+    states = torch.load(disk.real_path(path), weights_only=True)
     random.setstate(states["python"])
     numpy.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
@@ -38,9 +39,9 @@ def restore_rng_states(path: Path) -> None:
 
 def seed_new_rank(rank_0_file: Path, rank: int) -> None:
     """Gives a rank with no saved RNG state one that is its own, and the same at every resume."""
-    if not rank_0_file.exists():
+    if not disk.exists(rank_0_file):
         return  # another front end saved the checkpoint, or the file was deleted along with the optimizer state
-    seed = crc32(f"rank {rank}".encode(), crc32(rank_0_file.read_bytes()))
+    seed = crc32(f"rank {rank}".encode(), crc32(disk.read_bytes(rank_0_file)))
     random.seed(seed)
     numpy.random.seed(seed)
     torch.manual_seed(seed)

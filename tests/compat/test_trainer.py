@@ -66,7 +66,7 @@ def test_deepspeed_writes_through_the_methods_that_we_guard(tmp_path):
 def test_the_decoupled_writer_has_written_before_the_commit(tmp_path):
     def work(rank):
         os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")  # DeepSpeed's launcher sets these
-        writer = {"checkpoint": {"writer": {"type": "python", "decoupled": True}}}
+        writer = {"checkpoint": {"writer": {"type": "python", "decoupled": True, "data_parallel": "replica"}}}
         live = job("zero2", register={"native": True}, deepspeed_config=writer)
         assert live.model.checkpoint_engine.is_decoupled()
         live.train([0])

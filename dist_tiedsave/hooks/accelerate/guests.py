@@ -54,7 +54,7 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
     rank = accelerator.process_index
     with tempfile.TemporaryDirectory() as scratch:
         call_stock(accelerator, Path(scratch), ALL_STATE, {})
-        rng_state = Path(scratch, rank_files.rng_file(rank)).read_bytes()
+        rng_state = disk.read_bytes(Path(scratch, rank_files.rng_file(rank)))
     guest = find_invitation(occasion, described.options.timeout)
     welcome = guest.enter() if guest else None
     if guest and welcome:
@@ -66,7 +66,7 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
         guest.leave(msgspec.msgpack.encode({**parcel, rank_files.rng_file(rank): rng_state}))
         return
     # A checkpoint that is there and is not this save's must stay as it is.
-    may_add = guest.was_committed() if guest else not (path / MANIFEST).exists()
+    may_add = guest.was_committed() if guest else not disk.exists(path / MANIFEST)
     if may_add:
         rank_files.add(rng_state, path, rank, occasion.stamp)
         _run_hooks(accelerator, described, path)
@@ -75,7 +75,7 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
 def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome: _Welcome) -> dict[str, bytes]:
     """Returns the files that have to go through rank 0."""
     stagings = (Staging(path, welcome.save_id), Staging(Path(welcome.target), welcome.save_id))
-    folder = next((staging.folder for staging in stagings if staging.probe.exists()), None)
+    folder = next((staging.folder for staging in stagings if disk.exists(staging.probe)), None)
     # On a disk of its own, the files of this rank's hooks stay on its node, as in stock.
     _run_hooks(accelerator, described, folder or path)
     parcel = {}
@@ -85,8 +85,8 @@ def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome:
         if frame is None:
             continue
         if folder:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(frame)
+            disk.make_folder((folder / name).parent)
+            disk.write_bytes(folder / name, frame)
         elif len(frame) <= _LARGEST_FRAME:
             parcel[name] = frame
         else:
@@ -101,7 +101,7 @@ def _run_hooks(accelerator: Any, described: DescribedRun, folder: Path) -> None:
     hooks = users_hooks(accelerator, "save_hooks").values()
     if not hooks:
         return
-    folder.mkdir(parents=True, exist_ok=True)
+    disk.make_folder(folder)
     weights = weights_for_hooks(accelerator, described.run)
     with (
         meet("save_state", folder.name, described.options.timeout, alone=True) as team,

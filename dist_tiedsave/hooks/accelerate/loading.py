@@ -21,6 +21,7 @@ from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import run_of, users_hooks
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.pipeline.reentry import users_code
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.series import RANK_FILES
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.resume import Restored, check_native, loading_more, restore, warn_if_weights_only
@@ -116,7 +117,7 @@ def _count_custom_objects(accelerator: Any, found: Resumable, files: Path) -> in
     """Returns the number of stock pickles. Stock compares the counts only after it has changed everything else."""
     state = found.state
     assert state
-    pickles = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", path.name)) for path in files.iterdir())
+    pickles = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", name)) for name in disk.names_in(files))
     saved, live = pickles if state.objects is None else len(state.objects), len(held(accelerator, "custom_objects"))
     if saved != live and state.saved_through == "accelerate":
         raise MismatchError(
@@ -128,6 +129,6 @@ def _count_custom_objects(accelerator: Any, found: Resumable, files: Path) -> in
 
 def _call_stock(accelerator: Any, folder: Path, hidden: dict[str, Any], kwargs: dict[str, Any]) -> None:
     # A run in fp16 has a scaler, and stock would fail on a checkpoint from one that had none.
-    scaler = accelerator.scaler if (folder / "scaler.pt").exists() else None
+    scaler = accelerator.scaler if disk.exists(folder / "scaler.pt") else None
     with patched(accelerator, scaler=scaler, **as_attributes(**hidden)), users_code():
         type(accelerator).load_state(accelerator, str(folder), **kwargs)

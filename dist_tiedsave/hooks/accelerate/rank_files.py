@@ -6,7 +6,6 @@ the training state. A load compares it with the one in the manifest.
 
 from __future__ import annotations
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,7 +40,7 @@ def stamp(run: Run) -> int:
 
 
 def add(rng_state: bytes, folder: Path, rank: int, run_stamp: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    disk.make_folder(folder)
     disk.write_synced(folder / rng_file(rank), rng_state)
     disk.write_synced(folder / stamp_file(rank), RankStamp(run_stamp, crc32(rng_state)).encode())
 
@@ -56,8 +55,7 @@ def make_ready(found: Resumable, files: Path, rank: int) -> bool:
     fault = _fault(files, rank, state.stamp)
     if fault and files != found.path and _fault(found.path, rank, state.stamp) is None:
         # On a node-local disk the file never left this node.
-        (files / rng_file(rank)).unlink(missing_ok=True)
-        shutil.copyfile(found.path / rng_file(rank), files / rng_file(rank))
+        disk.copy(found.path / rng_file(rank), files / rng_file(rank))
     elif fault:
         logger.warning("%s %s. Rank %d gets a new RNG state.", found.path / rng_file(rank), fault, rank)
         return False
@@ -66,10 +64,10 @@ def make_ready(found: Resumable, files: Path, rank: int) -> bool:
 
 def _fault(folder: Path, rank: int, run_stamp: int) -> str | None:
     """Why this rank's RNG file cannot be used, if it cannot."""
-    if not (folder / rng_file(rank)).is_file():
+    if not disk.is_file(folder / rng_file(rank)):
         return "is missing"
     with suppress(DamagedError):
-        expected = RankStamp(run_stamp, crc32((folder / rng_file(rank)).read_bytes()))
+        expected = RankStamp(run_stamp, crc32(disk.read_bytes(folder / rng_file(rank))))
         if expected.matches(disk.read_json(folder / stamp_file(rank))):
             return None
     return "is from another save, or damaged"

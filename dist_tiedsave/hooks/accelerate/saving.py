@@ -22,6 +22,7 @@ from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
+from dist_tiedsave.storage import disk
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.rungs import DescribedRun, Rung
 from dist_tiedsave.training.saver import HostFiles, Saver
@@ -116,7 +117,7 @@ def _write_stock_pickles(rung: Rung, folder: Path) -> None:
     is_small = sum(tensor.nbytes for captured in objects for tensor in captured.tensors.values()) <= _SMALL_OBJECTS
     if rung.native or (is_small and not any(captured.is_sharded for captured in objects)):
         for captured in objects:
-            torch.save(captured.state, folder / f"custom_checkpoint_{captured.name}.pkl")
+            torch.save(captured.state, disk.real_path(folder / f"custom_checkpoint_{captured.name}.pkl"))
 
 
 def _hidden(rung: Rung) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.device_rng import note_device
 from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.storage import disk
 from dist_tiedsave.training.run import Run, model_folders
 
 # The Accelerator's lists whose contents are not among its small files.
@@ -33,7 +34,7 @@ def call_stock(accelerator: Any, folder: Path, hidden: tuple[str, ...], kwargs: 
         patched(accelerator, **as_attributes(save_hooks={0: hook} if hook else {}, **emptied)),
         patched(project, automatic_checkpoint_naming=False, save_on_each_node=False, iteration=project.iteration),
     ):
-        type(accelerator).save_state(accelerator, str(folder), **kwargs)
+        type(accelerator).save_state(accelerator, str(disk.real_path(folder)), **kwargs)
     note_device(folder / rank_files.rng_file(accelerator.process_index))
 
 

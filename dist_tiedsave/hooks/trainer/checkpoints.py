@@ -18,6 +18,7 @@ from dist_tiedsave.hooks.trainer.exports import ExportMixin
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.rungs import DescribedRun, Rung
@@ -86,7 +87,7 @@ class CheckpointMixin(ExportMixin):
 
         # Stock looked for the best checkpoint beside the draft.
         step, series = self.state.best_global_step, self._tiedsave_series(trial)
-        if step and team.lead(lambda: step == self.state.global_step or series.path(step).exists()):
+        if step and team.lead(lambda: step == self.state.global_step or disk.exists(series.path(step))):
             self.state.best_model_checkpoint = str(Path(self._get_output_dir(trial=trial), series.path(step).name))
         weights_folder = team.decide(checkpointing.folder, lambda folders: folders[0])
         if team.rank == 0:

@@ -27,6 +27,7 @@ from dist_tiedsave.hooks.pretrained import (
 from dist_tiedsave.hooks.trainer.base import TrainerBase
 from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.pipeline.stock_weights import step_down
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.training.engine_saves import engines_writing
@@ -70,7 +71,7 @@ class ExportMixin(TrainerBase):
                 options = settings.saver.options
                 export(model, path, options, state_dict or None, writes=True, add_files=self._tiedsave_side_files)
             else:
-                path.mkdir(parents=True, exist_ok=True)
+                disk.make_folder(path)
                 self._tiedsave_side_files(path)
                 settings.deferred.append(DeferredExport(model, path, settings.saver.options))
 
@@ -166,7 +167,7 @@ class ExportMixin(TrainerBase):
             processor = getattr(self.data_collator, "tokenizer", None)
         if processor is not None:
             processor.save_pretrained(str(folder))
-        torch.save(self.args, folder / "training_args.bin")
+        torch.save(self.args, disk.real_path(folder / "training_args.bin"))
 
 
 def _save_nothing(save_dir: str, exclude_frozen_parameters: bool = False) -> None:

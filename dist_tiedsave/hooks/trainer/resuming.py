@@ -21,6 +21,7 @@ from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.checkpoints import CheckpointMixin
 from dist_tiedsave.layouts import is_transformers
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.training.finding import Resumable, find, find_weights
@@ -71,9 +72,9 @@ class TrainerMixin(CheckpointMixin):
 
     def _tiedsave_with_trainer_state(self, found: Resumable, files: Path, view: Path) -> Path:
         """Another front end's checkpoint as Trainer needs it: with a state of its own, which tells it the step."""
-        view.mkdir()
-        for entry in files.iterdir():
-            (view / entry.name).symlink_to(entry)
+        disk.make_folder(view)
+        for name in disk.names_in(files):
+            local.link(view / name, to=files / name)
         callbacks = [*self.callback_handler.callbacks, self.control]
         state = TrainerState(
             global_step=saved_progress(found, files)[0],
@@ -85,9 +86,9 @@ class TrainerMixin(CheckpointMixin):
 
     def _tiedsave_warn_of_lost_optimizer(self, path: Path) -> None:
         """Stock looks only for its own engine's files, and is silent if there are none."""
-        if self.is_deepspeed_enabled or any(path.glob("optimizer*")):
+        if self.is_deepspeed_enabled or disk.glob(path, "optimizer*"):
             return
-        cause = "is in DeepSpeed's own files" if any(path.glob("global_step*")) else "is not there"
+        cause = "is in DeepSpeed's own files" if disk.glob(path, "global_step*") else "is not there"
         logger.warning(
             "The optimizer state of %s %s, so this run cannot load it. The optimizer and the scheduler start anew, "
             "and so does the warm-up.",
@@ -193,7 +194,7 @@ class TrainerMixin(CheckpointMixin):
             # The file has another name on one process than on several.
             saved = Path(checkpoint, rng_file(rank, state.ranks))
             with tempfile.TemporaryDirectory() as scratch:
-                Path(scratch, rng_file(rank, ranks)).symlink_to(saved)
+                local.link(Path(scratch, rng_file(rank, ranks)), to=saved)
                 super()._load_rng_state(scratch)
             restore_own_generator(saved, CUDA_RNG_KEY, rank)
 
