@@ -15,7 +15,7 @@ PACKAGES = sorted({file.split("/")[0] for file in FILES} - {"storage"})
 PATH_METHODS = {
     *("exists", "is_file", "is_dir", "is_symlink", "stat", "lstat", "resolve", "readlink", "samefile"),
     *("iterdir", "glob", "rglob", "open", "read_text", "read_bytes", "write_text", "write_bytes"),
-    *("mkdir", "rmdir", "unlink", "rename", "touch", "chmod", "symlink_to", "hardlink_to"),
+    *("mkdir", "rmdir", "unlink", "touch", "chmod", "symlink_to", "hardlink_to"),
 }
 FILE_MODULES = {"builtins.open", "io.open", "io.FileIO", "os", "shutil", "fcntl", "glob", "tempfile", "mmap.mmap"}
 # What those modules have that touches no checkpoint. A temporary folder is a scratch space of the process's own.
@@ -87,6 +87,8 @@ def file_system_calls(source):
         if isinstance(node, ast.Call) and (name := full_name(node.func, names)) in FOREIGN:
             if not any("real_path" in ast.unparse(path) for path in node.args[FOREIGN[name] :][:1]):
                 yield node.lineno, name
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "rename":
+            yield node.lineno, "Path.rename"  # only where it is called, since the doctor has a field of that name
         elif node in owners or node in annotations:
             continue
         elif (name := full_name(node, names)) and not name.startswith("pathlib."):
