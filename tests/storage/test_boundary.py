@@ -40,7 +40,7 @@ EXCEPTIONS = {
     "cli/doctor/scratch.py": (None, "It probes the file system itself, in a scratch folder, and reads /proc."),
     "cli/main.py": ({"os.open", "os.devnull", "os.O_WRONLY"}, "It sends the output to /dev/null after a broken pipe."),
     "compat/safetensors.py": ({"safetensors.safe_open"}, "Its caller gives it a real path."),
-    "engines/plain.py": ({"tempfile.NamedTemporaryFile", "torch.from_file"}, "A scratch file for offloaded weights."),
+    "engines/offload.py": ({"tempfile.NamedTemporaryFile", "torch.from_file"}, "A scratch file for offloaded weights."),
     "offline/dcp.py": ({"torch.load", "zipfile.ZipFile"}, "They read from memory that storage/ has mapped."),
     "training/stateful.py": ({"torch.load", "torch.save"}, "They work on bytes in memory."),
     "transfer/host.py": ({"mmap.mmap"}, "It maps anonymous memory."),
