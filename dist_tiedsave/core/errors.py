@@ -15,12 +15,8 @@ class UsageError(TiedSaveError, ValueError):
     """An argument, or the way a call was made, is wrong."""
 
 
-class UnsupportedError(TiedSaveError):
-    """A tensor, engine or format cannot be handled exactly, so it is not handled at all.
-
-    `UnsupportedError("w is sparse", remedy="Make it dense.")` reads "w is sparse. Make it dense." A save that steps
-    down to the stock code shows only `cause` in its warning, because the user then has nothing to remedy.
-    """
+class _WithRemedy(TiedSaveError):
+    """`Error("w is sparse", remedy="Make it dense.")` reads "w is sparse. Make it dense.", and keeps both parts."""
 
     def __init__(self, *args: object, remedy: str | None = None) -> None:
         super().__init__(*args)
@@ -31,7 +27,14 @@ class UnsupportedError(TiedSaveError):
             self.args = (f"{self.cause}. {remedy}",)
 
 
-class DamagedError(TiedSaveError):
+class UnsupportedError(_WithRemedy):
+    """A tensor, engine or format cannot be handled exactly, so it is not handled at all.
+
+    A save that steps down to the stock code shows only `cause` in its warning: the user then has nothing to remedy.
+    """
+
+
+class DamagedError(_WithRemedy):
     """A checkpoint is missing, incomplete, altered or malformed."""
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -57,9 +58,9 @@ class Zero(Engine):
         """The partition is always current, even while the parameter is gathered, so saving needs no collective."""
         shape, stripe = deepspeed.full_shape(value), deepspeed.partition(value)
         if stripe is None:
-            return TensorSpec("", value.dtype, shape, placement=_ON_NVME)
+            return _out_of_reach(value, _ON_NVME)
         if deepspeed.is_quantized(stripe) or stripe.dtype != value.dtype:
-            return TensorSpec("", value.dtype, shape, placement=_QUANTIZED)
+            return _out_of_reach(value, _QUANTIZED)
         if not deepspeed.full_numel(value):
             return TensorSpec("", value.dtype, shape, placement=REPLICATED)
         return _partition(value, stripe.data)
@@ -212,6 +213,14 @@ def _holds_transposed(engine: Any) -> bool:
 def _partition(param: Any, stripe: torch.Tensor) -> TensorSpec:
     group, shape = deepspeed.partition_group(param), deepspeed.full_shape(param)
     return in_stripe(shape, stripe, 0, dist.get_world_size(group), ShardIndex(group, dist.get_rank(group)))
+
+
+def _out_of_reach(param: Any, why: Unrecognised) -> TensorSpec:
+    """It is still partitioned, so all ranks must meet to hear the refusal, even if every parameter is like this."""
+    parts = dist.get_world_size(deepspeed.partition_group(param))
+    stripe = torch.empty(math.ceil(deepspeed.full_numel(param) / parts) or 1, dtype=param.dtype, device="meta")
+    partition = _partition(param, stripe)
+    return replace(partition, pieces=(), placement=replace(why, within=partition.sharded))
 
 
 def _slots(optimizer: Any) -> list[Slot]:

@@ -52,7 +52,7 @@ def length_of(prefix: bytes, size: int, path: Path) -> int:
     """The length of the header of a file of `size` bytes that begins with `prefix`."""
     length = int.from_bytes(prefix, "little")
     if size < PREFIX_BYTES or length > _MAX_HEADER_BYTES:
-        raise DamagedError(f"{path} does not begin as a safetensors file does. Copy or download it again.")
+        raise DamagedError(f"{path} does not begin as a safetensors file does.", remedy="Copy or download it again.")
     if PREFIX_BYTES + length > size:
         raise _wrong_size(path, size, PREFIX_BYTES + length)
     return length
@@ -73,7 +73,7 @@ def decode_header(text: bytes, size: int, path: Path, name: str) -> tuple[dict[s
                 raise ValueError(f"{tensor.name} does not start where the tensor before it ends")
             end += tensor.nbytes
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise DamagedError(f"{path} has a malformed header ({error}). Copy or download it again.") from error
+        raise DamagedError(f"{path} has a malformed header ({error}).", remedy="Copy or download it again.") from error
     if end != size:
         raise _wrong_size(path, size, end)
     return tensors, metadata
@@ -90,7 +90,9 @@ def ties_in(metadata: Mapping[str, str], tensors: Mapping[str, Stored], path: Pa
         # A tool that rewrites a file may keep the metadata while it drops or adds tensors.
         return {alias: kept for alias, kept in ties.items() if kept in tensors and alias not in tensors}
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise DamagedError(f"{path} has a malformed record of ties ({error}). Copy or download it again.") from error
+        raise DamagedError(
+            f"{path} has a malformed record of ties ({error}).", remedy="Copy or download it again."
+        ) from error
 
 
 def encode_index(files: Sequence[File]) -> bytes:
@@ -105,7 +107,9 @@ def encode_index(files: Sequence[File]) -> bytes:
 def decode_index(raw: dict[str, Any], path: Path) -> dict[str, str]:
     weight_map = raw.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise DamagedError(f"{path} has no weight_map. Restore it, or rebuild it with `dist-tiedsave repair`.")
+        raise DamagedError(
+            f"{path} has no weight_map.", remedy="Restore it, or rebuild it with `dist-tiedsave repair`."
+        )
     return {tensor: checked_name(file, path) for tensor, file in weight_map.items()}
 
 
@@ -131,6 +135,6 @@ def _stored(key: str, value: Any, file: str, start: int) -> Stored:
 def _wrong_size(path: Path, size: int, expected: int) -> DamagedError:
     fault = "is truncated" if size < expected else "has bytes after its last tensor"
     return DamagedError(
-        f"{path} {fault}: it has {size:,} bytes and its header needs {expected:,}. "
-        "Copy or download it again, or use an earlier checkpoint."
+        f"{path} {fault}: it has {size:,} bytes and its header needs {expected:,}.",
+        remedy="Copy or download it again, or use an earlier checkpoint.",
     )

@@ -21,4 +21,4 @@ def checked_name(name: object, source: Path) -> str:
         with suppress(UnicodeError):
             if parts and ".." not in parts and all(len(os.fsencode(part)) < 256 for part in parts):
                 return name
-    raise DamagedError(f"{source} names {name!r}, which is not a file inside its folder. Do not trust it.")
+    raise DamagedError(f"{source} names {name!r}, which is not a file inside its folder.", remedy="Do not trust it.")

@@ -31,9 +31,8 @@ class Shards:
 
 
 def damage(name: str, error: DamagedError) -> Finding:
-    problem, _, remedy = str(error).partition(". ")
     cause = "The save, copy or download was cut short, or the file was changed afterwards."
-    return Finding("damaged file", (name,), problem + ".", cause, remedy or "Copy it again.")
+    return Finding("damaged file", (name,), f"{error.cause}.", cause, error.remedy or "Copy it again.")
 
 
 def survey(source: WeightSource) -> Shards:
@@ -133,7 +132,7 @@ def _check_neighbours(shards: Shards, listing: Listing, stem: str) -> None:
         wrong = sorted(name for name in {*actual, *claimed} if actual.get(name) != claimed.get(name))
         problem = f"{index} disagrees with the files about {len(wrong)} tensors." if wrong else ""
     except DamagedError as error:
-        wrong, problem = [], str(error).partition(". ")[0] + "."
+        wrong, problem = [], f"{error.cause}."
     if problem:
         shards.findings.append(
             Finding("stale index", (index, *wrong), problem, "It is from another save, or was edited.", _REPAIR)

@@ -138,10 +138,12 @@ def require_file(path: Path) -> int:
     """The size of a file that must be there, and must not be a Git LFS pointer."""
     if not is_file(path):
         cause = "is a link to nothing" if is_link(path) else "is missing"
-        raise DamagedError(f"{path} {cause}. Copy or download the checkpoint again, whole.")
+        raise DamagedError(f"{path} {cause}.", remedy="Copy or download the checkpoint again, whole.")
     size = size_of(path)
     if size < 1024 and read_bytes(path).startswith(_LFS_POINTER):
-        raise DamagedError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+        raise DamagedError(
+            f"{path} is a Git LFS pointer, not the data.", remedy="Run `git lfs pull` in its repository."
+        )
     return size
 
 
@@ -149,13 +151,15 @@ def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, with or without a byte-order mark."""
     size = require_file(path)
     if size > MAX_JSON_BYTES:
-        raise DamagedError(f"{path} has {size:,} bytes, over the limit of {MAX_JSON_BYTES:,}. Do not trust it.")
+        raise DamagedError(
+            f"{path} has {size:,} bytes, over the limit of {MAX_JSON_BYTES:,}.", remedy="Do not trust it."
+        )
     try:
         value = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
-        raise DamagedError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+        raise DamagedError(f"{path} is not valid JSON ({error}).", remedy="Restore it from a copy.") from error
     if not isinstance(value, dict):
-        raise DamagedError(f"{path} does not hold a JSON object. Restore it from a copy.")
+        raise DamagedError(f"{path} does not hold a JSON object.", remedy="Restore it from a copy.")
     return value
 
 

@@ -79,11 +79,13 @@ class Folder:
         listing = self.listing_of([name for name in files if name != index_file(stem)])
         if missing := index.keys() - listing.tensors.keys():
             raise DamagedError(
-                f"{self.locate(index_file(stem))} lists tensors that its shards lack: {abbreviate(sorted(missing))}. "
-                "It may be from another save: try `dist-tiedsave repair`."
+                f"{self.locate(index_file(stem))} lists tensors that its shards lack: {abbreviate(sorted(missing))}.",
+                remedy="It may be from another save: try `dist-tiedsave repair`.",
             )
         if record and record.crc32.keys() != listing.tensors.keys():
-            raise DamagedError(f"{self.locate(files[0])} does not hold the tensors that were saved. {self.advice()}")
+            raise DamagedError(
+                f"{self.locate(files[0])} does not hold the tensors that were saved.", remedy=self.advice()
+            )
         return listing
 
     def listing_of(self, files: list[str]) -> Listing:
@@ -94,8 +96,8 @@ class Folder:
             found, metadata = read_header(self.locate(name), name)
             if twice := sorted(found.keys() & tensors.keys()):
                 raise DamagedError(
-                    f"{twice[0]} is in both {self.locate(name)} and {tensors[twice[0]].file}. "
-                    "The folder mixes two saves: remove the files of the older one."
+                    f"{twice[0]} is in both {self.locate(name)} and {tensors[twice[0]].file}.",
+                    remedy="The folder mixes two saves: remove the files of the older one.",
                 )
             tensors.update(found)
             ties.update(ties_in(metadata, found, self.locate(name)))
@@ -116,13 +118,13 @@ class Folder:
         if size != record.size:
             is_cut = size < record.size and not (path.suffix == ".json" and _parsed(path))
             fault = "is truncated" if is_cut else "was altered"
-            raise DamagedError(f"{path} {fault}: it has {size:,} bytes, not {record.size:,}. {self.advice()}")
+            raise DamagedError(f"{path} {fault}: it has {size:,} bytes, not {record.size:,}.", remedy=self.advice())
         if path.suffix == ".json":
-            raise DamagedError(f"{path} was altered: the checksum of the file is wrong. {self.advice()}")
+            raise DamagedError(f"{path} was altered: the checksum of the file is wrong.", remedy=self.advice())
 
     def check_not_saved_over(self) -> None:
         if self._is_saved_over():
-            raise DamagedError(f"{self.path} holds two checkpoints. {self.advice()}")
+            raise DamagedError(f"{self.path} holds two checkpoints.", remedy=self.advice())
 
     def _is_saved_over(self) -> bool:
         if self.manifest is None or self.manifest.state is None or self.staged:
@@ -187,8 +189,8 @@ def _parsed(path: Path) -> object:
 
 def open_folder(path: Path) -> Folder:
     if not disk.is_folder(path):
-        fault = "is not a folder." if disk.exists(path) else "does not exist. Check the path."
-        raise DamagedError(f"{path} {fault}")
+        fault = "is not a folder" if disk.exists(path) else "does not exist"
+        raise DamagedError(f"{path} {fault}.", remedy="Check the path.")
     if committed := read_staged(path):
         return committed
     return Folder(path, read_manifest(path / MANIFEST) if disk.lexists(path / MANIFEST) else None)
@@ -237,5 +239,7 @@ class Reader:
         while len(into):
             count = self._file.readinto(into)
             if not count:
-                raise DamagedError(f"{self._folder.locate(name)} ended early. Is something else writing to it?")
+                raise DamagedError(
+                    f"{self._folder.locate(name)} ended early.", remedy="Is something else writing to it?"
+                )
             into = into[count:]

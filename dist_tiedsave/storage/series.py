@@ -49,6 +49,11 @@ class Series:
         """Whether there is nothing but what dead saves have left."""
         return all(map(_is_debris, self.newest_first()))
 
+    def sound_after(self, number: int) -> list[Path]:
+        """Our checkpoints with a higher number, which a resume would take before that one."""
+        later = [path for path in self.newest_first() if (self.number(path) or 0) > number]
+        return [path for path in later if _is_whole_checkpoint(path)]
+
     def fault(self, path: Path) -> str | None:
         """Why a folder is damaged or unfinished, as far as sizes tell. A new save may take only such a one's place.
 
@@ -122,6 +127,12 @@ def optimizer_was_deleted(folder: Folder) -> bool:
     listed = folder.manifest.files if folder.manifest else {}
     names = [name for name in listed if OPTIMIZER_FILES.fullmatch(name)]
     return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Our checkpoints in a run's folder, however its front end names them. Accelerate keeps them a level down."""
+    manifests = [*disk.glob(folder, f"*/{MANIFEST}"), *disk.glob(folder, f"checkpoints/*/{MANIFEST}")]
+    return [path.parent for path in manifests if _was_our_checkpoint(path.parent)]
 
 
 def _was_our_checkpoint(path: Path) -> bool:

@@ -15,13 +15,14 @@ import torch
 
 from dist_tiedsave.compat import check_installed
 from dist_tiedsave.core.errors import NoCheckpointError, UsageError
+from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.series import Series
+from dist_tiedsave.storage.series import Series, checkpoints_in
 from dist_tiedsave.training import rng, roles
 from dist_tiedsave.training.finding import Resumable, find
 from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
@@ -83,6 +84,8 @@ class Checkpointer:
             described = saver.describe(roles.run_of(self._state, "checkpointer"))
             with saver.begin("Checkpointer.save", self._series.path(step), described) as (draft, rung):
                 draft.team.agree({"the step": str(step)})
+                if draft.team.rank == 0:
+                    self._warn_of_later_checkpoints(step)
                 draft.write(rng.rng_file(draft.team.rank), rng.rng_states())
                 aftercare = Aftercare(series=self._series, limit=self._keep)
                 return saver.finish(draft, rung, HostFiles(global_step=step), aftercare)
@@ -107,8 +110,22 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self._saver.close()
 
+    def _warn_of_later_checkpoints(self, step: int) -> None:
+        """After a run has gone back to an earlier step. They may be the user's best, so they are not deleted."""
+        if later := self._series.sound_after(step):
+            warn_once(
+                f"{later[0]} has a higher step than this run, so resume() would take it, and `keep` counts it as "
+                "newer. If you have gone back on purpose, move the later checkpoints away."
+            )
+
     def _find(self, team: Team, path: Path | None) -> Resumable | None:
         if path is None and team.lead(self._series.is_empty):
+            if team.rank == 0 and (others := checkpoints_in(self._series.parent)):
+                logger.warning(
+                    "This run starts from step 0, since no folder is named checkpoint-<step>. "
+                    "To go on from another checkpoint there, such as %s, give resume() its path.",
+                    others[-1],
+                )
             return None
         found = find(team, path, self._series)
         if found.state is None:

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError, NoCheckpointError
+from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
@@ -15,7 +15,7 @@ from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint, ope
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
-from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
+from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, checkpoints_in, optimizer_was_deleted
 from dist_tiedsave.transfer.team import Team
 
 
@@ -135,6 +135,9 @@ def _check_stock_folder(folder: Folder, series: Series) -> None:
     if disk.exists(folder.path / "optimizer" / GROUPS):
         raise DamagedError(f"{folder.path / MANIFEST} is missing or was replaced. Restore it, or use load_model.")
     if not disk.exists(folder.path / series.stock_marker):
+        if inside := checkpoints_in(folder.path):
+            names = abbreviate(path.relative_to(folder.path) for path in inside)
+            raise NoCheckpointError(f"{folder.path} is the folder of a run. Give one of its checkpoints: {names}.")
         held = "holds weights alone: use load_model" if folder.has_set("model") else "was never finished"
         raise NoCheckpointError(f"{folder.path} has no {series.stock_marker} to resume from. It {held}.")
     if series.stock_marker == TRAINER_STATE:

@@ -36,6 +36,19 @@ class _UpdatedInPlace:
         self.values.update(state)
 
 
+@dataclass(frozen=True)
+class _OfGenerator:
+    """Makes a torch.Generator stateful."""
+
+    generator: torch.Generator
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"state": self.generator.get_state()}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self.generator.set_state(state["state"])
+
+
 def run_of(state: Mapping[str, Any], front_end: FrontEnd, order: Names | None = None) -> Run:
     """With `order`, things of one kind are put in the order in which they were saved under the same names."""
     if not isinstance(state, Mapping):
@@ -89,6 +102,8 @@ def _sorted_by_role(state: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
             objects[name] = value
         elif isinstance(value, dict):
             objects[name] = _UpdatedInPlace(value)
+        elif isinstance(value, torch.Generator):
+            objects[name] = _OfGenerator(value)
         elif isinstance(value, DataLoader):
             warn_once(f"{name!r} has no state_dict(), so its place in the data is not kept. Use a StatefulDataLoader.")
         else:

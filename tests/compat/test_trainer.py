@@ -67,12 +67,13 @@ def test_the_decoupled_writer_has_written_before_the_commit(tmp_path):
     def work(rank):
         os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")  # DeepSpeed's launcher sets these
         writer = {"checkpoint": {"writer": {"type": "python", "decoupled": True, "data_parallel": "replica"}}}
-        live = job("zero2", register={"native": True}, deepspeed_config=writer)
+        live = job("zero3", register={"native": True}, deepspeed_config=writer)
         assert live.model.checkpoint_engine.is_decoupled()
         live.train([0])
         live.accelerator.save_state(tmp_path)
         listed = json.loads((tmp_path / "tiedsave.json").read_text())["files"]
         unbroken = live.train([1, 2])
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # without it, this writer cannot read its own files
         live.accelerator.load_state(tmp_path)
         assert live.train([1, 2]) == unbroken
         live.model.checkpoint_engine.cleanup()

@@ -228,6 +228,36 @@ def test_a_checkpoint_that_was_moved_resumes_by_its_path(tmp_path):
         checkpointer.resume(tmp_path / "typo")
 
 
+def test_a_run_that_has_gone_back_is_warned_of_the_later_checkpoint(tmp_path, caplog):
+    checkpointer = dts.Checkpointer(tmp_path, {"model": llama()})
+    for step in (20, 30):
+        checkpointer.save(step)
+    checkpointer.resume(tmp_path / "checkpoint-20")
+    assert not caplog.text
+    checkpointer.save(21)
+    assert "checkpoint-30 has a higher step than this run" in caplog.text
+    assert saved_steps(tmp_path) == [20, 21, 30]
+
+
+def test_checkpoints_under_other_names_are_pointed_out(tmp_path, caplog):
+    checkpointer = dts.Checkpointer(tmp_path, {"model": llama()})
+    checkpointer.save(5)
+    (tmp_path / "checkpoint-5").rename(tmp_path / "global_step5")
+    assert checkpointer.resume().step == 0
+    assert "starts from step 0" in caplog.text and "global_step5" in caplog.text
+    with pytest.raises(FileNotFoundError, match="Give one of its checkpoints: global_step5"):
+        checkpointer.resume(tmp_path)
+
+
+def test_a_generator_goes_on_where_it_was(tmp_path):
+    generator = torch.Generator().manual_seed(3)
+    checkpointer = dts.Checkpointer(tmp_path, {"model": llama(), "shuffle": generator})
+    checkpointer.save(1)
+    expected = torch.randperm(50, generator=generator)
+    checkpointer.resume()
+    assert torch.equal(torch.randperm(50, generator=generator), expected)
+
+
 def test_ranks_that_disagree_on_the_step_are_refused(tmp_path):
     def work(rank):
         with pytest.raises(dts.TiedSaveError, match="disagree about the step"):
