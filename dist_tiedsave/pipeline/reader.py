@@ -117,9 +117,10 @@ def open_checkpoint(team: Team, path: Path, stems: Callable[[Folder], list[str]]
 
 
 def open_if_sound(
-    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool
+    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool, thinned: bool = False
 ) -> CheckpointReader | DamagedError:
-    """As `open_checkpoint`, for a team that has other checkpoints to try. With `whole`, it verifies every file.
+    """As `open_checkpoint`, for a team that has other checkpoints to try. With `whole`, it verifies every file,
+    or every file that is left if the user has `thinned` the checkpoint.
 
     Damage that all ranks have agreed on is returned. An error that is raised may be one rank's alone, so a caller
     that caught it and went on to the next checkpoint would be out of step with the others.
@@ -127,7 +128,8 @@ def open_if_sound(
 
     def survey() -> _Survey | DamagedError:
         try:
-            return _survey(open_folder(path), stems, whole=whole)
+            folder = open_folder(path)
+            return _survey(folder.without_deleted_files() if thinned else folder, stems, whole=whole)
         except DamagedError as error:
             return error
 

@@ -127,7 +127,7 @@ def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
     if isinstance(surveyed, DamagedError):
         return surveyed
     state, deleted = surveyed
-    opened = open_if_sound(team, path, functools.partial(_stems_to_resume, deleted), whole=True)
+    opened = open_if_sound(team, path, functools.partial(_stems_to_resume, deleted), whole=True, thinned=deleted)
     return opened if isinstance(opened, DamagedError) else Resumable(path, opened, state, deleted)
 
 
@@ -152,9 +152,4 @@ def _model_stems(folder: Folder) -> list[str]:
 def _stems_to_resume(optimizer_deleted: bool, folder: Folder) -> list[str]:
     if folder.manifest is None or folder.manifest.state is None:
         return []
-    if not optimizer_deleted:
-        return list(folder.manifest.sets)
-    for name in folder.other_files():
-        if not disk.lexists(folder.locate(name)):
-            del folder.manifest.files[name]
-    return _model_stems(folder)
+    return _model_stems(folder) if optimizer_deleted else list(folder.manifest.sets)

@@ -13,6 +13,7 @@ from dist_tiedsave.core.placement import Replicated, Unrecognised
 from dist_tiedsave.core.sharding import Cut, Grid, Striped
 from dist_tiedsave.engines.model import describe
 from tests.support.ranks import run
+from tests.support.scripts import script
 
 
 def placement_of_weight(model):
@@ -42,6 +43,17 @@ def test_each_engine_gives_its_placement():
         )
 
     run(work)
+
+
+def test_a_zero3_model_whose_partitions_are_all_out_of_reach_is_still_sharded():
+    def work(rank):
+        engine = script("zero3").model
+        for param in engine.parameters():
+            param.ds_tensor.final_location = "nvme"  # real offload needs a compiled extension
+        tensors = [tensor for tensor in describe(engine).tensors.values() if tensor.is_parameter]
+        return {(type(tensor.placement), tensor.sharding.parts, tensor.pieces) for tensor in tensors}
+
+    assert run(work) == [{(Unrecognised, 2, ())}] * 2
 
 
 def test_all_ranks_refuse_shards_that_cannot_be_read(tmp_path):
