@@ -30,7 +30,7 @@ from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.finding import find
-from dist_tiedsave.training.resume import check_native, restore, warn_if_weights_only
+from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import choose_rung
 from dist_tiedsave.training.saver import HostFiles, Saver
@@ -133,14 +133,18 @@ class _Registered:
                         f"custom_load_fn needs DeepSpeed's own files, and {found.path} is portable. "
                         "Save with register(engine, native=True), or use load_module_strict=False."
                     )
+                # Stock takes the master weights also where it leaves out the rest of the optimizer's state.
+                masters_of = [] if load_module_only else run.real_optimizers()
                 if load_module_only or not load_optimizer_states:
                     run = replace(run, optimizers=None)
                 if load_module_only or not load_lr_scheduler_states:
                     run = replace(run, schedules=None)
-                restore(team, found, run, files, _unpickle, strict=load_module_strict).load_objects()
+                restored = restore(team, found, run, files, _unpickle, strict=load_module_strict, masters_of=masters_of)
+                restored.load_objects()
+                steps, samples = saved_progress(found, files)
                 found.opened.confirm_unchanged(team)
-            if not load_module_only and found.state.global_step is not None:
-                engine.global_steps = found.state.global_step  # also where the optimizer state is left out
+            if not load_module_only:  # also where the optimizer state is left out
+                engine.global_steps, engine.global_samples = steps, samples or engine.global_samples
             return str(found.path), {"global_samples": engine.global_samples, **client.values}
 
     def save_16bit_model(

@@ -7,11 +7,12 @@ import operator
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat import check_installed
 from dist_tiedsave.core.errors import NoCheckpointError, UsageError
@@ -26,6 +27,7 @@ from dist_tiedsave.storage.series import Series, checkpoints_in
 from dist_tiedsave.training import rng, roles
 from dist_tiedsave.training.finding import Resumable, find
 from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
+from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.saver import HostFiles, Saver
 from dist_tiedsave.transfer.attempt import announce_start
 from dist_tiedsave.transfer.team import Team
@@ -97,7 +99,7 @@ class Checkpointer:
             with saver.loading(call, given or self._series.parent) as team:
                 found = self._find(team, given)
                 position = Position() if found is None else self._load(team, found)
-            saver.rehearse(call, self._series.parent, saver.describe(roles.run_of(self._state, "checkpointer")))
+            saver.rehearse(call, self._series.parent, saver.describe(self._to_rehearse(resumed=found is not None)))
         return position
 
     def wait(self) -> None:
@@ -109,6 +111,16 @@ class Checkpointer:
 
     def __exit__(self, *_: object) -> None:
         self._saver.close()
+
+    def _to_rehearse(self, *, resumed: bool) -> Run:
+        """An object's state_dict() may change it: a loader's starts the epoch, before the script has set which.
+
+        So it is not called on loaders, nor on any object after a resume, which shows that it was saved before.
+        """
+        run = roles.run_of(self._state, "checkpointer")
+        if resumed:
+            return replace(run, objects={})
+        return replace(run, objects={name: o for name, o in run.objects.items() if not isinstance(o, DataLoader)})
 
     def _warn_of_later_checkpoints(self, step: int) -> None:
         """After a run has gone back to an earlier step. They may be the user's best, so they are not deleted."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from dist_tiedsave.training.optimizers import ParameterNames
 from dist_tiedsave.training.own_files import read_own_files
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.training.tagged_json import decode
+from dist_tiedsave.transfer.store import world
 from dist_tiedsave.transfer.team import Team
 
 
@@ -93,11 +94,13 @@ def restore(
     *,
     skip: Collection[int] = (),
     strict: bool = True,
+    masters_of: Sequence[Any] = (),
 ) -> Restored:
     """Loads all that the stock code does not. Collective.
 
     Everything is checked against the run first, and only then is anything filled. `files` has the small files. The
-    models whose numbers are in `skip` are left as they are.
+    models whose numbers are in `skip` are left as they are. The optimizers in `masters_of` get their saved master
+    weights, but no other state.
     """
     state = found.state
     assert state
@@ -115,8 +118,10 @@ def restore(
     else:
         saved_optimizers = _saved_optimizers(found, run, models, files)
 
+    with_masters = saved_optimizers or _saved_for_masters(found, replace(run, optimizers=masters_of), models, files)
+
     load_plan = LoadPlan()
-    _match_models(team, found, load_plan, models, saved_optimizers, skip=skip, strict=strict)
+    _match_models(team, found, load_plan, models, with_masters, skip=skip, strict=strict)
     # For each optimizer's list of groups, which saved group each one was.
     saved_groups = {
         id(saved.optimizer.basic.param_groups): optimizers.match_optimizer(
@@ -153,7 +158,14 @@ def saved_progress(found: Resumable, files: Path) -> tuple[int, int]:
         record = read_optimizer_record(files / "optimizer" / GROUPS)
         counters = optimizers.saved_counters(record)
         steps, samples = counters["global_steps"], counters.get("global_samples", 0)
-    return (steps if state.global_step is None else state.global_step), samples
+    if state.global_step is not None:
+        return state.global_step, samples
+    # Accelerate counts no steps, and nor does an optimizer such as SGD.
+    if not steps and state.schedulers:
+        steps = state.schedulers[0].position // state.schedulers[0].pace
+    elif not steps and world()[0] == 0:
+        logger.warning("%s does not tell how many steps were done, so they are counted from 0.", found.path)
+    return steps, samples
 
 
 @contextmanager
@@ -206,6 +218,16 @@ def _saved_optimizers(found: Resumable, run: Run, models: list[DescribedModel], 
     return saved
 
 
+def _saved_for_masters(found: Resumable, run: Run, models: list[DescribedModel], files: Path) -> list[_SavedOptimizer]:
+    """People leave the state out because their optimizer is another one, so one that does not fit is no error."""
+    state = found.state
+    assert state
+    if state.native is None and not found.weights_only and state.optimizers == len(run.real_optimizers()):
+        with suppress(MismatchError):
+            return _saved_optimizers(found, run, models, files)
+    return []
+
+
 def _match_models(
     team: Team,
     found: Resumable,
@@ -243,7 +265,10 @@ def _match_objects(
         )
     if absent and team.rank == 0:
         logger.warning("%s has no state for %s, which is left as the script built it.", found.path, abbreviate(absent))
+    if team.rank == 0 and run.front_end == "checkpointer" and (unused := [n for n in saved if n not in run.objects]):
+        logger.warning("%s has state for %s, which state= lacks. It is not loaded.", found.path, abbreviate(unused))
 
+    by_shape = stateful.dtensors_by_shape(run.models) if saved else {}
     load = functools.partial(torch.load, map_location="cpu", weights_only=not run.may_pickle)
     matched = []
     for name in (name for name in run.objects if name in saved):
@@ -258,6 +283,6 @@ def _match_objects(
         frame = load(disk.real_path(files / stateful.frame_file(name, team.rank if team.rank in own_frames else 0)))
         listing = found.opened.listings[stateful.stem_of(name)]
         # Stock Accelerate and DeepSpeed hand an object its tensors on the host.
-        state_dict = stateful.match(load_plan, run.objects[name], frame, listing, on_host=run.has_stock_save)
+        state_dict = stateful.match(load_plan, run.objects[name], frame, listing, by_shape, on_host=run.has_stock_save)
         matched.append((run.objects[name], state_dict))
     return matched

@@ -12,11 +12,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat.deepspeed_optimizers import wraps_optimizer
-from dist_tiedsave.core.errors import UsageError
+from dist_tiedsave.core.errors import MismatchError, UsageError, abbreviate
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
-from dist_tiedsave.engines.zero import engine_classes
+from dist_tiedsave.engines.zero import engine_classes, find_engines
 from dist_tiedsave.format.run_state import PLAIN, FrontEnd, Names
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.schedulers import Schedule
@@ -32,8 +32,22 @@ class _UpdatedInPlace:
         return dict(self.values)
 
     def load_state_dict(self, state: dict[Any, Any]) -> None:
-        self.values.clear()
-        self.values.update(state)
+        _update(self.values, state)
+
+
+def _update(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """Parameters and the dicts that hold them stay the same objects, since an optimizer may be stepping them."""
+    before = dict(live)
+    live.clear()
+    for key, value in saved.items():
+        old = before.get(key)
+        if isinstance(old, dict) and isinstance(value, dict):
+            _update(old, value)
+            value = old
+        elif isinstance(old, torch.Tensor) and old.is_leaf and old.requires_grad:
+            old.detach().copy_(value.detach())
+            value = old
+        live[key] = value
 
 
 @dataclass(frozen=True)
@@ -56,10 +70,11 @@ def run_of(state: Mapping[str, Any], front_end: FrontEnd, order: Names | None = 
     models, optimizers, schedulers, objects = _sorted_by_role(state)
     if not models:
         raise UsageError("state= has no torch.nn.Module or DeepSpeed engine. A checkpoint needs weights.")
+    _refuse_an_engines_optimizer(models, optimizers)
     if order:
-        models = _in_order(models, order.models)
-        optimizers = _in_order(optimizers, order.optimizers)
-        schedulers = _in_order(schedulers, order.schedulers)
+        models = _in_order(models, order.models, "models")
+        optimizers = _in_order(optimizers, order.optimizers, "optimizers")
+        schedulers = _in_order(schedulers, order.schedulers, "schedulers")
     engine = next((model for model in models.values() if isinstance(model, engine_classes())), None)
     return Run(
         front_end,
@@ -114,10 +129,37 @@ def _sorted_by_role(state: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
     return models, optimizers, schedulers, objects
 
 
-def _in_order(by_name: dict[str, Any], saved: list[str]) -> dict[str, Any]:
-    """Those that were saved under their name take their old places, and the others fill the gaps."""
-    if len(by_name) != len(saved):
-        return by_name
-    others = iter([name for name in by_name if name not in saved])
-    names = [name if name in by_name else next(others) for name in saved]
+def _refuse_an_engines_optimizer(models: dict[str, Any], optimizers: dict[str, Any]) -> None:
+    """deepspeed.initialize puts flat partitions into the torch optimizer, and only the engine knows them."""
+    engines = [engine for model in models.values() for engine in find_engines(model)]
+    for name, optimizer in optimizers.items():
+        if any(optimizer is engine.basic_optimizer and optimizer is not engine.optimizer for engine in engines):
+            raise UsageError(
+                f"{name!r} was taken over by deepspeed.initialize. Put the engine into state= in place of the model "
+                "and the optimizer."
+            )
+
+
+def _in_order(by_name: dict[str, Any], saved: list[str], kind: str) -> dict[str, Any]:
+    """Things are loaded by number, so each has to stand where the one of its name was saved.
+
+    saved            live             result
+    actor, critic    critic, actor    actor, critic
+    actor, critic    actor            actor
+    actor, critic    critic           refused, since it would get the actor's state
+    model            engine           engine: a new name takes the place that is left
+    """
+    if len(by_name) >= len(saved):
+        new = iter([name for name in by_name if name not in saved])
+        names = [name if name in by_name else next(new) for name in saved] + list(new)
+        renamed = [f"{name} gets that of {old}" for name, old in zip(names, saved, strict=False) if name != old]
+        if renamed and len(saved) > 1:
+            warn_once(f"The checkpoint's {kind} have other names. By their order, {abbreviate(renamed)}.")
+    else:
+        names = saved[: len(by_name)]
+        if set(names) != by_name.keys():
+            raise MismatchError(
+                f"The checkpoint's {kind} are {abbreviate(saved)}, and state= has {abbreviate(by_name)}. Nothing was "
+                "loaded. Only the last ones can be left out. For one model's weights, give its folder to load_model."
+            )
     return {name: by_name[name] for name in names}

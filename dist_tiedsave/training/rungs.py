@@ -24,7 +24,7 @@ from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.pipeline.weights import ModelFiles, arrange_files, choose_weights
 from dist_tiedsave.training.optimizers import PortableOptimizer, merge_states, read_optimizer
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.stateful import Captured, capture
+from dist_tiedsave.training.stateful import Captured, capture, warn_of_placeholders
 from dist_tiedsave.transfer.team import Team
 
 ASKED = "native=True was given"
@@ -78,6 +78,8 @@ class Rung:
 def describe_run(run: Run, options: Options, *, native: bool) -> DescribedRun:
     """Local: nothing is written, and no collective starts."""
     objects = [capture(name, stateful, may_pickle=run.may_pickle) for name, stateful in run.objects.items()]
+    if run.engine == "DeepSpeed ZeRO-3":
+        warn_of_placeholders(objects, run.objects)
     described = _describe_models_and_optimizers(run, options, native=native)
     sharded = described.is_sharded or any(captured.is_sharded for captured in objects)
     return replace(described, objects=objects, is_sharded=sharded)

@@ -14,7 +14,7 @@ import copy
 import functools
 import io
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,7 +30,7 @@ from dist_tiedsave.core.tensors import Piece, TensorSet, TensorSpec, torch_dtype
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.core.views import chunks, memory, read
 from dist_tiedsave.engines.dtensor import is_dtensor
-from dist_tiedsave.engines.model import describe_value, is_sharded
+from dist_tiedsave.engines.model import describe_value
 from dist_tiedsave.layouts.plain import keep_once
 from dist_tiedsave.pipeline.load import LoadPlan
 from dist_tiedsave.storage.checksums import crc32
@@ -93,12 +93,19 @@ def capture(name: str, stateful: Any, *, may_pickle: bool) -> Captured:
         return value
 
     _map(state, note)
-    if is_sharded(stateful) and any(tensor.shape == (0,) for tensor in tensors.values()):
-        warn_once(
-            f"The state_dict() of {type(stateful).__name__} has ZeRO-3's empty placeholders, so its weights are not "
-            "saved. Prepare it as a model."
-        )
     return Captured(name, state, tensors, may_pickle)
+
+
+def warn_of_placeholders(objects: Sequence[Captured], by_name: Mapping[str, Any]) -> None:
+    """Under ZeRO-3. Nothing but its shape tells a placeholder in a state dict from a tensor that is really empty."""
+    for captured in objects:
+        empty = [name for name, t in captured.tensors.items() if t.shape == (0,) and t.dtype.is_floating_point]
+        if empty:
+            warn_once(
+                f"The state_dict() of {type(by_name[captured.name]).__name__} has empty tensors, such as {empty[0]}. "
+                "If they are ZeRO-3's placeholders, their weights are not saved: hand over the model or its engine "
+                "as a model."
+            )
 
 
 def summarize(captured: Captured) -> Summary:
@@ -139,7 +146,7 @@ def frame_of(captured: Captured, referred: Collection[str]) -> bytes:
 
     def visit(path: str, value: Any) -> Any:
         if path in referred:
-            return (_REFERENCE, path, _KINDS.get(type(value), "tensor"))
+            return (_REFERENCE, path, _KINDS.get(type(value), "dtensor"))
         return value if captured.may_pickle else _without_numpy(value)
 
     frame = _map(captured.state, visit)
@@ -172,11 +179,30 @@ def with_python_numbers(value: Any) -> Any:
     return _map(value, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else leaf)
 
 
-def match(load_plan: LoadPlan, stateful: Any, frame: Any, listing: Listing, *, on_host: bool) -> Callable[[], Any]:
+def dtensors_by_shape(models: Sequence[torch.nn.Module]) -> dict[tuple[int, ...], Any]:
+    """For each shape, one of the models' DTensors, if all of that shape are sharded alike."""
+    found: dict[tuple[int, ...], list[Any]] = {}
+    for param in (param for model in models for param in model.parameters() if is_dtensor(param)):
+        found.setdefault(tuple(param.shape), []).append(param)
+    return {
+        shape: alike[0] for shape, alike in found.items() if len({(t.device_mesh, t.placements) for t in alike}) == 1
+    }
+
+
+def match(
+    load_plan: LoadPlan,
+    stateful: Any,
+    frame: Any,
+    listing: Listing,
+    by_shape: Mapping[tuple[int, ...], Any],
+    *,
+    on_host: bool,
+) -> Callable[[], Any]:
     """Adds an object's tensors to `load_plan`. Returns what gives its state dict, once that has run.
 
     A tensor is made like the one that the object has under that name: sharded as that is, and on its device unless
-    `on_host`. Nothing live is written to, since the object may share those tensors with others.
+    `on_host`. An object may make its DTensors only at its first update. Those are made like the one of their shape
+    in `by_shape`. Nothing live is written to, since the object may share those tensors with others.
     """
     live: dict[str, Any] = {}
     if listing.tensors:
@@ -185,7 +211,10 @@ def match(load_plan: LoadPlan, stateful: Any, frame: Any, listing: Listing, *, o
 
     def allocate(_: str, leaf: Any) -> Any:
         if _is_marked(leaf, _REFERENCE) and (source := stored[leaf[1]]) not in made:
-            made[source] = _empty(source, live.get(leaf[1]), on_host=on_host or leaf[2] == "array")
+            like = live.get(leaf[1])
+            if like is None and leaf[2] == "dtensor":
+                like = by_shape.get(source.shape)
+            made[source] = _empty(source, like, on_host=on_host or leaf[2] == "array")
             load_plan.pairs.append((source, replace(describe_value(made[source]), name=source.name)))
         return leaf
 

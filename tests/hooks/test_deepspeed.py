@@ -4,6 +4,7 @@ import argparse
 
 import pytest
 import torch
+from deepspeed.utils import safe_get_full_fp32_param
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
@@ -66,6 +67,27 @@ def test_a_flag_leaves_out_what_it_does_in_stock(tmp_path, flag):
         save_and_go_on(tmp_path / name, "zero0", register)
         found[name] = resume(tmp_path / name, "zero0", register, **flag)[1:]
     assert found["ours"] == found["stock"]
+
+
+def test_without_the_optimizer_states_the_masters_and_the_counts_are_still_loaded(tmp_path):
+    def masters(engine):
+        return {name: safe_get_full_fp32_param(param) for name, param in engine.module.named_parameters()}
+
+    def first(rank):
+        live = started("zero2", {}, precision="bf16")
+        live.train(BEFORE)
+        live.model.save_checkpoint(tmp_path)
+        return masters(live.model)
+
+    def second(rank):
+        engine = started("zero2", {}, precision="bf16", seed=1).model
+        engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+        assert (engine.global_steps, engine.global_samples) == (3, 6)
+        assert not any(state["exp_avg"].any() for state in engine.basic_optimizer.state.values())
+        return masters(engine)
+
+    expected = run(first)[0]
+    assert_same(run(second)[0], expected)
 
 
 def test_tags_and_a_folder_with_no_checkpoint(tmp_path):

@@ -210,6 +210,28 @@ def test_things_are_matched_by_name_and_not_by_their_order(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "checkpoint-1")), weights(policy))
 
 
+def test_a_model_that_would_get_anothers_weights_is_refused(tmp_path):
+    dts.Checkpointer(tmp_path, {"policy": llama(0), "critic": llama(1)}).save(1)
+    model = llama(2)
+    with pytest.raises(dts.MismatchError, match="models are policy, critic, and state= has critic"):
+        dts.Checkpointer(tmp_path, {"critic": model}).resume()
+    dts.load_model(model, tmp_path / "checkpoint-1/model_1")
+    assert_same(weights(model), weights(llama(1)))
+    dts.Checkpointer(tmp_path, {"policy": model}).resume()
+    assert_same(weights(model), weights(llama(0)))
+
+
+def test_the_optimizer_inside_an_engine_is_refused_without_the_engine(tmp_path):
+    def work(rank):
+        engine = script("zero2").model
+        with pytest.raises(dts.UsageError, match=r"taken over by deepspeed\.initialize\. Put the engine"):
+            dts.Checkpointer(tmp_path, {"model": engine.module, "optimizer": engine.basic_optimizer})
+        dts.Checkpointer(tmp_path, {"model": engine, "optimizer": engine.basic_optimizer}).save(0)
+
+    run(work)
+    assert saved_steps(tmp_path) == [0]
+
+
 def test_a_refused_resume_changes_nothing(tmp_path):
     dts.Checkpointer(tmp_path, {"model": llama(0)}).save(1)
     model, notes = llama(1), {"best": 1}

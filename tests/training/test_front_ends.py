@@ -4,6 +4,7 @@ import functools
 import os
 
 import pytest
+import torch
 from torch.utils.data import SequentialSampler
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
@@ -127,6 +128,19 @@ def test_on_the_same_engine_and_ranks_another_front_end_is_bit_identical(tmp_pat
     checkpoint, unbroken = saved("deepspeed")
     for loop in (through_accelerate, through_trainer, through_checkpointer):
         assert losses(loop, "zero3", 2, tmp_path / loop.__name__, checkpoint) == unbroken, loop.__name__
+
+
+def test_the_scheduler_tells_the_step_where_neither_accelerate_nor_the_optimizer_counts_it(tmp_path):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def first(rank):
+        live = job("ddp", optimizer=sgd, scheduler=linear_decay(2 * LENGTH))
+        live.train(BEFORE)
+        live.accelerator.save_state(tmp_path / NAME)
+
+    run(first)
+    assert run(lambda rank: dts.Checkpointer(tmp_path, script("single", optimizer=sgd).state()).resume().step, 1) == [3]
 
 
 def test_control_with_the_weights_alone_fails_the_comparison(saved):

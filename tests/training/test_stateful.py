@@ -6,6 +6,8 @@ import collections
 import numpy
 import pytest
 import torch
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dist_tiedsave as dts
 from tests.support.models import assert_same, llama, stock_read, weights
@@ -115,6 +117,65 @@ def test_state_that_differs_from_rank_to_rank_is_kept_for_each(tmp_path, front_e
     for (found, _), rank in zip(on_three, (0, 1, 0), strict=True):
         assert_state(found, rank)
     assert any("differed between the 2 ranks" in message for message in on_three[0][1])
+
+
+def test_an_object_that_has_no_dtensors_yet_gets_them_sharded_as_the_model_is(tmp_path):
+    def first(rank):
+        live, _, save, _ = with_checkpointer("fsdp2", 0, tmp_path, lambda model: Box(Average(model).shadow))
+        save()
+        return live.weights()["model.norm.weight"]
+
+    def second(rank):
+        live, box, _, load = with_checkpointer("fsdp2", 1, tmp_path, lambda _: Box({}))
+        load()
+        return box.state["model.norm.weight"].lerp_(live.model.model.norm.weight.detach(), 0.5).full_tensor()
+
+    expected = run(first, 2)[0]
+    assert torch.equal(run(second, 3)[0], expected)
+
+
+def test_zero3s_placeholders_in_an_object_are_warned_of(tmp_path):
+    def work(rank):
+        with_checkpointer("zero3", 0, tmp_path, lambda engine: Box(engine.module.state_dict()))[2]()
+        return list(warnings)
+
+    assert any("ZeRO-3's placeholders" in message for message in run(work)[0])
+
+
+def test_a_parameter_in_a_plain_dict_goes_on_training(tmp_path):
+    def train(steps):
+        model, extra = llama(), {"loss": {"scale": torch.nn.Parameter(torch.ones(2))}}
+        optimizer = torch.optim.Adam([extra["loss"]["scale"]], lr=0.1)
+        checkpointer = dts.Checkpointer(tmp_path, {"model": model, "optimizer": optimizer, "extra": extra})
+        for step in range(checkpointer.resume().step + 1, steps + 1):
+            optimizer.zero_grad()
+            extra["loss"]["scale"].square().sum().backward()
+            optimizer.step()
+            if step == 2:
+                checkpointer.save(step)
+        return extra["loss"]["scale"].tolist()
+
+    unbroken = train(4)
+    assert train(4) == unbroken
+
+
+def test_a_stateful_loader_goes_on_in_the_epoch_that_the_script_sets(tmp_path):
+    def batches():
+        sampler = DistributedSampler(range(8), num_replicas=1, rank=0)
+        loader, place = StatefulDataLoader(range(8), batch_size=2, sampler=sampler), {"epoch": 1}
+        checkpointer = dts.Checkpointer(tmp_path, {"model": llama(), "data": loader, "place": place})
+        is_new = checkpointer.resume().step == 0
+        sampler.set_epoch(place["epoch"])
+        seen = []
+        for batch in loader:
+            seen.append(batch.tolist())
+            if is_new and len(seen) == 1:
+                checkpointer.save(1)
+        return seen, list(sampler)
+
+    unbroken, order = batches()
+    assert [sample for batch in unbroken for sample in batch] == order
+    assert batches()[0] == unbroken[1:]
 
 
 def test_containers_arrays_and_ties_come_back_as_they_were(tmp_path):

@@ -92,11 +92,12 @@ def _restore(accelerator: Any, team: Team, found: Resumable, run: Run, files: Pa
     taken = [] if found.stock_loads_weights else _run_hooks(accelerator, team, run, files)
     # The arguments of torch's load_state_dict and of DeepSpeed's load_checkpoint.
     strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
+    masters_of = [] if kwargs.get("load_module_only") else run.real_optimizers()
     if kwargs.get("load_module_only") or not kwargs.get("load_optimizer_states", True):
         run = replace(run, optimizers=None)
     if kwargs.get("load_module_only") or not kwargs.get("load_lr_scheduler_states", True):
         run = replace(run, schedules=None)
-    return restore(team, found, run, files, _unpickler(kwargs), skip=taken, strict=strict)
+    return restore(team, found, run, files, _unpickler(kwargs), skip=taken, strict=strict, masters_of=masters_of)
 
 
 def _run_hooks(accelerator: Any, team: Team, run: Run, files: Path) -> list[int]:
