@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dist_tiedsave.pipeline.contents import Report
     from dist_tiedsave.training.checkpointer import Checkpointer, Position
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Checkpointer",

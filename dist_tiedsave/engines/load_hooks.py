@@ -78,6 +78,10 @@ class Site:
             return False
         return not all(home.startswith(_MIGRATIONS) for home in homes) or not fits(self.prefix)
 
+    def has_own_load_state_dict(self) -> bool:
+        """torch calls that method on the root alone."""
+        return not _home(self.module.load_state_dict).startswith((_ENGINES, *_MIGRATIONS))
+
     def post_hooks(self) -> list[tuple[nn.Module, Any]]:
         """Each hook, with the module that it was registered on."""
         holders = dict.fromkeys([self.module, self.wrapped])

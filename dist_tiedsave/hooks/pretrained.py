@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -111,6 +112,8 @@ class SavePretrained:
     call. So it holds the model's attributes, and leaves them when the model goes, which ends that cycle.
     """
 
+    __name__ = _METHOD
+
     def __init__(self, model: nn.Module, options: Options, replaced: Callable[..., Any] | None = None) -> None:
         attributes = vars(model)
         self.options, self.replaced = options, replaced
@@ -124,6 +127,12 @@ class SavePretrained:
             model = object.__new__(self._class)
             vars(model).update(self._attributes)
         return model
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """For inspect.signature, by which scripts find out which arguments this release of transformers takes."""
+        model: Any = self.model
+        return _users_method(self.replaced) or types.MethodType(type(model).save_pretrained, model)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "options": self.options, "replaced": self.replaced}

@@ -7,6 +7,7 @@ That comes first and can be undone, since only then is it known whether the chec
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -15,6 +16,7 @@ from torch import nn
 
 from dist_tiedsave.compat import VersionError
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
+from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.views import copy_in, copy_out, read, same_bytes
@@ -44,6 +46,8 @@ class OwnCode:
         self.adapting = outermost(root, names)
         self.post_hooked = [site for site in sites if site.post_hooks()]
         self._same_post_hooks = team.same([site.name for site in self.post_hooked])
+        self._root = root
+        self._overrides = root.has_own_load_state_dict()
         self._prefixes = tuple(site.prefix for site in self.adapting)
 
     def takes(self, name: str) -> bool:
@@ -82,6 +86,7 @@ class OwnCode:
                 with _blaming(Site(owner, model.modules[owner]), _ALL_LOADED):
                     model.modules[owner].set_extra_state(value)
         if not others:
+            self._call_override()
             return
         for name, value in others.items():
             for piece in model.tensors[name].pieces:
@@ -97,6 +102,31 @@ class OwnCode:
                     "The model is now partly loaded: build it again from the files, as from_pretrained does."
                 )
 
+    def _call_override(self) -> None:
+        """A class's own load_state_dict() may do more than load, such as copy a network into its target.
+
+        It gets a copy of what has just been loaded, which is what the files hold.
+        """
+        if not self._overrides:
+            return
+        root = self._root
+        is_whole = not any(place.is_in_pieces and not place.is_dtensor for place in held_by(self._model, root))
+        if not is_whole or self.adapting or self.post_hooked:
+            why = "its load hooks would run a second time" if is_whole else "its weights are sharded or offloaded"
+            warn_once(
+                f"The load_state_dict() of {root.title} was not called, because {why}. The weights are loaded. "
+                "Move whatever else it does into a hook, with register_load_state_dict_post_hook."
+            )
+            return
+        with _blaming(root, _ALL_LOADED):
+            state = root.module.state_dict()
+            state.update({name: value.clone() for name, value in state.items() if isinstance(value, torch.Tensor)})
+            method = root.module.load_state_dict
+            # The names have been checked. Accelerate and Trainer pass this too, but an override need not take it.
+            parameters = inspect.signature(method).parameters.values()
+            takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+            method(state, **({"strict": False} if takes_strict else {}))
+
     def run_post_hooks(self, keys: Keys) -> None:
         """Collective."""
         with ExitStack() as stack:
@@ -109,7 +139,7 @@ class OwnCode:
 
     def pass_changes_to(self, masters: Mapping[Hashable, TensorSpec]) -> None:
         """Where the modules' code gave a weight other values than its master has, the next step would undo that."""
-        sites = [*self.adapting, *self.post_hooked]
+        sites = [self._root] if self._overrides else [*self.adapting, *self.post_hooked]
         weights = {place.tensor.key: place.tensor for site in sites for place in held_by(self._model, site)}
         for key in weights.keys() & masters.keys():
             weight = weights[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -117,10 +117,10 @@ def open_checkpoint(team: Team, path: Path, stems: Callable[[Folder], list[str]]
 
 
 def open_if_sound(
-    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool, thinned: bool = False
+    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool, gone: Collection[str] = ()
 ) -> CheckpointReader | DamagedError:
-    """As `open_checkpoint`, for a team that has other checkpoints to try. With `whole`, it verifies every file,
-    or every file that is left if the user has `thinned` the checkpoint.
+    """As `open_checkpoint`, for a team that has other checkpoints to try. With `whole`, it verifies every file
+    but those that the caller knows to be `gone`.
 
     Damage that all ranks have agreed on is returned. An error that is raised may be one rank's alone, so a caller
     that caught it and went on to the next checkpoint would be out of step with the others.
@@ -128,8 +128,7 @@ def open_if_sound(
 
     def survey() -> _Survey | DamagedError:
         try:
-            folder = open_folder(path)
-            return _survey(folder.without_deleted_files() if thinned else folder, stems, whole=whole)
+            return _survey(open_folder(path).without(gone), stems, whole=whole)
         except DamagedError as error:
             return error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import RawIOBase
@@ -170,11 +171,10 @@ class Folder:
         in_sets = {name for record in self.manifest.sets.values() for name in record.files}
         return [name for name in self.manifest.files if name not in in_sets]
 
-    def without_deleted_files(self) -> Folder:
-        """As if its manifest had never listed those of `other_files` that are gone."""
-        if self.manifest is None:
+    def without(self, gone: Collection[str]) -> Folder:
+        """As if its manifest had never listed these files."""
+        if self.manifest is None or not gone:
             return self
-        gone = {name for name in self.other_files() if not disk.lexists(self.locate(name))}
         files = {name: record for name, record in self.manifest.files.items() if name not in gone}
         return replace(self, manifest=replace(self.manifest, files=files))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, checkpoints_in, optimizer_was_deleted
 from dist_tiedsave.transfer.team import Team
+
+_TRAINERS_OPTIONAL = re.compile(r"scheduler\.pt|rng_state(_\d+)?\.pth")
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def find(team: Team, path: Path | None, series: Series) -> Resumable:
     One whose optimizer state was deleted is taken only by name, or if no other is left.
     """
     if path is not None:
-        found = _open(team, path, series)
+        found = _open(team, path, series, by_name=True)
         if isinstance(found, DamagedError):
             raise found
         return found
@@ -72,7 +75,7 @@ def find(team: Team, path: Path | None, series: Series) -> Resumable:
     candidates = [series.parent / name for name in team.lead(lambda: _in_order_of_choice(series))]
     faults: dict[Path, DamagedError] = {}
     for candidate in candidates:
-        found = _open(team, candidate, series)
+        found = _open(team, candidate, series, by_name=False)
         if isinstance(found, Resumable):
             return Resumable(found.path, found.opened, found.state, found.optimizer_deleted, tuple(faults))
         faults[candidate] = found
@@ -108,10 +111,10 @@ def _in_order_of_choice(series: Series) -> list[str]:
     return [path.name for path in whole + lacking]
 
 
-def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
+def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable | DamagedError:
     """Damage is returned and not raised, so that the team can go on to another checkpoint."""
 
-    def survey() -> tuple[RunState | None, bool] | DamagedError:
+    def survey() -> tuple[RunState | None, bool, list[str]] | DamagedError:
         try:
             if not disk.lexists(path):
                 raise NoCheckpointError(f"{path} does not exist. Check the path.")
@@ -119,21 +122,46 @@ def _open(team: Team, path: Path, series: Series) -> Resumable | DamagedError:
             state = read_run_state(folder)
             if state is None:
                 _check_stock_folder(folder, series)
-            return state, optimizer_was_deleted(folder)
+            return state, *_deleted_on_purpose(folder, state, by_name=by_name)
         except DamagedError as error:
             return error
 
     surveyed = team.lead(survey)
     if isinstance(surveyed, DamagedError):
         return surveyed
-    state, deleted = surveyed
-    opened = open_if_sound(team, path, functools.partial(_stems_to_resume, deleted), whole=True, thinned=deleted)
+    state, deleted, gone = surveyed
+    opened = open_if_sound(team, path, functools.partial(_stems_to_resume, deleted), whole=True, gone=gone)
     return opened if isinstance(opened, DamagedError) else Resumable(path, opened, state, deleted)
+
+
+def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool) -> tuple[bool, list[str]]:
+    """Whether the optimizer starts anew, and the files whose absence is no damage. Stock resumes without these:
+
+    absent                          is forgiven                    and then
+    all of the optimizer state      always, with any small file    the optimizer and the scheduler start anew
+    training_args.bin               always                         nothing: no resume reads it
+    Trainer's scheduler.pt          in a checkpoint given by name  as without the optimizer state, as in stock
+    Trainer's RNG files             in a checkpoint given by name  the generators stay as they are
+
+    Where we choose the checkpoint, the last two more likely mean a copy that was cut short.
+    """
+    absent = [name for name in folder.other_files() if not disk.lexists(folder.locate(name))]
+    if optimizer_was_deleted(folder):
+        return True, absent
+    gone = [name for name in absent if name == "training_args.bin"]
+    deleted = [name for name in absent if _TRAINERS_OPTIONAL.fullmatch(name)]
+    if deleted and by_name and state and state.saved_through == "trainer":
+        logger.warning("%s lacks %s, so this resume is not exact.", folder.path, abbreviate(deleted))
+        gone += deleted
+    return "scheduler.pt" in gone, gone
 
 
 def _check_stock_folder(folder: Folder, series: Series) -> None:
     if disk.exists(folder.path / "optimizer" / GROUPS):
-        raise DamagedError(f"{folder.path / MANIFEST} is missing or was replaced. Restore it, or use load_model.")
+        raise DamagedError(
+            f"{folder.path / MANIFEST} is missing or was replaced, as by an export of other weights into that folder. "
+            "Resume from another checkpoint, or take the weights with load_model. Give exports a folder of their own."
+        )
     if not disk.exists(folder.path / series.stock_marker):
         if inside := checkpoints_in(folder.path):
             names = abbreviate(path.relative_to(folder.path) for path in inside)

@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+import inspect
 import io
 import json
 import pickle
@@ -18,7 +19,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.hooks import pretrained
 from dist_tiedsave.pipeline.export import export
 from tests.support import engines, models, peft_methods
-from tests.support.models import assert_same, stock_model, stock_read, weights
+from tests.support.models import assert_same, llama, stock_model, stock_read, weights
 from tests.support.ranks import run
 from tests.support.training import job
 
@@ -221,3 +222,10 @@ def test_a_model_card_in_the_folder_is_added_to_as_in_stock(tmp_path):
         dts.register(model)
     assert (tmp_path / "ours" / "README.md").read_text() == (tmp_path / "stock" / "README.md").read_text()
     assert "adapter_model" in json.loads((tmp_path / "ours" / "tiedsave.json").read_text())["sets"]
+
+
+def test_the_method_keeps_its_name_and_its_signature():
+    model = llama()
+    stock = inspect.signature(model.save_pretrained)
+    dts.register(model)
+    assert (model.save_pretrained.__name__, inspect.signature(model.save_pretrained)) == ("save_pretrained", stock)

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.fsdp import StateDictType
 from transformers import LlamaForCausalLM, Trainer
 
+import dist_tiedsave as dts
 from tests.hooks.test_trainer import BestAtTwo
 from tests.support import engines
 from tests.support.models import assert_same, llama, stock_model, weights
@@ -195,3 +196,46 @@ def test_a_models_own_save_pretrained_runs_in_checkpoints_and_in_save_model(tmp_
     for folder in ("checkpoint-6", "final"):
         assert (tmp_path / folder / "more.txt").exists()
         assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / folder)), unbroken)
+
+
+def resumed_without(tmp_path, register, deleted=None, resume="checkpoint-3", build=llama):
+    """The weights that a run ends with which is resumed after 3 of 6 steps, and the warnings."""
+    out = tmp_path / ("stock" if register is None else "ours")
+    train("single", 1, out, register=register)
+    shutil.rmtree(out / "checkpoint-6")
+    if deleted:
+        (out / "checkpoint-3" / deleted).unlink()
+
+    def work(rank):
+        trainer = make("single", out, build(1), register=register)
+        trainer.train(resume is True or str(out / resume))
+        return weights(trainer.model), list(warnings)
+
+    return run(work, 1)[0]
+
+
+@pytest.mark.parametrize("deleted", ["training_args.bin", "rng_state.pth", "scheduler.pt"])
+def test_a_file_that_stock_resumes_without_may_be_deleted(tmp_path, deleted):
+    is_needless = deleted == "training_args.bin"
+    ours, said = resumed_without(tmp_path, {}, deleted, is_needless or "checkpoint-3")
+    assert_same(ours, resumed_without(tmp_path, None, deleted)[0])
+    assert not said if is_needless else f"lacks {deleted}" in said[0]
+
+
+def test_a_new_buffer_is_warned_of_as_in_stock_and_a_new_trained_weight_is_refused(tmp_path):
+    def with_buffer(seed):
+        model = llama(seed)
+        model.register_buffer("count", torch.zeros(2))
+        return model
+
+    ours, said = resumed_without(tmp_path, {}, build=with_buffer)
+    assert_same(ours, resumed_without(tmp_path, None, build=with_buffer)[0])
+    assert "missing [count]" in said[0]
+
+    def deeper(rank):
+        model = llama(1, num_hidden_layers=3)
+        with pytest.raises(dts.MismatchError, match=r"layers\.2"):
+            make("single", tmp_path / "ours", model).train(True)
+        assert_same(weights(model), weights(llama(1, num_hidden_layers=3)))
+
+    run(deeper, 1)

@@ -8,7 +8,7 @@ from torch import nn
 import dist_tiedsave as dts
 from tests.support.engines import ENGINES
 from tests.support.models import TiedNet, assert_same, randomized, weights
-from tests.support.ranks import run
+from tests.support.ranks import run, warnings
 from tests.support.training import job
 
 
@@ -25,6 +25,40 @@ def as_stock(build, state, folder, *, strict=True):
     assert tuple(result) == tuple(stock.load_state_dict(state, strict=strict))
     assert_same(weights(ours), weights(stock))
     return ours, stock
+
+
+class WithTarget(TiedNet):
+    """Its files leave out the target network, which a load copies from the trained one."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.target = [randomized(nn.Linear(7, 7), seed + 50)]
+
+    def load_state_dict(self, state_dict, strict=True):
+        nn.init.zeros_(self.mix.weight)
+        result = super().load_state_dict(state_dict, strict)
+        self.target[0].load_state_dict(self.mix.state_dict())
+        return result
+
+
+def test_a_models_own_load_state_dict_runs(tmp_path):
+    ours, stock = as_stock(WithTarget, weights(WithTarget(1)), tmp_path)
+    assert_same(weights(ours.target[0]), weights(stock.target[0]))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+def test_a_resume_runs_a_models_own_load_state_dict_or_says_that_it_cannot(tmp_path, engine):
+    def work(rank):
+        live = job(engine, model=WithTarget)
+        live.train([0])
+        live.accelerator.save_state(tmp_path)
+        saved, unbroken = live.weights()["mix.weight"], live.train([1, 2])
+        live.accelerator.load_state(tmp_path)
+        is_synced = torch.equal(live.model.module.target[0].weight, saved)
+        assert live.train([1, 2]) == unbroken
+        return is_synced, any("was not called, because its weights are sharded" in said for said in warnings)
+
+    assert run(work)[0] == ((False, True) if engine == "zero3" else (True, False))
 
 
 class Growing(nn.Linear):

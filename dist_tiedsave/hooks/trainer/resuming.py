@@ -16,7 +16,7 @@ from dist_tiedsave.api import load_model
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
-from dist_tiedsave.format.run_state import TRAINER_STATE
+from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.checkpoints import CheckpointMixin
@@ -174,8 +174,11 @@ class TrainerMixin(CheckpointMixin):
 
     def _tiedsave_restore(self, resuming: Resuming, *, weights_only: bool) -> None:
         saver, run = self._tiedsave.saver, self._tiedsave_run(weights_only=weights_only)
+        # Without an engine, stock only warns of a buffer or a frozen weight that is new or gone. Where the optimizer
+        # is loaded we can too, since its state refuses any such change among the weights that are trained.
+        is_lenient = run.engine == PLAIN and run.optimizers is not None and not resuming.found.weights_only
         with saver.exclusively(_CALL), saver.loading(_CALL, resuming.found.path) as team:
-            restore(team, resuming.found, run, Path(resuming.files), _unpickle)
+            restore(team, resuming.found, run, Path(resuming.files), _unpickle, strict=not is_lenient)
         resuming.is_restored = True
 
     def _load_scaler(self, checkpoint: str | None) -> None:
