@@ -14,7 +14,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+import psutil
 
 NODES = 2
 _NEW_MOUNTS, _NEW_HOST_NAME, _NEW_USERS = 0x20000, 0x4000000, 0x10000000
@@ -93,6 +96,9 @@ def join(namespaces, root, node, own_name):
     """Puts this process on a node of a `network()`, where the node's own host name resolves to `own_name`."""
     with open(namespaces[node]) as namespace:
         _call("setns", namespace.fileno(), _NETWORK)
+    # The kernel marks a wire as running up to a second after both of its ends are up.
+    while not all(psutil.net_if_stats()[name].isup for name in ("eth0", "ib0")):
+        time.sleep(0.05)
     other = 1 - node
     os.chdir(enter(root, node, names=f"{own_name} node{node}\n10.1.0.{other + 1} node{other}"))
 
