@@ -8,8 +8,9 @@ PYTEST := -m pytest -n 2 --dist worksteal
 STACKS := oldest older middle newest
 STACK ?= oldest
 # What depends most on the libraries' versions: the engines, resuming and Trainer.
-STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/hooks/test_trainer.py \
-	tests/hooks/test_trainer_resuming.py
+STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/training/test_checkpointer.py \
+	tests/training/test_front_ends.py tests/training/test_stateful.py tests/hooks/test_deepspeed.py \
+	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py
 
 .PHONY: demo test lint test-stack test-stacks test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential bench
 

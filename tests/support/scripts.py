@@ -6,7 +6,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 
 from dist_tiedsave.compat.base import at_least
 from tests.support import engines, models
@@ -56,7 +56,9 @@ class Script:
                 self.model.backward(loss)
                 self.model.step()
             else:
-                loss.backward()
+                # Over gloo, torch 2.6 adds up FSDP2's gradients where it is asked for their mean.
+                is_summed = isinstance(self.model, FSDPModule) and not at_least("torch", "2.8")
+                (loss / ranks if is_summed else loss).backward()
                 self.optimizer.step()
                 self.scheduler.step()
                 self.optimizer.zero_grad()
@@ -93,7 +95,9 @@ def _wrapped(engine, model):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
     if engine == "fsdp2":
         give_cpu_streams_events()
+        # On a CPU, torch 2.6 takes its own second gather of a parameter for a change that autograd must refuse.
+        reshard = at_least("torch", "2.8")
         for layer in model.model.layers:
-            fully_shard(layer)
+            fully_shard(layer, reshard_after_forward=reshard)
         return fully_shard(model)
     return model

@@ -10,6 +10,7 @@ from accelerate.utils import DummyOptim, DummyScheduler
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.compat.base import at_least
 from tests.support.engines import ENGINES, ZERO
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
@@ -50,6 +51,8 @@ def with_dropout(seed):
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("engine", ["single", *ENGINES])
 def test_same_engine_is_bit_identical(tmp_path, engine, precision):
+    if (engine, precision) == ("zero0", "bf16") and not at_least("deepspeed", "0.19.6"):
+        pytest.skip("this DeepSpeed never clears the gradients at stage 0 in bf16, so no resume is exact")
     ranks = 1 if engine == "single" else 3 if precision == "bf16" else 2
     options = {"model": with_dropout, "scheduler": linear_decay(40)}
 
@@ -165,7 +168,7 @@ def test_loss_scale_and_counters(tmp_path, engine):
             live.train(range(5))
             live.accelerator.save_state(tmp_path)
         losses, ds = live.train(AFTER), live.model
-        scale = ds.optimizer.cur_scale if engine == "zero3" else ds.optimizer.loss_scale_config.cur_scale
+        scale = getattr(ds.optimizer, "loss_scale_config", ds.optimizer).cur_scale  # where it is differs by release
         return losses, scale, ds.global_steps, ds.global_samples, ds.skipped_steps
 
     unbroken = run(lambda rank: work(rank, 0))[0]
@@ -263,6 +266,10 @@ def test_sharded_state_that_is_not_element_wise_falls_back_and_says_so_once(tmp_
     run(elsewhere, 3)
 
 
+@pytest.mark.skipif(
+    not at_least("deepspeed", "0.19.6"),
+    reason="this DeepSpeed cannot load its own fp32 checkpoint of experts",
+)
 def test_expert_parallelism_keeps_the_engines_files(tmp_path):
     def work(rank):
         from tests.engines.test_parallel import moe_model
