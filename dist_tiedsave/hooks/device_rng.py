@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from accelerate.utils import load
 
+from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.storage import disk
 
 _DEVICE_KEY = "tiedsave_cuda_device"
@@ -27,7 +28,8 @@ def restore_own_generator(path: Path, key: str, rank: int) -> None:
     """Call it after the stock code has loaded the RNG file at `path`, whose entry `key` has the generators."""
     if not torch.cuda.is_initialized() or not disk.exists(path):
         return
-    saved = load(disk.real_path(path))
+    with arrays_of_either_release():
+        saved = load(disk.real_path(path))
     generators = saved.get(key)
     if isinstance(generators, (list, tuple)) and generators:
         # A file with no note is from a run that gave its ranks the devices of each node in turn, as launchers do.

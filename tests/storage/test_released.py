@@ -31,9 +31,6 @@ def resume_with_accelerate(name, engine, ranks, build):
     return run(work, ranks)[0]
 
 
-@pytest.mark.skipif(
-    Version(version("numpy")).major < 2, reason="under numpy 1, Trainer refuses an RNG file that numpy 2 pickled"
-)
 @pytest.mark.parametrize(("engine", "ranks"), [("single", 1), ("zero2", 2)])
 def test_a_released_trainer_checkpoint_resumes(tmp_path, engine, ranks):
     folder = HERE / f"trainer/checkpoint-{SAVED_AT}"

@@ -22,7 +22,7 @@ def accelerate(folder, *, resume):
         else:
             live.train(range(3))
             live.accelerator.save_state(folder)
-        return live.train(range(3, 7))
+        return [*live.train(range(3, 7)), torch.rand(()).item()]  # the draw shows that the RNG state came along
 
     return run(work)[0]
 

@@ -13,6 +13,7 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from dist_tiedsave.api import load_model
+from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
@@ -187,6 +188,10 @@ class TrainerMixin(CheckpointMixin):
             super()._load_scaler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        with arrays_of_either_release():
+            self._tiedsave_load_rng_state(checkpoint)
+
+    def _tiedsave_load_rng_state(self, checkpoint: str | None) -> None:
         resuming, rank, ranks = self._tiedsave.resuming, self.args.process_index, self.args.world_size
         state = resuming.found.state if resuming else None
         if checkpoint is None or state is None or state.only_model:
