@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 import torch
+from transformers import Trainer
 
 from tests.support import trainers
 from tests.support.ranks import run
@@ -27,9 +28,16 @@ def accelerate(folder, *, resume):
     return run(work)[0]
 
 
+class MeanLoss(Trainer):
+    """Releases of transformers count a batch's tokens differently, which would scale the gradients."""
+
+    def compute_loss(self, model, inputs, **_):
+        return model(input_ids=inputs["input_ids"], labels=inputs["labels"])["loss"]
+
+
 def trainer(folder, *, resume):
     """Each step has all the rows, since the two stacks need not shuffle them alike."""
-    options = {"rows": trainers.ROWS[:12], "seed": int(resume)}
+    options = {"rows": trainers.ROWS[:12], "seed": int(resume), "cls": MeanLoss}
     if resume:
         final = trainers.train("single", 1, folder / "resumed", resume=str(folder / "checkpoint-3"), **options)
     else:
