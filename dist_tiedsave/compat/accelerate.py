@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from dist_tiedsave.compat.base import loaded, need
+from dist_tiedsave.compat.base import imported, loaded, need
 
 Kind = Literal["models", "optimizers", "schedulers", "loaders", "custom_objects", "save_hooks", "load_hooks"]
 
@@ -23,6 +23,7 @@ _ATTRIBUTES: dict[str, str] = {
 
 
 def check(accelerator: Any) -> None:
+    imported("accelerate.accelerator", "load_fsdp_optimizer")
     for attribute in _ATTRIBUTES.values():
         need(accelerator, attribute, library="accelerate")
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import accelerate.accelerator
 from accelerate.utils import load
 
 from dist_tiedsave.compat.accelerate import CUDA_RNG_KEY, as_attributes, held
+from dist_tiedsave.compat.fsdp_optimizer_files import whole_optimizer_loads
 from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.patches import patched
@@ -132,5 +134,10 @@ def _count_custom_objects(accelerator: Any, found: Resumable, files: Path) -> in
 def _call_stock(accelerator: Any, folder: Path, hidden: dict[str, Any], kwargs: dict[str, Any]) -> None:
     # A run in fp16 has a scaler, and stock would fail on a checkpoint from one that had none.
     scaler = accelerator.scaler if disk.exists(folder / "scaler.pt") else None
-    with patched(accelerator, scaler=scaler, **as_attributes(**hidden)), users_code(), arrays_of_either_release():
+    with (
+        patched(accelerator, scaler=scaler, **as_attributes(**hidden)),
+        users_code(),
+        arrays_of_either_release(),
+        whole_optimizer_loads(accelerate.accelerator),
+    ):
         type(accelerator).load_state(accelerator, str(folder), **kwargs)

@@ -13,6 +13,7 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from dist_tiedsave.api import load_model
+from dist_tiedsave.compat.fsdp_optimizer_files import whole_optimizer_loads
 from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
 from dist_tiedsave.core.log import logger
@@ -161,7 +162,7 @@ class TrainerMixin(CheckpointMixin):
         resuming = self._tiedsave.resuming
         state = resuming.found.state if resuming and checkpoint else None
         if resuming is None or state is None:
-            with self._tiedsave_stock_reads():
+            with self._tiedsave_stock_reads(), whole_optimizer_loads(trainer_module()):
                 super()._load_optimizer_and_scheduler(checkpoint)
             return
         if self._tiedsave_restores_weights() or state.per_rank:
@@ -169,6 +170,7 @@ class TrainerMixin(CheckpointMixin):
         if state.stock_loads_optimizers and not resuming.found.weights_only:
             with (
                 self._tiedsave_stock_reads(),
+                whole_optimizer_loads(trainer_module()),
                 loading_more("the optimizer's or the scheduler's own file", "the weights"),
             ):
                 super()._load_optimizer_and_scheduler(checkpoint)
