@@ -12,6 +12,7 @@ from peft import PeftModel
 from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 
 import dist_tiedsave as dts
+from dist_tiedsave.compat.base import at_least
 from dist_tiedsave.pipeline import save
 from tests.layouts.test_peft import adapted
 from tests.support import engines, faults, models
@@ -69,8 +70,11 @@ def test_lora(tmp_path, engine):
     if engine == "zero3" and not models.TRANSFORMERS_5:
         pytest.skip("stock Trainer 4 cannot step: DeepSpeed drops its empty group, and torch's scheduler objects")
 
+    # Stock ZeRO-3 of DeepSpeed 0.18.4 fails in the forward pass of PEFT's modules_to_save.
+    is_plain = engine == "fsdp2" or (engine == "zero3" and not at_least("deepspeed", "0.19.6"))
+
     def build(seed):
-        return adapted("lora" if engine == "fsdp2" else "modules to save", seed)
+        return adapted("lora" if is_plain else "modules to save", seed)
 
     unbroken = train(engine, 2, tmp_path / "a", build)
     assert_same(train(engine, 2, tmp_path / "b", build, seed=1, resume=str(tmp_path / "a/checkpoint-3")), unbroken)
@@ -93,6 +97,13 @@ def test_lora(tmp_path, engine):
 def test_stock_and_native_checkpoints_resume(tmp_path, engine, build, register):
     unbroken = train(engine, 2, tmp_path / "a", build, register=register)
     assert_same(train(engine, 2, tmp_path / "b", build, seed=1, resume=str(tmp_path / "a/checkpoint-3")), unbroken)
+
+
+def test_stocks_sharded_fsdp1_checkpoint_resumes_with_its_moments(tmp_path):
+    options = {"state_dict_type": "SHARDED_STATE_DICT"}
+    unbroken = train("fsdp1", 2, tmp_path / "a", register=None, **options)
+    assert (tmp_path / "a/checkpoint-3/optimizer_0").is_dir()
+    assert_same(train("fsdp1", 2, tmp_path / "b", seed=1, resume=str(tmp_path / "a/checkpoint-3"), **options), unbroken)
 
 
 class BestAtTwo(TrainerCallback):

@@ -145,6 +145,8 @@ class AddsAFile(Trainer):
 @pytest.mark.parametrize(("engine", "cls"), [("zero3", SavesAPart), ("zero3", AddsAFile), ("fsdp2", AddsAFile)])
 def test_a_subclasses_own_save_gets_whole_weights_from_a_sharded_model(tmp_path, engine, cls):
     options = {"cls": cls}
+    if engine == "fsdp2":
+        options["state_dict_type"] = "FULL_STATE_DICT"  # with a sharded one, stock never calls _save
     unbroken = train(engine, 2, tmp_path / "a", **options)
     assert_same(train(engine, 2, tmp_path / "b", seed=1, resume=str(tmp_path / "a/checkpoint-3"), **options), unbroken)
     for folder in ("checkpoint-6", "final"):

@@ -1,4 +1,4 @@
-"""Starts the real engines on CPU ranks. The few patches here only get them past their checks for a GPU."""
+"""Starts the real engines on CPU ranks. The few patches here only make up for the lack of a GPU."""
 
 import contextlib
 import inspect
@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _optim_
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from dist_tiedsave.compat.base import at_least
 from tests.support.environment import ON_GPU
 
 ZERO = ["zero0", "zero1", "zero2", "zero3"]
@@ -23,6 +24,22 @@ ENGINES = ["ddp", *ZERO, *FSDP]
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first collective compiles an extension
 # Trainer 4 loads an optimizer onto "cpu:0", which torch does not know.
 torch.serialization.register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
+
+
+def let_gloo_average():
+    """FSDP2 asks reduce_scatter_tensor for the mean of the gradients, and torch 2.8's gloo gives it their sum."""
+    stock = dist.reduce_scatter_tensor
+
+    def averaging(output, input, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        if op != dist.ReduceOp.AVG:
+            return stock(output, input, op, group, async_op)
+        return stock(output, input / dist.get_world_size(group), dist.ReduceOp.SUM, group, async_op)
+
+    dist.reduce_scatter_tensor = averaging
+
+
+if not ON_GPU and not at_least("torch", "2.10"):
+    let_gloo_average()
 
 
 def zero_config(stage, precision="no", zero=None, **extra):

@@ -31,6 +31,7 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
+from dist_tiedsave.compat.base import at_least
 from tests.support.environment import FIXTURES
 
 VOCAB = 37
@@ -137,7 +138,10 @@ def t5(seed=0, *, flan=False):
 def mixtral(seed=0, **config):
     sizes = SMALL | {"intermediate_size": 28} | config  # the grouped kernel needs rows of 16 bytes
     config = MixtralConfig(**sizes, num_key_value_heads=2, num_local_experts=3, tie_word_embeddings=True)
-    return pretrained(MixtralForCausalLM, config, seed)
+    model = pretrained(MixtralForCausalLM, config, seed)
+    if TRANSFORMERS_5 and not at_least("torch", "2.10"):
+        model.set_experts_implementation("eager")  # torch 2.8 has no grouped kernel for a CPU
+    return model
 
 
 def neox(seed=0):

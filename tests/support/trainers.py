@@ -32,6 +32,8 @@ def make(engine, out, model, *, cls=Trainer, register=(), precision="no", callba
     elif engine in engines.FSDP:
         fsdp = {"version": int(engine[4]), "sync_module_states": False, "cpu_ram_efficient_loading": False}
         os.environ["FSDP_VERSION"] = engine[4]  # transformers 4 does not pass it on
+        if "state_dict_type" in options:  # its default differs by release
+            fsdp["state_dict_type"] = os.environ["FSDP_STATE_DICT_TYPE"] = options.pop("state_dict_type")
         options |= {"fsdp": True if models.TRANSFORMERS_5 else "full_shard auto_wrap", "fsdp_config": fsdp}
     # Under DeepSpeed and FSDP, Trainer's constructor refuses this beside load_best_model_at_end.
     only_model = options.pop("save_only_model", False)

@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
-from tests.support.engines import ENGINES, ZERO
+from tests.support.engines import ENGINES, FSDP, ZERO
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay, two_groups
@@ -291,8 +291,10 @@ def test_expert_parallelism_keeps_the_engines_files(tmp_path):
 def test_native_keeps_the_engines_checkpoint_which_stock_loads(tmp_path, engine):
     unbroken = saved_run(tmp_path, engine, 2, "bf16", register={"native": True}, scheduler=linear_decay(40))
     assert stock_model(LlamaForCausalLM, tmp_path) and not (tmp_path / "optimizer").exists()
-    for register in ({}, None):
-        assert resumed_run(tmp_path, engine, 2, "bf16", register=register, scheduler=linear_decay(40)) == unbroken
+    assert resumed_run(tmp_path, engine, 2, "bf16", scheduler=linear_decay(40)) == unbroken
+    if engine == "fsdp2" and not at_least("accelerate", "1.15"):
+        pytest.skip("this stock Accelerate drops the moments when it loads FSDP2's sharded files, even its own")
+    assert resumed_run(tmp_path, engine, 2, "bf16", register=None, scheduler=linear_decay(40)) == unbroken
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "fsdp2"])
@@ -311,6 +313,24 @@ def test_a_stock_folder_loads_and_is_then_replaced_whole(tmp_path, engine):
 
     run(work)
     assert set(digests(tmp_path / "ckpt", "*")) == set(digests(tmp_path / "fresh", "*"))
+
+
+@pytest.mark.parametrize("engine", FSDP)
+def test_stocks_sharded_optimizer_files_resume_with_their_moments(tmp_path, engine):
+    # Where Accelerate reads FSDP2's files itself, it refuses those in which a parameter has no state.
+    model = llama if engine == "fsdp2" and at_least("accelerate", "1.15") else with_unused
+    options = {"model": model, "fsdp": {"state_dict_type": "SHARDED_STATE_DICT"}}
+    unbroken = saved_run(tmp_path, engine, 2, register=None, **options)
+    assert resumed_run(tmp_path, engine, 2, **options) == unbroken
+
+
+def test_stocks_sharded_files_of_an_optimizer_without_state_resume(tmp_path):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+
+    options = {"optimizer": sgd, "fsdp": {"state_dict_type": "SHARDED_STATE_DICT"}}
+    unbroken = saved_run(tmp_path, "fsdp1", 2, register=None, **options)
+    assert resumed_run(tmp_path, "fsdp1", 2, **options) == unbroken
 
 
 class FusedAdam(torch.optim.AdamW):
