@@ -27,7 +27,7 @@ torch.serialization.register_package(11, lambda _: None, lambda storage, place: 
 
 
 def let_gloo_average():
-    """FSDP2 asks reduce_scatter_tensor for the mean of the gradients, and torch 2.8's gloo gives it their sum."""
+    """FSDP2 asks reduce_scatter_tensor for the mean of the gradients, and up to torch 2.8 gloo gives their sum."""
     stock = dist.reduce_scatter_tensor
 
     def averaging(output, input, op=dist.ReduceOp.SUM, group=None, async_op=False):

@@ -6,7 +6,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from dist_tiedsave.compat.base import at_least
 from tests.support import engines, models
@@ -56,9 +56,7 @@ class Script:
                 self.model.backward(loss)
                 self.model.step()
             else:
-                # Over gloo, torch 2.6 adds up FSDP2's gradients where it is asked for their mean.
-                is_summed = isinstance(self.model, FSDPModule) and not at_least("torch", "2.8")
-                (loss / ranks if is_summed else loss).backward()
+                loss.backward()
                 self.optimizer.step()
                 self.scheduler.step()
                 self.optimizer.zero_grad()
