@@ -80,7 +80,8 @@ def loaded(module: str, *names: str) -> tuple[type[Any], ...]:
     if home is None:
         _require_findable(module)
         return ()
-    return tuple(need(home, name, library=module.partition(".")[0]) for name in names)
+    library = module.partition(".")[0]
+    return tuple([need(home, name, library=library) for name in names])
 
 
 def _require_findable(module: str) -> None:
@@ -157,9 +158,15 @@ class Mark:
             check_mentions(self.module, self.name)
 
     def _checked(self, value: Any) -> Any:
-        if value is None:
+        # This runs for every tensor, and a module's code does not change while it is imported.
+        if value is None and (self.name, sys.modules.get(self.module)) not in _marks_in_use:
             self.check()
+            if home := sys.modules.get(self.module):
+                _marks_in_use.add((self.name, home))
         return value
+
+
+_marks_in_use: set[tuple[str, ModuleType]] = set()
 
 
 def instances(classes: tuple[type[Any], ...], wanted: Callable[[Any], bool]) -> list[Any]:

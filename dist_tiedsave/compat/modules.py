@@ -86,7 +86,7 @@ def load_post_hooks(module: nn.Module) -> list[Any]:
 
 
 def _table(module: nn.Module, name: str) -> dict[str, Any]:
-    table: dict[str, Any] = _need(module, name)
+    table: dict[str, Any] = need(module, name, library="torch")
     return table
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -12,6 +14,7 @@ from torch import nn
 from dist_tiedsave.compat.dtensor import fsdp2_classes, is_cut, is_dtensor, local_tensor, split_factor
 from dist_tiedsave.core.placement import REPLICATED, Sharded
 from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Sharding, Striped
+from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
 from dist_tiedsave.engines import plain, wrappers
 from dist_tiedsave.engines.base import Engine
@@ -52,17 +55,17 @@ class DTensors(Engine):
 
 
 def _describe(value: Any) -> TensorSpec:
-    shape, mesh = tuple(value.shape), value.device_mesh
+    shape, mesh, placements = tuple(value.shape), value.device_mesh, value.placements
     held = wrappers.inner(local_tensor(value))
     if problem := plain.Plain.describe(held).problem:
         return plain.refused(value, problem.cause, problem.remedy)
-    if any(placement.is_partial() for placement in value.placements):
+    if any(placement.is_partial() for placement in placements):
         return plain.refused(value, "is a DTensor that waits for a reduction", "Call redistribute() on it first.")
-    if not all(placement.is_replicate() or is_cut(placement) for placement in value.placements):
-        return plain.refused(value, f"has placements of an unknown kind, {value.placements}", "Pass it gathered.")
+    if not all(placement.is_replicate() or is_cut(placement) for placement in placements):
+        return plain.refused(value, f"has placements of an unknown kind, {placements}", "Pass it gathered.")
     data = held.data
     cuts = _cuts(value)
-    if not value.numel():
+    if not math.prod(shape):
         return TensorSpec("", value.dtype, shape, placement=REPLICATED)
     if not cuts:
         return whole("", data)
@@ -73,20 +76,38 @@ def _describe(value: Any) -> TensorSpec:
         part = 0
         for mesh_dim, cut in cuts.items():
             part = part * cut.ways + coordinate[mesh_dim]
-        expected = tuple(sum(map(len, ranges)) for ranges in grid.ranges(part))
-        if tuple(data.shape) != expected and (data.numel() or math.prod(expected)):
+        share = _share(grid, part)
+        if tuple(data.shape) != share.shape and (data.numel() or math.prod(share.shape)):
             return plain.refused(
                 value,
-                f"has a local shape of {tuple(data.shape)}, but its placements {value.placements} give {expected}",
+                f"has a local shape of {tuple(data.shape)}, but its placements {placements} give {share.shape}",
                 "Shard it as torch.chunk does, or pass a gathered state_dict=.",
             )
-        pieces = [Piece(span, data[box][index]) for span, box, index in grid.blocks(part)]
-    sharding: Sharding = grid
-    if grid.cuts == (Cut(0, grid.parts),):
-        # Blocks of whole rows lie one after another in memory, and stripes are the cheaper formula.
-        rows = math.ceil(shape[0] / grid.parts)
-        sharding = Striped(value.numel(), grid.parts, rows * math.prod(shape[1:]))
-    return TensorSpec("", value.dtype, shape, tuple(pieces), Sharded(sharding, ShardIndex((mesh, tuple(cuts)), part)))
+        is_one_piece = len(share.blocks) == 1
+        pieces = [Piece(span, data if is_one_piece else data[box][index]) for span, box, index in share.blocks]
+    placement = Sharded(_cheapest(grid), ShardIndex((mesh, tuple(cuts)), part))
+    return TensorSpec("", value.dtype, shape, tuple(pieces), placement)
+
+
+@dataclass(frozen=True)
+class _Share:
+    shape: tuple[int, ...]
+    blocks: tuple[tuple[Span, tuple[slice, ...], tuple[int, ...]], ...]
+
+
+@functools.lru_cache(maxsize=256)
+def _share(grid: Grid, part: int) -> _Share:
+    """A model has few shapes, and each comes again in every layer and every moment."""
+    return _Share(tuple(sum(map(len, ranges)) for ranges in grid.ranges(part)), tuple(grid.blocks(part)))
+
+
+@functools.lru_cache(maxsize=256)
+def _cheapest(grid: Grid) -> Sharding:
+    """Blocks of whole rows lie one after another in memory, and stripes are the cheaper formula."""
+    if grid.cuts != (Cut(0, grid.parts),):
+        return grid
+    rows = math.ceil(grid.shape[0] / grid.parts)
+    return Striped(math.prod(grid.shape), grid.parts, rows * math.prod(grid.shape[1:]))
 
 
 def _cuts(value: Any) -> dict[int, Cut]:

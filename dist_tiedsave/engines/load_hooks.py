@@ -13,6 +13,7 @@ from torch import nn
 
 from dist_tiedsave.compat import fsdp1
 from dist_tiedsave.compat.modules import (
+    Wrapper,
     children_of,
     hook_function,
     incompatible_keys,
@@ -23,7 +24,7 @@ from dist_tiedsave.compat.modules import (
     parameters_of,
     state_version,
 )
-from dist_tiedsave.engines.modules import unwrap
+from dist_tiedsave.engines.modules import known_wrappers, unwrap
 
 # FSDP's hooks gather and reshard for torch's own load. Ours writes the shards, so they are never run.
 _ENGINES = "torch.distributed."
@@ -46,10 +47,11 @@ class Site:
 
     name: str
     wrapped: nn.Module
+    wrappers: list[Wrapper] = field(default_factory=known_wrappers, compare=False, repr=False)
 
     @functools.cached_property
     def module(self) -> nn.Module:
-        return unwrap(self.wrapped)
+        return unwrap(self.wrapped, self.wrappers)
 
     @property
     def prefix(self) -> str:
@@ -60,9 +62,8 @@ class Site:
         return f"{self.name or 'the model'} ({type(self.module).__name__})"
 
     def children(self) -> list[Site]:
-        return [
-            Site(self.prefix + name, child) for name, child in children_of(self.module).items() if child is not None
-        ]
+        children = children_of(self.module).items()
+        return [Site(self.prefix + name, child, self.wrappers) for name, child in children if child is not None]
 
     def walk(self) -> Iterator[Site]:
         """Children before their parent, which is the order of torch's post-hooks."""

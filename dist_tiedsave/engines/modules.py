@@ -31,16 +31,17 @@ Visit = Callable[[nn.Module, str, nn.Module], None]
 _IS_COPY = "_tiedsave_is_copy"
 # Set on an instance, these are bound to the live module.
 _BOUND = ("state_dict", "save_pretrained", "forward", COMPILED_CALL)
-_TREE = (CHILDREN, PARAMETERS, BUFFERS)
+_TREE = frozenset({CHILDREN, PARAMETERS, BUFFERS})
+_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set})
 _SILENCED = (STATE_DICT_PRE_HOOKS, *FORWARD_HOOKS)
 
 
-def _wrapper_attributes() -> list[Wrapper]:
+def known_wrappers() -> list[Wrapper]:
     return [wrapper for engine in ENGINES for wrapper in engine.wrappers()]
 
 
 def unwrap(module: nn.Module, wrappers: list[Wrapper] | None = None) -> nn.Module:
-    wrappers = wrappers or _wrapper_attributes()
+    wrappers = wrappers or known_wrappers()
     for wrapper in wrappers:
         if isinstance(module, wrapper.classes):
             return unwrap(wrapper.inside(module), wrappers)
@@ -61,7 +62,7 @@ def bare_copy(model: nn.Module, visit: Visit) -> nn.Module:
 
 class _Copier:
     def __init__(self, visit: Visit) -> None:
-        self._visit, self._wrappers = visit, _wrapper_attributes()
+        self._visit, self._wrappers = visit, known_wrappers()
         self._classes: dict[type[nn.Module], type[nn.Module]] = {}
         self._pairs: list[tuple[nn.Module, nn.Module]] = []
 
@@ -76,8 +77,11 @@ class _Copier:
             self._classes[cls] = _without_finalizer(_original_class(cls))
         bare = object.__new__(self._classes[cls])
         attributes = vars(bare)
-        attributes.update({name: value for name, value in vars(module).items() if name not in _BOUND})
-        attributes.update({name: OrderedDict() for name in _SILENCED})
+        attributes.update(vars(module))
+        for name in _BOUND:
+            attributes.pop(name, None)
+        for name in _SILENCED:
+            attributes[name] = OrderedDict()
         attributes[PARAMETERS] = dict(parameters_of(module).items())
         attributes[BUFFERS] = dict(buffers_of(module).items())
         attributes[_IS_COPY] = True
@@ -96,18 +100,17 @@ class _Copier:
         """Comes last, because an attribute can refer to any module of the tree."""
         copies: dict[int, Any] = {id(module): bare for module, bare in self._pairs}
         # A container's id stands for it only while it lives, so none is replaced until all are copied.
-        replacements = [
-            {name: _unshared(value, copies) for name, value in vars(bare).items() if name not in _TREE}
-            for _, bare in self._pairs
-        ]
+        replacements = [_own_attributes(bare, copies) for _, bare in self._pairs]
         for (_, bare), attributes in zip(self._pairs, replacements, strict=True):
             vars(bare).update(attributes)
 
 
 def has_own_pre_hooks(module: nn.Module) -> bool:
     """Whether state_dict() first runs code of the user's, as opposed to FSDP's."""
-    owners = (getattr(hook, "__module__", None) or "" for hook in state_dict_pre_hooks(module))
-    return any(not owner.startswith("torch.distributed.") for owner in owners)
+    for hook in state_dict_pre_hooks(module):
+        if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed."):
+            return True
+    return False
 
 
 def _run_pre_hooks(module: nn.Module, prefix: str) -> None:
@@ -151,12 +154,25 @@ def _without_finalizer(cls: type[nn.Module]) -> type[nn.Module]:
     return type(cls.__name__, (cls,), {"__module__": cls.__module__, "__del__": lambda self: None})
 
 
+def _own_attributes(bare: nn.Module, copies: dict[int, Any]) -> dict[str, Any]:
+    """The attributes that must not be shared with the live module. Most are empty tables of hooks."""
+    own = {}
+    for name, value in vars(bare).items():
+        if name in _TREE:
+            continue
+        if type(value) in _CONTAINERS and not value:
+            own[name] = copies.setdefault(id(value), value.copy())
+        elif type(value) in _CONTAINERS or id(value) in copies:
+            own[name] = _unshared(value, copies)
+    return own
+
+
 def _unshared(value: Any, copies: dict[int, Any]) -> Any:
     """`value` with containers of its own, and with the copies in place of the modules that it refers to."""
     if id(value) in copies:
         return copies[id(value)]
     kind = type(value)
-    if kind not in (dict, OrderedDict, defaultdict, list, set):
+    if kind not in _CONTAINERS:
         return value
     own = copies[id(value)] = value.copy()
     if kind is list:

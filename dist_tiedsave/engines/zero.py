@@ -212,7 +212,8 @@ def _holds_transposed(engine: Any) -> bool:
 
 def _partition(param: Any, stripe: torch.Tensor) -> TensorSpec:
     group, shape = deepspeed.partition_group(param), deepspeed.full_shape(param)
-    return in_stripe(shape, stripe, 0, dist.get_world_size(group), ShardIndex(group, dist.get_rank(group)))
+    members: Any = group or dist.group.WORLD
+    return in_stripe(shape, stripe, 0, members.size(), ShardIndex(group, members.rank()))
 
 
 def _out_of_reach(param: Any, why: Unrecognised) -> TensorSpec:
