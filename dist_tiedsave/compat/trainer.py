@@ -42,6 +42,7 @@ def is_trainer(value: object) -> bool:
 def check() -> None:
     trainer, version = trainer_module().Trainer, sys.modules["transformers"].__version__
     need(trainer_module(), "deepspeed_load_checkpoint", library="transformers")
+    need(trainer_module(), "load_fsdp_optimizer", library="transformers")
     # One of these runs before stock deletes checkpoints at the end of training. The first went in transformers 5.
     if not hasattr(trainer, "_sorted_checkpoints"):
         need(trainer, "_finalize_training", library="transformers")
