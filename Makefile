@@ -10,9 +10,11 @@ STACK ?= oldest
 # What depends most on the libraries' versions: the engines, resuming and Trainer.
 STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/training/test_checkpointer.py \
 	tests/training/test_front_ends.py tests/training/test_stateful.py tests/hooks/test_deepspeed.py \
-	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py
+	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py tests/hooks/test_trainer_data.py \
+	tests/training/test_data.py
 
-.PHONY: demo test lint test-stack test-stacks test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential bench
+.PHONY: demo test lint test-stack test-stacks test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential \
+	sweep-preemption bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -52,9 +54,9 @@ test-gpu:
 	TIEDSAVE_GPU=1 $(PYTHON) -m pytest -m gpu tests/transfer
 	TIEDSAVE_GPU=1 $(PYTHON) -m benchmarks --quick
 
-# Each runs even if the other fails.
+# Each runs even if another fails.
 sweep:
-	$(MAKE) --keep-going sweep-architectures sweep-differential ONLY=
+	$(MAKE) --keep-going sweep-architectures sweep-differential sweep-preemption ONLY=
 
 # ONLY takes class names.
 sweep-architectures: .venv/ready
@@ -63,6 +65,10 @@ sweep-architectures: .venv/ready
 # ONLY takes patterns such as peft/*/zero3, and the sweep's flags.
 sweep-differential: .venv/sweep-ready
 	set -f; $(BIN)/python -m tests.differential $(ONLY)
+
+# Twenty signals for each engine and front end.
+sweep-preemption: .venv/ready
+	$(BIN)/python -m pytest -m sweep tests/launch/test_preemption.py
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from dist_tiedsave.hooks.handle import Handle
     from dist_tiedsave.hooks.register import register
     from dist_tiedsave.pipeline.contents import Report
-    from dist_tiedsave.training.checkpointer import Checkpointer, Position
+    from dist_tiedsave.training.checkpointer import Checkpointer
+    from dist_tiedsave.training.position import Position
 
 __version__ = "0.2.0"
 
@@ -48,7 +49,7 @@ __all__ = [
 _HOMES = {
     "Checkpointer": "training.checkpointer",
     "Handle": "hooks.handle",
-    "Position": "training.checkpointer",
+    "Position": "training.position",
     "Report": "pipeline.contents",
     "load_file": "api",
     "load_hook": "hooks.accelerate.bare",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import gc
+import itertools
 import json
 import logging
 import os
@@ -24,21 +25,42 @@ FINE, FINDINGS, UNUSABLE = 0, 1, 2
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 # What --json prints, what people read, and whether there is something to report. With None, nothing is printed.
+# A list of results is printed as one object.
 Outcome = tuple[Any, Iterator[str], bool]
 
 
 def _inspect(args: argparse.Namespace) -> Outcome:
+    from dist_tiedsave.offline import runs
     from dist_tiedsave.offline.summary import summarize
 
-    found = summarize(as_path(args.path))
-    return found, output.summary(found), False
+    path = as_path(args.path)
+    series = runs.series_at(path)
+    if series is None:
+        found = summarize(path)
+        return found, output.summary(found), False
+    run = runs.RunSummary(str(path), runs.list_checkpoints(series))
+    if not runs.has_weights(path):
+        return run, output.run_summary(run), False
+    found = summarize(path)
+    return [found, run], itertools.chain(output.summary(found), [""], output.run_summary(run)), False
 
 
 def _verify(args: argparse.Namespace) -> Outcome:
+    from dist_tiedsave.offline import runs
     from dist_tiedsave.offline.verify import verify
 
-    found = verify(as_path(args.path))
-    return found, output.verdict(found), bool(found.findings)
+    path = as_path(args.path)
+    series = runs.series_at(path)
+    if series is None:
+        found = verify(path)
+        return found, output.verdict(found), bool(found.findings)
+    run = runs.verify_run(path, series)
+    has_findings = any(checkpoint.findings for checkpoint in run.checkpoints)
+    if not runs.has_weights(path):
+        return run, output.run_verdict(run), has_findings
+    found = verify(path)
+    lines = itertools.chain(output.verdict(found), [""], output.run_verdict(run))
+    return [found, run], lines, has_findings or bool(found.findings)
 
 
 def _diff(args: argparse.Namespace) -> Outcome:
@@ -102,8 +124,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    command("inspect", _inspect, "say what a checkpoint is and what it holds", path="PATH")
-    command("verify", _verify, "find what is wrong with a checkpoint", path="PATH")
+    command("inspect", _inspect, "say what a checkpoint is and what it holds, or list a run's", path="PATH")
+    command("verify", _verify, "find what is wrong with a checkpoint, or with each of a run's", path="PATH")
     command("diff", _diff, "compare two checkpoints of any formats, by name", a="A", b="B")
     for name, about in (
         ("consolidate", "turn ZeRO, FSDP, pickle or safetensors files into a from_pretrained folder"),
@@ -126,6 +148,11 @@ class _Warnings(logging.Handler):
         print(output.printable(f"warning: {record.getMessage()}"), file=sys.stderr)
 
 
+def _as_json(found: Any) -> dict[str, Any]:
+    parts = found if isinstance(found, list) else [found]
+    return {key: value for part in parts for key, value in dataclasses.asdict(part).items()}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     handler = _Warnings(logging.WARNING)
@@ -134,7 +161,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with ExitStack() as args.until_printed:
             found, lines, has_findings = args.run(args)
             if found is not None and args.json:
-                print(json.dumps(dataclasses.asdict(found), indent=2), flush=True)
+                print(json.dumps(_as_json(found), indent=2), flush=True)
             elif found is not None:
                 print("\n".join(map(output.printable, lines)), flush=True)
     except BrokenPipeError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.errors import abbreviate
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
     from dist_tiedsave.offline.convert import ConvertReport
     from dist_tiedsave.offline.diff import Comparison
     from dist_tiedsave.offline.findings import Finding
-    from dist_tiedsave.offline.summary import Summary
+    from dist_tiedsave.offline.runs import RunSummary, RunVerdict
+    from dist_tiedsave.offline.summary import Resumes, Summary
     from dist_tiedsave.offline.verify import Verdict
 
 _MOST_LINES = 10
@@ -64,7 +66,40 @@ def summary(found: Summary) -> Iterator[str]:
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.ties.items()] or [unrecorded])
     if state := found.resumes:
         where = f"under the same engine, because {state.native}" if state.native else "on any engine"
+        if state.weights_only:
+            where = f"with its weights alone, because {state.weights_only}"
         yield from _rows("resumes", [f"{where} (saved by {state.engine} on {state.ranks} ranks)"])
+        yield from _rows("step", [] if state.step is None else [f"{state.step:,}"])
+        yield from _rows("samples", [] if state.samples is None else [f"{state.samples:,}, in epoch {state.epoch}"])
+        yield from _rows("optimizer", [_optimizer(state)] if state.optimizer_bytes else [])
+
+
+def _optimizer(state: Resumes) -> str:
+    return f"{', '.join(state.optimizer_classes) or 'in its own files'}, {size(state.optimizer_bytes)}"
+
+
+def run_summary(found: RunSummary) -> Iterator[str]:
+    width = max(len(PurePath(checkpoint.path).name) for checkpoint in found.checkpoints) + 2
+    yield f"{'checkpoint':<{width}}{'step':>10}{'samples':>16}{'size':>10}  optimizer"
+    for checkpoint in found.checkpoints:
+        state, step, samples, about = checkpoint.resumes, "-", "-", "not saved through dist-tiedsave"
+        if state:
+            step, samples = ("-" if count is None else f"{count:,}" for count in (state.step, state.samples))
+            about = _optimizer(state) if state.optimizer_bytes else "none: weights only"
+        if checkpoint.fault:
+            about = f"DAMAGED: {checkpoint.fault}"
+        yield f"{PurePath(checkpoint.path).name:<{width}}{step:>10}{samples:>16}{size(checkpoint.bytes):>10}  {about}"
+
+
+def run_verdict(found: RunVerdict) -> Iterator[str]:
+    for checkpoint in found.checkpoints:
+        result = _count(len(checkpoint.findings), "finding") if checkpoint.findings else "healthy"
+        yield f"{PurePath(checkpoint.path).name}: {result}"
+        for finding in checkpoint.findings:
+            yield from _finding(finding)
+        if checkpoint.findings:
+            yield ""
+    yield f"A resume would take {found.would_resume}." if found.would_resume else "There is none to resume from."
 
 
 def verdict(found: Verdict) -> Iterator[str]:

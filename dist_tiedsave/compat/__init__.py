@@ -23,11 +23,12 @@ def check_installed() -> None:
         offload,
         parallel,
         peft,
+        schedulers,
         tensors,
         transformers,
     )
 
-    for part in (modules, tensors, dtensor, fsdp1, parallel, offload):
+    for part in (modules, tensors, dtensor, fsdp1, parallel, offload, schedulers):
         part.check()
     for part in (deepspeed, deepspeed_optimizers, transformers, conversions, peft):
         part.check()

@@ -6,10 +6,13 @@ import inspect
 import sys
 from typing import Any
 
-from dist_tiedsave.compat.base import VersionError, need
+from dist_tiedsave.compat.base import VersionError, check_mentions, loaded, need
 
 # The entry of an rng_state file that has the CUDA generators.
 CUDA_RNG_KEY = "cuda"
+
+# The events at which the callback of enable_jit_checkpoint saves.
+JIT_EVENTS = ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end")
 
 # Each with its parameters after self.
 _METHODS = {
@@ -26,11 +29,12 @@ _METHODS = {
     "_load_scaler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
     "_load_best_model": [],
+    "_load_callback_state": [],
 }
 
 
 def trainer_module() -> Any:
-    """Trainer calls `deepspeed_load_checkpoint` through this module's globals."""
+    """Trainer calls `deepspeed_load_checkpoint` and `skip_first_batches` through this module's globals."""
     return sys.modules["transformers.trainer"]
 
 
@@ -40,28 +44,74 @@ def is_trainer(value: object) -> bool:
 
 
 def check() -> None:
-    trainer, version = trainer_module().Trainer, sys.modules["transformers"].__version__
+    trainer = trainer_module().Trainer
     need(trainer_module(), "deepspeed_load_checkpoint", library="transformers")
     need(trainer_module(), "load_fsdp_optimizer", library="transformers")
+    need(trainer_module(), "skip_first_batches", library="transformers")
+    check_mentions("transformers.trainer", "set_initial_training_values", "init_training_references")
+    need(trainer, "_determine_best_metric", library="transformers")
+    if not is_version_4():
+        epochs = inspect.signature(need(trainer, "_run_epoch", library="transformers")).parameters
+        if not {"epoch", "steps_in_epoch", "num_update_steps_per_epoch"} <= epochs.keys():
+            raise _changed("_run_epoch")
     # One of these runs before stock deletes checkpoints at the end of training. The first went in transformers 5.
     if not hasattr(trainer, "_sorted_checkpoints"):
         need(trainer, "_finalize_training", library="transformers")
     for name, parameters in _METHODS.items():
         if list(inspect.signature(need(trainer, name, library="transformers")).parameters)[1:] != parameters:
-            raise VersionError(
-                f"transformers {version} has changed Trainer.{name}, which dist-tiedsave relies on. "
-                "Upgrade dist-tiedsave, or install a version of transformers that it supports."
-            )
+            raise _changed(name)
+
+
+def _changed(method: str) -> VersionError:
+    return VersionError(
+        f"transformers {sys.modules['transformers'].__version__} has changed Trainer.{method}, which dist-tiedsave "
+        "relies on. Upgrade dist-tiedsave, or install a version of transformers that it supports."
+    )
+
+
+class TrainingValues:
+    """What Trainer.set_initial_training_values returns."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.epochs: int = values[0]
+        self.steps_per_epoch: int = values[1]
+        self._others = list(values[2:-1])
+        # Trainer builds the scheduler for this many steps.
+        self.steps: int = values[-1]
+
+    def rescale(self, schedule_length: int, last_step: int, *, has_length: bool) -> None:
+        """Where the data has no length, Trainer makes one epoch of the whole run."""
+        self.steps = schedule_length
+        if has_length:
+            return
+        if not is_version_4():  # the last of the others is the number of batches in an epoch
+            self._others[-1] = self._others[-1] // self.steps_per_epoch * max(last_step, 1)
+        self.steps_per_epoch = max(last_step, 1)
+
+    def as_stock(self) -> tuple[Any, ...]:
+        return self.epochs, self.steps_per_epoch, *self._others, self.steps
+
+
+def jit_callback(trainer: Any) -> Any:
+    """The callback of enable_jit_checkpoint, if that is on. Its `jit_manager` has `is_checkpoint_requested`."""
+    if is_version_4() or not need(trainer.args, "enable_jit_checkpoint", library="transformers"):
+        return None
+    kinds = loaded("transformers.trainer_jit_checkpoint", "JITCheckpointCallback")
+    callback = next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kinds)), None)
+    if callback is None or need(callback, "jit_manager", library="transformers") is None:
+        return None
+    need(callback.jit_manager, "is_checkpoint_requested", library="transformers")
+    return callback
 
 
 def uses_safetensors(arguments: Any) -> bool:
     """transformers 5 writes nothing else, and has no such argument."""
-    return bool(need(arguments, "save_safetensors", library="transformers")) if _is_version_4() else True
+    return bool(need(arguments, "save_safetensors", library="transformers")) if is_version_4() else True
 
 
 def rng_file(rank: int, ranks: int) -> str:
     return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
 
 
-def _is_version_4() -> bool:
+def is_version_4() -> bool:
     return bool(sys.modules["transformers"].__version__.startswith("4."))

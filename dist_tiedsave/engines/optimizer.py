@@ -96,6 +96,11 @@ def _cut_own(key: int, value: torch.Tensor) -> list[TensorSpec]:
 
 def is_optimizer(optimizer: Any) -> bool:
     """A DeepSpeed engine with no optimizer has a stand-in, which Accelerate lists as one."""
+    return isinstance(innermost(optimizer), torch.optim.Optimizer)
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer under Accelerate's and DeepSpeed's wrappers."""
     while (inner := vars(optimizer).get("optimizer")) is not None:
         optimizer = inner
-    return isinstance(optimizer, torch.optim.Optimizer)
+    return optimizer

@@ -5,19 +5,18 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
 from dist_tiedsave.core.names import numbered
+from dist_tiedsave.format.data_record import Count, DataRecord, PacingRecord, Positive
 
 TRAINER_STATE = "trainer_state.json"
 # The `engine` of a run that has no engine with files of its own: one process, DDP, or bare DTensors.
 PLAIN = "plain"
 
 FrontEnd = Literal["accelerate", "trainer", "checkpointer", "deepspeed"]
-Count = Annotated[int, msgspec.Meta(ge=0)]
-Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class SchedulerRecord(msgspec.Struct, frozen=True):
@@ -60,13 +59,22 @@ class RunState(msgspec.Struct, frozen=True):
     stamp: Count | None = None
     # Trainer's save_only_model. None if Trainer did not save this.
     only_model: bool | None = None
-    # The optimizer steps done, as the front end counts them. Accelerate does not.
+    # The optimizer steps done, where they are known.
     global_step: Count | None = None
     # None in a checkpoint of release 0.1.0. Use `saved_through`.
     front_end: FrontEnd | None = None
     # The names of the other stateful objects. None where Accelerate's own pickles hold them.
     objects: list[str] | None = None
     names: Names | None = None
+    data: list[DataRecord] = []
+    pacing: PacingRecord | None = None
+    # `keep_state` has taken out the optimizer state, the schedulers and the random states.
+    thinned: bool = False
+
+    @property
+    def training_data(self) -> DataRecord | None:
+        """The loader that stands for the run: the first that was trained on, or else the first."""
+        return min(self.data, key=lambda record: not record.is_trained_on, default=None)
 
     @property
     def saved_through(self) -> FrontEnd:

@@ -14,7 +14,6 @@ import torch
 from dist_tiedsave.compat import checkpoint_writers
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import warn_once
-from dist_tiedsave.core.options import Options
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
@@ -41,12 +40,11 @@ _STOCK_FILES = re.compile(r".*_(model|optim)_states\.pt")
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=False)
 
 
-def take_over(engine: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
-    saver = Saver(options, native, in_background)
+def take_over(engine: Any, saver: Saver) -> Handle:
     handle, ours = Handle(engine, saver), _Registered(engine, saver)
     for name in ("save_checkpoint", "load_checkpoint", "save_16bit_model"):
         handle.patch(engine, name, getattr(ours, name))
-    take_over_save_pretrained(handle, engine, options)
+    take_over_save_pretrained(handle, engine, saver.options)
     return handle
 
 
@@ -184,8 +182,7 @@ def _ours_in(root: Path, tag: object) -> str | None:
     if tag is None and disk.is_file(root / LATEST):
         tag = disk.read_bytes(root / LATEST).decode("utf-8-sig").strip()
     name = "." if tag is None else str(tag)
-    manifest = open_folder(root / name).manifest if disk.is_folder(root / name) else None
-    return name if manifest and manifest.state is not None else None
+    return name if disk.is_folder(root / name) and open_folder(root / name).has_run_state else None
 
 
 def _stock_load(engine: Any, load_dir: str, tag: object, flags: tuple[Any, ...]) -> tuple[str | None, Any]:

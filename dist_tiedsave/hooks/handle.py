@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
+from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.patches import ABSENT, put
 from dist_tiedsave.pipeline.background import wait_for_all
+from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.training.position import Position
 from dist_tiedsave.training.saver import Saver
 
 ATTRIBUTE = "_tiedsave_handle"
+
+
+class Loop(Protocol):
+    """A front end that knows the script's training loop."""
+
+    def resume(self, path: Path | None) -> Position: ...
+
+    def due(self) -> bool: ...
 
 
 class Handle:
@@ -18,6 +31,7 @@ class Handle:
 
     # A model has none, and nor has a handle that was pickled.
     _saver: Saver | None = None
+    _loop: weakref.ref[Loop] | None = None
 
     def __init__(self, target: object, saver: Saver | None = None) -> None:
         if earlier := vars(target).get(ATTRIBUTE):
@@ -25,6 +39,30 @@ class Handle:
         self._undo: list[Callable[[], None]] = []
         self._saver = saver
         self.patch(target, ATTRIBUTE, self)
+
+    def serve(self, loop: Loop) -> None:
+        """The target has to keep `loop` alive."""
+        self._loop = weakref.ref(loop)
+
+    def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
+        """Goes on from `path`, or from the newest sound checkpoint if there is one. Collective.
+
+        An Accelerator is loaded now, and its data loaders are positioned. A Trainer is at its next train().
+        """
+        return self._served("resume").resume(None if path is None else as_path(path))
+
+    def due(self) -> bool:
+        """Whether to save now, because of `every` or `signals`. Collective, and the same on all ranks."""
+        return self._served("due").due()
+
+    def _served(self, call: str) -> Loop:
+        loop = self._loop() if self._loop else None
+        if loop is None:
+            raise UsageError(
+                f"{call}() needs the handle of an Accelerator or a Trainer that is still registered. "
+                "For a DeepSpeed engine or a model, use a Checkpointer."
+            )
+        return loop
 
     def wait(self) -> None:
         """Returns when a background save is on disk, or raises its failure."""
@@ -41,6 +79,7 @@ class Handle:
             else:
                 wait_for_all()
         finally:
+            self._loop = None
             while self._undo:
                 self._undo.pop()()
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
+
 from accelerate import Accelerator
 from torch import nn
 
@@ -15,12 +18,21 @@ from dist_tiedsave.hooks.accelerate import registered
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.layouts import is_peft, is_transformers
+from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.training.policy import Interval, Policy, Signals, checked_policy
+from dist_tiedsave.training.saver import Saver
 from dist_tiedsave.transfer.attempt import announce_start
 
 
 def register(
     target: object,
     *,
+    folder: str | os.PathLike[str] | None = None,
+    every: Interval | None = None,
+    signals: Signals | None = None,
+    keep_state: int | None = None,
+    fresh: Iterable[str] | None = None,
+    strict: bool = True,
     native: bool = False,
     background: bool = False,
     trainable_only: bool = False,
@@ -35,16 +47,23 @@ def register(
     Call it on every rank, before or after prepare(). It is not collective. A second call replaces the first.
     """
     options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
+    policy = checked_policy(every=every, signals=signals, keep_state=keep_state, fresh=fresh, strict=strict)
+    saver, parent = Saver(options, native, background, policy), None if folder is None else as_path(folder)
     check_installed()
     announce_start()
     if isinstance(target, Accelerator):
-        return registered.take_over(target, options, native=native, in_background=background)
+        return registered.take_over(target, saver, parent)
     if is_trainer(target):
         from dist_tiedsave.hooks.trainer import registered as trainer
 
-        return trainer.take_over(target, options, native=native, in_background=background)
+        return trainer.take_over(target, saver, parent)
+    if isinstance(target, nn.Module) and (parent is not None or policy != Policy()):
+        raise UsageError(
+            "folder, every, signals, keep_state, fresh and strict are options for an Accelerator or a Trainer. "
+            "To have them with a DeepSpeed engine or a model, give it to a Checkpointer."
+        )
     if isinstance(target, engine_classes()):
-        return deepspeed.take_over(target, options, native=native, in_background=background)
+        return deepspeed.take_over(target, saver)
     if isinstance(target, nn.Module) and any(is_transformers(m) or is_peft(m) for m in target.modules()):
         handle = Handle(target)
         take_over_save_pretrained(handle, target, options)

@@ -10,23 +10,35 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError
+from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.stored import dtype_name
+from dist_tiedsave.format.optimizer_record import GROUPS
+from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.offline.detect import TITLES, WeightSource, find_sources
 from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.records import parse_run_state, read_optimizer_record
+from dist_tiedsave.storage.series import OPTIMIZER_FILES, optimizer_was_deleted
 
 
 @dataclass(frozen=True)
 class Resumes:
-    """These fields of the checkpoint's RunState."""
+    """What a resume would get. A count is None where the checkpoint does not record it."""
 
     engine: str
     ranks: int
     optimizers: int
     native: str | None
+    step: int | None
+    epoch: int | None
+    samples: int | None
+    # The class of each optimizer whose state is portable, and the bytes of all optimizer state.
+    optimizer_classes: list[str]
+    optimizer_bytes: int
+    # Why a resume gets only the weights, if it does.
+    weights_only: str | None
 
 
 @dataclass
@@ -97,7 +109,35 @@ def _from_manifest(folder: Folder, summary: Summary) -> None:
         summary.written_by = f"dist-tiedsave {by.release} with torch {by.torch}, at {by.time}"
         with suppress(DamagedError):  # `verify` reports a damaged state. The weights are still there to describe.
             if state := parse_run_state(folder):
-                summary.resumes = Resumes(state.engine, state.ranks, state.optimizers, state.native)
+                summary.resumes = _resumes(folder, state)
+
+
+def _resumes(folder: Folder, state: RunState) -> Resumes:
+    assert folder.manifest
+    present = [name for name in folder.manifest.files if disk.is_file(folder.locate(name))]
+    names = [name for name in present if OPTIMIZER_FILES.fullmatch(name)]
+    groups = [f"{numbered('optimizer', index)}/{GROUPS}" for index in range(state.optimizers)]
+    classes = [read_optimizer_record(folder.locate(name)).class_name for name in groups if name in names]
+    weights_only = None
+    if state.thinned:
+        weights_only = "keep_state took out the optimizer state"
+    elif state.only_model:
+        weights_only = "it was saved with save_only_model"
+    elif optimizer_was_deleted(folder):
+        weights_only = "the optimizer state was deleted"
+    data = state.training_data
+    return Resumes(
+        state.engine,
+        state.ranks,
+        state.optimizers,
+        state.native,
+        step=state.global_step,
+        epoch=data.epoch if data else None,
+        samples=data.samples if data else None,
+        optimizer_classes=classes,
+        optimizer_bytes=sum(disk.size_of(folder.locate(name)) for name in names),
+        weights_only=weights_only,
+    )
 
 
 def _from_pickles(source: WeightSource, summary: Summary) -> None:

@@ -1,4 +1,4 @@
-"""After a commit: a copy for each node under save_on_each_node, and then the pruning of old checkpoints."""
+"""After a commit: a copy for each node under save_on_each_node, and then pruning and thinning old checkpoints."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
 from dist_tiedsave.storage.obsolete import obsolete_files
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.storage.thinning import thin_older
 from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
 
@@ -31,6 +32,8 @@ class Aftercare:
     keep: Collection[Path] = ()
     # DeepSpeed's file that names the newest checkpoint, and the tag to put into it.
     latest: tuple[Path, str] | None = None
+    # How many of the series keep their optimizer state.
+    keep_state: int | None = None
 
 
 def copy_and_prune(team: Team, path: Path, timeout: float, aftercare: Aftercare) -> None:
@@ -44,7 +47,7 @@ def copy_and_prune(team: Team, path: Path, timeout: float, aftercare: Aftercare)
         for is_turn in (team.rank == 0, team.rank > 0 and aftercare.leads_node):
             if is_turn:
                 with team.waiting_for_disk():
-                    _tidy(team, path, aftercare)
+                    _tidy(team, path, timeout, aftercare)
             team.barrier()
     except OSError as error:
         failure = StorageError(f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}")
@@ -52,12 +55,14 @@ def copy_and_prune(team: Team, path: Path, timeout: float, aftercare: Aftercare)
         raise failure from error
 
 
-def _tidy(team: Team, path: Path, aftercare: Aftercare) -> None:
+def _tidy(team: Team, path: Path, timeout: float, aftercare: Aftercare) -> None:
     if aftercare.latest:
         file, tag = aftercare.latest
         disk.replace_file(file, tag.encode())
     if aftercare.series:
         aftercare.series.prune(path, aftercare.limit, aftercare.keep, team.tick)
+    if aftercare.series and aftercare.keep_state:
+        thin_older(aftercare.series, path, aftercare.keep_state, timeout)
 
 
 def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:

@@ -23,6 +23,7 @@ from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.pipeline.own_code import OwnCode
 from dist_tiedsave.pipeline.reader import CheckpointReader
 from dist_tiedsave.pipeline.reentry import not_reentrant
+from dist_tiedsave.pipeline.resized import grown_with_vocabulary
 from dist_tiedsave.pipeline.weights import UNLISTED
 from dist_tiedsave.storage.checksums import Extent
 from dist_tiedsave.transfer.host import wait_for_devices
@@ -40,6 +41,7 @@ class _Offer:
     unexpected: list[str] = field(default_factory=list)
     # What is wrong with each name whose shape or dtype cannot be loaded.
     misshapen: dict[str, str] = field(default_factory=dict)
+    misfits: list[tuple[Source, Tie]] = field(default_factory=list)
     # Every stored tensor, as a state dict would have it: by its live name, or else by its own.
     entries: dict[str, Source] = field(default_factory=dict)
     # The names that are no fault where they are missing or unexpected.
@@ -105,6 +107,10 @@ class LoadPlan:
     models: list[_ModelLoad] = field(default_factory=list)
     # Run once the pieces are filled.
     after: list[Callable[[], None]] = field(default_factory=list)
+    # By their keys: the tensors of which only the first rows are filled, each with its saved shape, and those whose
+    # shape has changed in another way, which are not filled.
+    grown: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
+    reshaped: set[Hashable] = field(default_factory=set)
 
     @property
     def missing(self) -> list[str]:
@@ -174,6 +180,7 @@ def match_model(
     *,
     folder: str = "",
     strict: bool = True,
+    may_resize: bool = False,
     saved_masters: Mapping[Hashable, Stored] | None = None,
 ) -> None:
     """Adds a model to `load_plan`, or refuses it. Collective."""
@@ -182,6 +189,8 @@ def match_model(
         raise MismatchError(f"{opened.source.path} has no {absent[0]}.safetensors. Is it a checkpoint of this model?")
     offer = _offer(opened, model, layout, folder)
     code = OwnCode(team, model, offer.fits)
+    if may_resize:
+        _forgive_shapes(team, load_plan, model, offer, code)
     masters, saved_masters = model.masters_to_fill(), saved_masters or {}
     plain_masters = None if masters is None else {k: t for k, t in masters.items() if k not in saved_masters}
     load = _ModelLoad(model, offer, code, where, strict, plain_masters)
@@ -203,6 +212,25 @@ def match_model(
                 load_plan.pairs.append((saved_masters.get(tie[0].key, source), replace(masters[key], name=tie[0].name)))
     load_plan.pairs += offer.unnamed
     load_plan.models.append(load)
+
+
+def _forgive_shapes(team: Team, load_plan: LoadPlan, model: DescribedModel, offer: _Offer, code: OwnCode) -> None:
+    misfits = [(source, tie) for source, tie in offer.misfits if not code.takes(tie[0].name)]
+    grown = grown_with_vocabulary(model, misfits)
+    offer.found += grown
+    load_plan.grown |= {tensor.key: source.shape for source, tie in grown for tensor in tie}
+    kept, lost = [], []
+    for _, tie in misfits:
+        fault = offer.misshapen.pop(tie[0].name)
+        if tie[0].key in load_plan.grown:
+            kept.append(fault)
+        else:
+            lost.append(fault)
+            load_plan.reshaped.update(tensor.key for tensor in tie)
+    if kept and team.rank == 0:
+        logger.warning("The saved rows are loaded, and the new ones stay as they are: %s.", abbreviate(kept))
+    if lost and team.rank == 0:
+        logger.warning("These stay as the script built them, and get no optimizer state: %s.", abbreviate(lost))
 
 
 def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, folder: str) -> _Offer:
@@ -228,6 +256,7 @@ def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, fold
                 offer.missing.append(tie)
         elif fault := next(filter(None, (_misfit(source, tie[0]) for source in offered)), None):
             offer.misshapen[tie[0].name] = fault
+            offer.misfits.append((offered[0], tie))
         else:
             offer.found.append((offered[0], tie))
             offer.rivals += [(offered[0], other) for other in offered[1:]]

@@ -177,7 +177,7 @@ def _survey(folder: Folder, stems: Callable[[Folder], list[str]], *, whole: bool
     watch = Watch(folder, saved_files(folder.manifest.files if folder.manifest else ()) if whole else ())
     if whole:
         folder.check_not_saved_over()
-        if folder.manifest is None or folder.manifest.state is None:
+        if not folder.has_run_state:
             watch.add(saved_files(disk.files_under(folder.path)))  # stock code will choose what to read
     listings: dict[str, Listing] = {}
     files: list[str] = []

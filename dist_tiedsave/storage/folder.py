@@ -50,6 +50,11 @@ class Folder:
     def id(self) -> str | None:
         return self.manifest.id if self.manifest else None
 
+    @property
+    def has_run_state(self) -> bool:
+        """Whether it is one of our checkpoints to resume from, and not an export or a stock folder."""
+        return self.manifest is not None and self.manifest.state is not None
+
     def locate(self, name: str) -> Path:
         # Once the commit's manifest has been moved, what lies in the staging folder is the next save's.
         if (
@@ -128,15 +133,15 @@ class Folder:
             raise DamagedError(f"{self.path} holds two checkpoints.", remedy=self.advice())
 
     def _is_saved_over(self) -> bool:
-        if self.manifest is None or self.manifest.state is None or self.staged:
+        if self.manifest is None or not self.has_run_state or self.staged:
             return False
         return stock.saved_over(self.path, self.manifest)
 
     def advice(self) -> str:
         """What to do about a file that is not as the manifest says."""
-        if self.manifest is None or self.manifest.state is None:
+        if not self.has_run_state:
             return f"{_RESTORE} If you changed it on purpose, delete {MANIFEST}."
-        if self._is_saved_over():
+        if self.manifest and self._is_saved_over():
             written = stock.newer_than_manifest(self.path, disk.files_under(self.path))
             stale = {re.sub(r"-\d+-of-", "-*-of-", name) for name in stock.superseded(self.manifest, written)}
             return (

@@ -51,6 +51,13 @@ def read_run_state(folder: Folder) -> RunState | None:
     return state
 
 
+def read_trainer_progress(folder: Path) -> tuple[int, float]:
+    """The steps and the epochs that Trainer's own state says are done. `check_trainer_state` has passed it."""
+    state = disk.read_json(folder / TRAINER_STATE)
+    epoch = state.get("epoch")
+    return state["global_step"], epoch if isinstance(epoch, int | float) else 0.0
+
+
 def check_trainer_state(folder: Folder, step: int | None) -> None:
     """People edit this file, so it has no checksum. It must only be of the step that the weights are of.
 

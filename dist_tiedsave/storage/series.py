@@ -11,11 +11,11 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import STAGING, Folder, open_folder
-from dist_tiedsave.storage.records import check_trainer_state, read_run_state
+from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
 from dist_tiedsave.storage.store import store_for
 
 # What ranks other than 0 add to a folder outside its commit.
@@ -49,10 +49,18 @@ class Series:
         """Whether there is nothing but what dead saves have left."""
         return all(map(_is_debris, self.newest_first()))
 
+    def in_order_of_choice(self) -> list[Path]:
+        """As a resume tries them. Those whose optimizer state was deleted come last, and thinned ones not at all."""
+        paths = [path for path in self.newest_first() if not _is_thinned(path)]
+        return sorted(paths, key=lacks_optimizer)
+
+    def thinned(self) -> list[Path]:
+        return [path for path in self.newest_first() if _is_thinned(path)]
+
     def sound_after(self, number: int) -> list[Path]:
         """Our checkpoints with a higher number, which a resume would take before that one."""
         later = [path for path in self.newest_first() if (self.number(path) or 0) > number]
-        return [path for path in later if _is_whole_checkpoint(path)]
+        return [path for path in later if _is_whole_checkpoint(path) and not _is_thinned(path)]
 
     def fault(self, path: Path) -> str | None:
         """Why a folder is damaged or unfinished, as far as sizes tell. A new save may take only such a one's place.
@@ -129,6 +137,19 @@ def optimizer_was_deleted(folder: Folder) -> bool:
     return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
 
 
+def lacks_optimizer(path: Path) -> bool:
+    with suppress(DamagedError):
+        return optimizer_was_deleted(open_folder(path))
+    return False
+
+
+def _is_thinned(path: Path) -> bool:
+    with suppress(TiedSaveError):
+        state = parse_run_state(open_folder(path))
+        return state is not None and state.thinned
+    return False
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     """Our checkpoints in a run's folder, however its front end names them. Accelerate keeps them a level down."""
     manifests = [*disk.glob(folder, f"*/{MANIFEST}"), *disk.glob(folder, f"checkpoints/*/{MANIFEST}")]
@@ -138,8 +159,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 def _was_our_checkpoint(path: Path) -> bool:
     """Whether its manifest says so, whatever has become of its files."""
     with suppress(TiedSaveError):
-        manifest = open_folder(path).manifest
-        return manifest is not None and manifest.state is not None
+        return open_folder(path).has_run_state
     return False
 
 
@@ -147,7 +167,7 @@ def _is_whole_checkpoint(path: Path) -> bool:
     with suppress(TiedSaveError):
         folder = open_folder(path)
         folder.check_sizes()
-        return folder.manifest is not None and folder.manifest.state is not None
+        return folder.has_run_state
     return False
 
 
@@ -157,8 +177,14 @@ def _saved_at(path: Path) -> tuple[int, int]:
         manifest = open_folder(path).manifest
         if manifest and manifest.written_by.time:
             second = datetime.fromisoformat(manifest.written_by.time).timestamp()
-            return int(second), disk.status(path / MANIFEST).mtime_ns
+            # Thinning writes the manifest again, and leaves the weights.
+            return int(second), min(disk.status(path / name).mtime_ns for name in _lasting_files(path, manifest))
     return disk.status(path).mtime_ns // 10**9, 0
+
+
+def _lasting_files(path: Path, manifest: Manifest) -> list[str]:
+    weights = [record.files[0] for stem, record in manifest.sets.items() if not OPTIMIZER_FILES.fullmatch(stem)]
+    return [MANIFEST, *(name for name in weights if disk.exists(path / name))]
 
 
 def _is_debris(path: Path) -> bool:

@@ -6,8 +6,8 @@ import functools
 import operator
 import os
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,43 +16,36 @@ from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat import check_installed
 from dist_tiedsave.core.errors import NoCheckpointError, UsageError
-from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
+from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.format.run_state import Names
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.contents import Report
-from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.series import Series, checkpoints_in
+from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import rng, roles
-from dist_tiedsave.training.finding import Resumable, find
-from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
+from dist_tiedsave.training.data.follower import Follower
+from dist_tiedsave.training.finding import Resumable, find_if_any, warn_of_later_checkpoints
+from dist_tiedsave.training.fresh import AsBuilt
+from dist_tiedsave.training.policy import Interval, Signals, checked_policy
+from dist_tiedsave.training.position import Position, position_loaders, position_of
+from dist_tiedsave.training.resume import check_native, restore, warn_if_weights_only
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.saver import HostFiles, Saver
+from dist_tiedsave.training.steps import StepCounter
 from dist_tiedsave.transfer.attempt import announce_start
 from dist_tiedsave.transfer.team import Team
 
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
 
 
-@dataclass(frozen=True)
-class Position:
-    """Where a resumed run stands. It is all zeros and None if there was no checkpoint."""
-
-    # Optimizer steps done.
-    step: int = 0
-    # These two are 0 unless the checkpoint records them. Samples are counted over all ranks.
-    epoch: int = 0
-    samples: int = 0
-    path: Path | None = None
-
-
 class Checkpointer:
     """Saves `state` as `folder/checkpoint-<step>`, and resumes it on any engine and number of ranks.
 
-    `state` has, by name: modules, DeepSpeed engines, optimizers, schedulers, plain dicts, and any object with
-    state_dict() and load_state_dict(). It is read at each call, so an entry may be replaced. The first module is at
-    the checkpoint's root. Making a Checkpointer is not collective.
+    `state` has, by name: modules, DeepSpeed engines, optimizers, schedulers, data loaders, plain dicts, and any
+    object with state_dict() and load_state_dict(). It is read at each call, so an entry may be replaced. The first
+    module is at the checkpoint's root. Making a Checkpointer is not collective.
     """
 
     def __init__(
@@ -61,6 +54,11 @@ class Checkpointer:
         state: Mapping[str, Any],
         *,
         keep: int | None = None,
+        every: Interval | None = None,
+        signals: Signals | None = None,
+        keep_state: int | None = None,
+        fresh: Iterable[str] | None = None,
+        strict: bool = True,
         background: bool = False,
         trainable_only: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
@@ -75,22 +73,41 @@ class Checkpointer:
         announce_start()
         roles.run_of(state, "checkpointer")
         options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
+        policy = checked_policy(
+            every=every, signals=signals, keep_state=keep_state, fresh=fresh, strict=strict, names=list(state)
+        )
         self._state, self._keep = state, keep
         self._series = Series(as_path(folder), "checkpoint-", MANIFEST)
-        self._saver = Saver(options, native=False, in_background=background)
+        self._saver = Saver(options, native=False, in_background=background, policy=policy)
+        self._counter = StepCounter()
+        self._followers: dict[str, Follower] = {}
+        self._run()
+        self._saver.triggers.listener.listen()
 
     def save(self, step: int) -> Report:
-        """Collective. With `background=True` it returns once the state is copied, and the report is empty."""
+        """Collective. With `background=True` it returns once the state is copied, and the report is empty.
+
+        If `due()` was true because of a signal, it waits for the commit and raises SystemExit on every rank.
+        """
         step, saver = _checked_step(step), self._saver
         with saver.exclusively("Checkpointer.save"):
-            described = saver.describe(roles.run_of(self._state, "checkpointer"))
+            described = saver.describe(self._run())
             with saver.begin("Checkpointer.save", self._series.path(step), described) as (draft, rung):
                 draft.team.agree({"the step": str(step)})
                 if draft.team.rank == 0:
-                    self._warn_of_later_checkpoints(step)
+                    warn_of_later_checkpoints(self._series, step)
                 draft.write(rng.rng_file(draft.team.rank), rng.rng_states())
                 aftercare = Aftercare(series=self._series, limit=self._keep)
-                return saver.finish(draft, rung, HostFiles(global_step=step), aftercare)
+                report = saver.finish(draft, rung, HostFiles(global_step=step), aftercare)
+        saver.exit_if_signalled()
+        return report
+
+    def due(self) -> bool:
+        """Whether to save now, because of `every` or `signals`. Collective, and the same on all ranks."""
+        engines = [value for value in self._state.values() if isinstance(value, engine_classes())]
+        is_accumulating = self._counter.is_accumulating(self._follow_loaders())
+        is_accumulating |= any(engine.micro_steps % engine.gradient_accumulation_steps() for engine in engines)
+        return self._saver.triggers.due(is_accumulating=is_accumulating)
 
     def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
         """Loads `path`, or the newest sound checkpoint if there is one, and then rehearses a save. Collective."""
@@ -110,55 +127,58 @@ class Checkpointer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._saver.close()
+        try:
+            self._saver.close()
+        finally:
+            self._counter.stop()
+            while self._followers:
+                self._followers.popitem()[1].stop()
+
+    def _run(self, order: Names | None = None) -> Run:
+        run, policy = roles.run_of(self._state, "checkpointer", order), self._saver.policy
+        self._counter.watch(run.models, run.real_optimizers())
+        return replace(run, loaders=self._follow_loaders(), fresh=policy.fresh, strict=policy.strict)
+
+    def _follow_loaders(self) -> list[Follower]:
+        loaders = {name: value for name, value in self._state.items() if isinstance(value, DataLoader)}
+        for name, follower in list(self._followers.items()):
+            if loaders.get(name) is not follower.loader or follower.loader is None:
+                self._followers.pop(name).stop()
+        for name in loaders.keys() - self._followers.keys():
+            self._followers[name] = Follower(name, loaders[name], self._counter.activity)
+        return [self._followers[name] for name in loaders]
 
     def _to_rehearse(self, *, resumed: bool) -> Run:
-        """An object's state_dict() may change it: a loader's starts the epoch, before the script has set which.
-
-        So it is not called on loaders, nor on any object after a resume, which shows that it was saved before.
-        """
-        run = roles.run_of(self._state, "checkpointer")
-        if resumed:
-            return replace(run, objects={})
-        return replace(run, objects={name: o for name, o in run.objects.items() if not isinstance(o, DataLoader)})
-
-    def _warn_of_later_checkpoints(self, step: int) -> None:
-        """After a run has gone back to an earlier step. They may be the user's best, so they are not deleted."""
-        if later := self._series.sound_after(step):
-            warn_once(
-                f"{later[0]} has a higher step than this run, so resume() would take it, and `keep` counts it as "
-                "newer. If you have gone back on purpose, move the later checkpoints away."
-            )
+        """An object's state_dict() may change it. After a resume we know that it can be saved, and do not call it."""
+        run = replace(self._run(), loaders=())
+        return replace(run, objects={}) if resumed else run
 
     def _find(self, team: Team, path: Path | None) -> Resumable | None:
-        if path is None and team.lead(self._series.is_empty):
-            if team.rank == 0 and (others := checkpoints_in(self._series.parent)):
-                logger.warning(
-                    "This run starts from step 0, since no folder is named checkpoint-<step>. "
-                    "To go on from another checkpoint there, such as %s, give resume() its path.",
-                    others[-1],
-                )
-            return None
-        found = find(team, path, self._series)
-        if found.state is None:
+        found = find_if_any(team, path, self._series)
+        if found is None:
+            for follower in self._follow_loaders():
+                follower.start_anew()
+        elif found.state is None:
             raise NoCheckpointError(f"{found.path} holds weights alone, and no training state. Use load_model.")
         return found
 
     def _load(self, team: Team, found: Resumable) -> Position:
         assert found.state
-        run = roles.run_of(self._state, "checkpointer", found.state.names)
+        run = self._run(found.state.names)
         check_native(found, run, team.size)
         warn_if_weights_only(team, found)
         with tempfile.TemporaryDirectory() as scratch:
-            files = found.local_files(team, Path(scratch))
+            files, built = found.local_files(team, Path(scratch)), AsBuilt(run)
             restore(team, found, run, files, _unpickle).load_objects()
-            if team.rank < found.state.ranks and disk.exists(files / rng.rng_file(team.rank)):
-                rng.restore_rng_states(files / rng.rng_file(team.rank))
-            else:
-                rng.seed_new_rank(files / rng.rng_file(0), team.rank)
-            step, samples = saved_progress(found, files)
+            built.put_back(found.path)
+            position = position_of(found, files, run)
+            if run.fresh_optimizers:
+                self._counter.go_to(position.step)
+            position_loaders(found, files, run)
+            if "rng" not in run.fresh:
+                rng.restore_own_states(files, team.rank, found.state.ranks)
             found.opened.confirm_unchanged(team)
-        return Position(step, samples=samples, path=found.path)
+        return position
 
 
 def _checked_step(step: Any) -> int:

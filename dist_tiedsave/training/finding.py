@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, abbreviate
-from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE, RunState
@@ -34,7 +34,7 @@ class Resumable:
 
     @property
     def weights_only(self) -> bool:
-        return self.optimizer_deleted or bool(self.state and self.state.only_model)
+        return self.optimizer_deleted or bool(self.state and (self.state.only_model or self.state.thinned))
 
     @property
     def stock_loads_weights(self) -> bool:
@@ -84,7 +84,35 @@ def find(team: Team, path: Path | None, series: Series) -> Resumable:
     if damage := next((fault for fault in faults.values() if not isinstance(fault, NoCheckpointError)), None):
         # Not the class that scripts catch to start anew: the new run would prune what may yet be rescued.
         raise DamagedError(f"There is no complete checkpoint in {series.parent}. {damage}")
+    if thinned := team.lead(series.thinned):
+        raise DamagedError(
+            f"No checkpoint in {series.parent} has optimizer state: keep_state took it out of those that are left. "
+            f"To go on from the weights alone, give the path of one, such as {thinned[0]}."
+        )
     raise NoCheckpointError(f"There is no complete checkpoint in {series.parent}. Start the run without resuming.")
+
+
+def find_if_any(team: Team, path: Path | None, series: Series) -> Resumable | None:
+    """As `find`, but None if the run has no checkpoint at all. Collective."""
+    if path is not None or not team.lead(series.is_empty):
+        return find(team, path, series)
+    if team.rank == 0 and (others := checkpoints_in(series.parent)):
+        logger.warning(
+            "This run starts from step 0, since no folder is named %s<number>. "
+            "To go on from another checkpoint there, such as %s, give resume() its path.",
+            series.prefix,
+            others[-1],
+        )
+    return None
+
+
+def warn_of_later_checkpoints(series: Series, number: int) -> None:
+    """After a run has gone back, or begun again. They may be the user's best, so they are not deleted."""
+    if later := series.sound_after(number):
+        warn_once(
+            f"{later[0]} has a higher number than this run has reached, so a resume would take it, and the limit on "
+            "checkpoints counts it as newer. If you have gone back on purpose, move the later checkpoints away."
+        )
 
 
 def find_weights(team: Team, path: Path) -> Resumable | None:
@@ -97,18 +125,11 @@ def find_weights(team: Team, path: Path) -> Resumable | None:
 
 
 def _in_order_of_choice(series: Series) -> list[str]:
-    def lacks_optimizer(path: Path) -> bool:
-        try:
-            return optimizer_was_deleted(open_folder(path))
-        except DamagedError:
-            return False
-
-    newest_first = series.newest_first()
-    lacking = [path for path in newest_first if lacks_optimizer(path)]
-    whole = [path for path in newest_first if path not in lacking]
-    if lacking and whole and lacking[0] == newest_first[0]:
-        logger.warning("Skipping %s: its optimizer state was deleted.", lacking[0])
-    return [path.name for path in whole + lacking]
+    paths = series.in_order_of_choice()
+    newest = max(paths, key=lambda path: series.number(path) or 0, default=None)
+    if newest and newest != paths[0]:
+        logger.warning("Skipping %s: its optimizer state was deleted.", newest)
+    return [path.name for path in paths]
 
 
 def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable | DamagedError:
@@ -178,6 +199,6 @@ def _model_stems(folder: Folder) -> list[str]:
 
 
 def _stems_to_resume(optimizer_deleted: bool, folder: Folder) -> list[str]:
-    if folder.manifest is None or folder.manifest.state is None:
+    if folder.manifest is None or not folder.has_run_state:
         return []
     return _model_stems(folder) if optimizer_deleted else list(folder.manifest.sets)

@@ -25,7 +25,7 @@ from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimiz
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 from dist_tiedsave.format.optimizer_record import GroupRecord, OptimizerRecord, ParameterRecord
 from dist_tiedsave.pipeline.load import LoadPlan
-from dist_tiedsave.training.schedulers import SavedGroups
+from dist_tiedsave.training.schedulers import SavedGroups, set_option
 from dist_tiedsave.training.tagged_json import decode, encode
 from dist_tiedsave.transfer.team import Team
 
@@ -198,6 +198,8 @@ def match_optimizer(
     listing: Listing,
     *,
     warn: bool,
+    strict: bool = True,
+    takes_options: bool = True,
 ) -> SavedGroups:
     """Adds an optimizer to `load_plan`, or refuses it. Nothing live changes here.
 
@@ -214,33 +216,39 @@ def match_optimizer(
     | is only in the checkpoint, with no state           | ignored                                              |
     | is only in the checkpoint, with state              | refused                                              |
     | is grouped with one that had other options         | refused                                              |
+
+    Unless it is `strict`, none of those is refused: a new parameter gets no state, and so does one of another shape.
     """
     kind = type(optimizer.basic).__name__
     _check_class(type(optimizer.basic), record.class_name)
     group_of = {name: group for group in record.groups for name in group.params}
     saved_name = {key: next((n for n in aliases if n in group_of), None) for key, aliases in names.all.items()}
-    keys = names.stepped
-    new = [names[k] for k in keys if saved_name[k] is None and (k not in names.weight or names.weight[k].trainable)]
-    gone = sorted(record.params.keys() - {saved_name[key] for key in keys})
-    if new or gone:
-        raise OptimizerMismatchError(
-            f"The optimizer does not have the parameters that were saved. Missing: [{abbreviate(new)}]. "
-            f"Unexpected: [{abbreviate(gone)}]. Nothing was loaded. Train the same parameters, or use load_model."
-        )
+    _check_parameters(names, saved_name, record, strict=strict, warn=warn)
+    stateless = load_plan.reshaped | {
+        key
+        for key, shape in load_plan.grown.items()
+        if not _is_element_wise(saved_name.get(key), shape, record, listing)
+    }
 
     options: dict[int, dict[str, Any]] = {}
     states = {}
     unequal: list[str] = []
+    regrouped: list[str] = []
     masters = saved_masters(listing, names)
     for slot in optimizer.slots:
         tensors = slot.members
         saved = {tensor.key: name for tensor in tensors if (name := saved_name[tensor.key])}
         for name in saved.values():
-            if options.setdefault(slot.group, group_of[name].options) != group_of[name].options:
+            is_regrouped = options.setdefault(slot.group, group_of[name].options) != group_of[name].options
+            if is_regrouped and takes_options and not strict:
+                regrouped.append(name)
+            elif is_regrouped and takes_options:
                 raise OptimizerMismatchError(
                     f"{name} is now in one parameter group with parameters that were saved under other options. "
-                    "Nothing was loaded. Build the groups as before; under FSDP1, set use_orig_params=True."
+                    "Nothing was loaded. Build the groups as before; under FSDP1, set use_orig_params=True. "
+                    'To go on with the script\'s options, give fresh=["lr"].'
                 )
+        saved = {key: name for key, name in saved.items() if key not in stateless}
         if slot.is_master:
             load_plan.pairs += [(masters[t.key], t) for t in tensors if t.key in masters and t.key not in names.weight]
         known = [record.params.get(saved[tensor.key]) if tensor.key in saved else None for tensor in tensors]
@@ -248,6 +256,10 @@ def match_optimizer(
             states[slot.holder] = dict(_slot_state(load_plan, optimizer, slot, saved, known, listing))
             if len({_step(state) for state in known}) > 1 or not all(known):
                 unequal += saved.values()
+        elif not strict and not saved:
+            states[slot.holder] = optimizer.basic.state.get(slot.holder, {})  # Adagrad makes it in its constructor
+    if regrouped and warn:
+        logger.warning("%s were saved under other options, and now have their new group's.", abbreviate(regrouped))
     if unequal and warn:
         logger.warning(
             "This engine keeps one step count for %s, and they were saved with unequal ones. All now have the "
@@ -270,6 +282,29 @@ def match_optimizer(
     return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
 
 
+def _check_parameters(
+    names: ParameterNames, saved_name: dict[Hashable, str | None], record: OptimizerRecord, *, strict: bool, warn: bool
+) -> None:
+    keys = names.stepped
+    new = [names[k] for k in keys if saved_name[k] is None and (k not in names.weight or names.weight[k].trainable)]
+    gone = sorted(record.params.keys() - {saved_name[key] for key in keys})
+    if strict and (new or gone):
+        raise OptimizerMismatchError(
+            f"The optimizer does not have the parameters that were saved. Missing: [{abbreviate(new)}]. "
+            f"Unexpected: [{abbreviate(gone)}]. Nothing was loaded. Train the same parameters, or give register or "
+            "the Checkpointer strict=False."
+        )
+    if new and warn:
+        logger.warning("These parameters were not trained before, and start with no state: %s.", abbreviate(new))
+    if gone and warn:
+        logger.warning("These parameters are no longer trained, and their state is dropped: %s.", abbreviate(gone))
+
+
+def _is_element_wise(name: str | None, shape: tuple[int, ...], record: OptimizerRecord, listing: Listing) -> bool:
+    state = record.params.get(name or "")
+    return state is None or all(listing.tensors[f"{key}/{name}"].shape == shape for key in state.tensors)
+
+
 def _check_class(live: type, saved_name: str) -> None:
     """Only the names of torch's and DeepSpeed's own classes tell what state they keep."""
     is_known = live.__module__.startswith(("torch.optim.", "deepspeed."))
@@ -277,7 +312,7 @@ def _check_class(live: type, saved_name: str) -> None:
         return
     raise MismatchError(
         f"The checkpoint has the state of {saved_name}, and the optimizer is {live.__name__}. Nothing was loaded. "
-        "Use the same optimizer, or take the weights alone with load_model."
+        'Use the same optimizer, or start the new one without state, with fresh=["optimizer"].'
     )
 
 
@@ -295,20 +330,22 @@ def _slot_state(
         return
     for key, value in newest.scalars.items():
         yield key, _scalar(key, decode(value), optimizer, slot)
-    live = optimizer.basic.state.get(slot.holder, {})
+    has_grown = any(key in load_plan.grown for key in saved)
+    # Whatever is not filled has to be zero, so then the live tensors cannot be used again.
+    live = optimizer.basic.state.get(slot.holder, {}) if all(known) and not has_grown else {}
     for key, dtype in newest.tensors.items():
         sources = {
             k: listing.tensors[f"{key}/{name}"] for k, name in saved.items() if f"{key}/{name}" in listing.tensors
         }
         # As torch does: state that had its parameter's dtype takes the parameter's dtype now.
         wanted = slot.like.dtype if dtype == newest.dtype else torch_dtype(dtype)
-        shape = next(iter(sources.values())).shape if slot.is_whole else slot.like.shape
+        shape = next(iter(sources.values())).shape if slot.is_whole and not has_grown else slot.like.shape
         value = live.get(key)
-        if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (shape, wanted) or not all(known):
+        if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (shape, wanted):
             value = optimizer.new_state(slot, shape, wanted)
         for tensor in slot.cut(value):
             if source := sources.get(tensor.key):
-                if source.shape != tensor.shape:
+                if source.shape != load_plan.grown.get(tensor.key, tensor.shape):
                     raise MismatchError(
                         f"{source.name} has shape {source.shape}, and this engine needs {tensor.shape}. "
                         "Nothing was loaded. State that is not element-wise resumes only without sharding."
@@ -339,12 +376,13 @@ def _restore_options(group: dict[str, Any], saved: dict[str, Any], *, same_class
     It also keeps its own `decoupled_weight_decay`, which is all that tells torch's AdamW from its Adam.
     """
     for key, encoded in saved.items():
-        if same_class or _SCHEDULED.fullmatch(key) or (key in group and key != "decoupled_weight_decay"):
-            value = decode(encoded)
-            if isinstance(group.get(key), torch.Tensor):
-                group[key].fill_(float(value))  # a captured graph holds its address
-            else:
-                group[key] = value
+        if same_class or is_scheduled(key) or (key in group and key != "decoupled_weight_decay"):
+            set_option(group, key, decode(encoded))
+
+
+def is_scheduled(option: str) -> bool:
+    """Whether it is one that a scheduler adds to a group."""
+    return bool(_SCHEDULED.fullmatch(option))
 
 
 def _family(name: str) -> str:

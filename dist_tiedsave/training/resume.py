@@ -30,6 +30,7 @@ from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.optimizers import ParameterNames
 from dist_tiedsave.training.own_files import read_own_files
 from dist_tiedsave.training.run import Run, Unpickle
+from dist_tiedsave.training.schedulers import SavedGroups
 from dist_tiedsave.training.tagged_json import decode
 from dist_tiedsave.transfer.store import world
 from dist_tiedsave.transfer.team import Team
@@ -54,6 +55,7 @@ class Restored:
 class _SavedOptimizer:
     """A live optimizer, beside what the checkpoint has for it."""
 
+    number: int
     optimizer: DescribedOptimizer
     names: ParameterNames
     record: OptimizerRecord
@@ -82,6 +84,8 @@ def check_native(found: Resumable, run: Run, ranks: int) -> None:
 def warn_if_weights_only(team: Team, found: Resumable) -> None:
     if team.rank == 0 and found.weights_only:
         cause = "has had its optimizer state deleted" if found.optimizer_deleted else "was saved with save_only_model"
+        if found.state and found.state.thinned:
+            cause = "has had its optimizer state taken out by keep_state"
         logger.warning("%s %s: the optimizer and scheduler start anew.", found.path, cause)
 
 
@@ -100,7 +104,7 @@ def restore(
 
     Everything is checked against the run first, and only then is anything filled. `files` has the small files. The
     models whose numbers are in `skip` are left as they are. The optimizers in `masters_of` get their saved master
-    weights, but no other state.
+    weights, but no other state. Of what is fresh, `AsBuilt` puts back whatever cannot be left out here.
     """
     state = found.state
     assert state
@@ -121,18 +125,14 @@ def restore(
     with_masters = saved_optimizers or _saved_for_masters(found, replace(run, optimizers=masters_of), models, files)
 
     load_plan = LoadPlan()
-    _match_models(team, found, load_plan, models, with_masters, skip=skip, strict=strict)
-    # For each optimizer's list of groups, which saved group each one was.
-    saved_groups = {
-        id(saved.optimizer.basic.param_groups): optimizers.match_optimizer(
-            load_plan, saved.optimizer, saved.names, saved.record, saved.listing, warn=team.rank == 0
-        )
-        for saved in saved_optimizers
-    }
+    skip = {*skip, *run.fresh_models}
+    _match_models(team, found, load_plan, models, with_masters, skip=skip, strict=strict, may_resize=not run.strict)
+    saved_groups = _match_optimizers(team, run, load_plan, saved_optimizers)
     small_files = disk.real_path(files)
     schedules = [
         schedulers.match(schedule, unpickle(small_files / state.scheduler_file(index)), saved, saved_groups)
         for index, (schedule, saved) in enumerate(zip(run.schedules or (), state.schedulers, strict=False))
+        if index not in run.fresh_schedulers
     ]
     objects = _match_objects(team, found, run, load_plan, files)
 
@@ -160,7 +160,7 @@ def saved_progress(found: Resumable, files: Path) -> tuple[int, int]:
         steps, samples = counters["global_steps"], counters.get("global_samples", 0)
     if state.global_step is not None:
         return state.global_step, samples
-    # Accelerate counts no steps, and nor does an optimizer such as SGD.
+    # Release 0.1.0 counted no steps under Accelerate, and nor does an optimizer such as SGD.
     if not steps and state.schedulers:
         steps = state.schedulers[0].position // state.schedulers[0].pace
     elif not steps and world()[0] == 0:
@@ -190,31 +190,39 @@ class _PartlyLoadedError(TiedSaveError):
 def _check_counts(team: Team, found: Resumable, run: Run) -> None:
     state = found.state
     assert state
-    for what, live, saved in (
-        ("models", run.models, len(state.models)),
-        ("optimizers", None if run.optimizers is None else run.real_optimizers(), state.optimizers),
-        ("schedulers", run.schedules, len(state.schedulers)),
+    for what, live, saved, fresh in (
+        ("models", run.models, len(state.models), run.fresh_models),
+        (
+            "optimizers",
+            None if run.optimizers is None else run.real_optimizers(),
+            state.optimizers,
+            run.fresh_optimizers,
+        ),
+        ("schedulers", run.schedules, len(state.schedulers), run.fresh_schedulers),
     ):
         if live is None or len(live) == saved:
             continue
         # Trainer always has a scheduler, and a script of another front end may have had none.
-        is_optional = what == "schedulers" and state.saved_through != run.front_end
-        if len(live) > saved and not is_optional:
+        is_optional = not run.strict or (what == "schedulers" and state.saved_through != run.front_end)
+        if set(range(saved, len(live))) - fresh and not is_optional:
             raise MismatchError(f"{found.path} has {saved} {what}, and this run has {len(live)}. Prepare the same.")
         if team.rank == 0:
             logger.warning("%s has %d %s, and %d are prepared to take them.", found.path, saved, what, len(live))
 
 
 def _saved_optimizers(found: Resumable, run: Run, models: list[DescribedModel], files: Path) -> list[_SavedOptimizer]:
+    assert found.state
     saved = []
-    for index, live in enumerate(run.real_optimizers()):
+    for index, live in enumerate(run.real_optimizers()[: found.state.optimizers]):
         try:
             optimizer = describe_optimizer(live, models)
         except NotPortableError as error:
+            if index in run.fresh_optimizers:
+                continue
             raise MismatchError(f"{found.path} has portable state, which cannot be loaded because {error}.") from error
         record = read_optimizer_record(files / numbered("optimizer", index) / GROUPS)
         listing = found.opened.listings[optimizer_stem(index)]
-        saved.append(_SavedOptimizer(optimizer, ParameterNames(models, optimizer), record, listing))
+        saved.append(_SavedOptimizer(index, optimizer, ParameterNames(models, optimizer), record, listing))
     return saved
 
 
@@ -237,6 +245,7 @@ def _match_models(
     *,
     skip: Collection[int],
     strict: bool,
+    may_resize: bool,
 ) -> None:
     assert found.state
     masters: dict[Hashable, Stored] = {}
@@ -248,7 +257,27 @@ def _match_models(
         if folder is None:
             raise MismatchError(f"{found.path} was saved without model {index}. Register the hook that loads it.")
         layout = layout_for(model.skeleton())
-        match_model(team, found.opened, load_plan, model, layout, folder=folder, strict=strict, saved_masters=masters)
+        match_model(
+            team, found.opened, load_plan, model, layout,
+            folder=folder, strict=strict and not may_resize, may_resize=may_resize, saved_masters=masters,
+        )  # fmt: skip
+
+
+def _match_optimizers(
+    team: Team, run: Run, load_plan: LoadPlan, saved_optimizers: list[_SavedOptimizer]
+) -> dict[int, SavedGroups]:
+    """Returns which saved group each live one was, by the id of each optimizer's list of groups."""
+    saved_groups = {}
+    for saved in saved_optimizers:
+        live_groups = saved.optimizer.basic.param_groups
+        if saved.number in run.fresh_optimizers:
+            saved_groups[id(live_groups)] = SavedGroups(len(saved.record.groups), [None] * len(live_groups))
+        else:
+            saved_groups[id(live_groups)] = optimizers.match_optimizer(
+                load_plan, saved.optimizer, saved.names, saved.record, saved.listing,
+                warn=team.rank == 0, strict=run.strict, takes_options="lr" not in run.fresh,
+            )  # fmt: skip
+    return saved_groups
 
 
 def _match_objects(
@@ -257,11 +286,12 @@ def _match_objects(
     state, manifest = found.state, found.opened.manifest
     assert state and manifest
     saved = state.objects or []
-    absent = [name for name in run.objects if name not in saved]
-    if absent and state.saved_through == run.front_end:
+    wanted = [name for name in run.objects if name not in run.fresh]
+    absent = [name for name in wanted if name not in saved]
+    if absent and run.strict and state.saved_through == run.front_end:
         raise MismatchError(
             f"{found.path} has no state for {abbreviate(absent)}. Nothing was loaded. "
-            "Resume without, and add it afterwards."
+            "Name it in fresh=, or resume without it and add it afterwards."
         )
     if absent and team.rank == 0:
         logger.warning("%s has no state for %s, which is left as the script built it.", found.path, abbreviate(absent))
@@ -271,7 +301,7 @@ def _match_objects(
     by_shape = stateful.dtensors_by_shape(run.models) if saved else {}
     load = functools.partial(torch.load, map_location="cpu", weights_only=not run.may_pickle)
     matched = []
-    for name in (name for name in run.objects if name in saved):
+    for name in (name for name in wanted if name in saved):
         own_frames = {rank for rank in range(1, state.ranks) if stateful.frame_file(name, rank) in manifest.files}
         if own_frames and state.ranks != team.size and team.rank == 0:
             logger.warning(

@@ -1,10 +1,12 @@
-"""Random number generators, for a front end whose host does not save them."""
+"""Random number generators: saved for a front end whose host does not do it, and borrowed to draw an order again."""
 
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy
 import torch
@@ -18,21 +20,61 @@ def rng_file(rank: int) -> str:
     return f"rng/rank{rank}.pt"
 
 
-def rng_states() -> bytes:
-    """This rank's, in a form that loads with weights_only=True."""
+class HostStates(TypedDict):
+    """In a form that loads with weights_only=True."""
+
+    python: Any
+    numpy: Any
+    torch: torch.Tensor
+
+
+def host_states() -> HostStates:
     numpys: Any = numpy.random.get_state()
-    kind, keys, *rest = numpys
-    states = {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}
+    if isinstance(numpys, tuple):
+        kind, keys, *rest = numpys
+        numpys = (kind, keys.tolist(), *rest)
+    return HostStates(python=random.getstate(), numpy=numpys, torch=torch.get_rng_state())
+
+
+def _set_host_states(states: HostStates) -> None:
+    random.setstate(states["python"])
+    numpy.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+
+
+@contextmanager
+def borrowed(states: HostStates) -> Iterator[None]:
+    """Inside, the host's generators have these states. Afterwards they have their own again."""
+    own = host_states()
+    _set_host_states(states)
+    try:
+        yield
+    finally:
+        _set_host_states(own)
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Whatever happens inside, this rank's generators are afterwards as they were."""
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with borrowed(host_states()), torch.random.fork_rng(devices):
+        yield
+
+
+def rng_states() -> bytes:
+    """This rank's."""
+    states: dict[str, Any] = {**host_states()}
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
     return pickled(states)
 
 
-def restore_rng_states(path: Path) -> None:
-    states = torch.load(disk.real_path(path), weights_only=True)
-    random.setstate(states["python"])
-    numpy.random.set_state(states["numpy"])
-    torch.set_rng_state(states["torch"])
+def restore_own_states(files: Path, rank: int, saved_ranks: int) -> None:
+    if rank >= saved_ranks or not disk.exists(files / rng_file(rank)):
+        seed_new_rank(files / rng_file(0), rank)
+        return
+    states = torch.load(disk.real_path(files / rng_file(rank)), weights_only=True)
+    _set_host_states(states)
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])
 

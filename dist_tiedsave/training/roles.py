@@ -107,6 +107,8 @@ def _sorted_by_role(state: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
                 schedulers[name] = value.lr_scheduler
         elif wraps_optimizer(value):
             raise UsageError(f"{name!r} is a DeepSpeed optimizer. Put its engine into state=, which brings it along.")
+        elif isinstance(value, DataLoader):
+            continue  # the Checkpointer follows it
         elif isinstance(value, nn.Module):
             models[name] = value
         elif isinstance(value, torch.optim.Optimizer):
@@ -119,8 +121,6 @@ def _sorted_by_role(state: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
             objects[name] = _UpdatedInPlace(value)
         elif isinstance(value, torch.Generator):
             objects[name] = _OfGenerator(value)
-        elif isinstance(value, DataLoader):
-            warn_once(f"{name!r} has no state_dict(), so its place in the data is not kept. Use a StatefulDataLoader.")
         else:
             raise UsageError(
                 f"{name!r} is a {type(value).__name__}, which has no state_dict() and load_state_dict(). "

@@ -12,6 +12,7 @@ from torch import nn
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
 from dist_tiedsave.format.run_state import FrontEnd, Names
+from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.schedulers import Schedule
 
 # Reads one of the host's pickles.
@@ -34,6 +35,28 @@ class Run:
     objects: Mapping[str, Any] = field(default_factory=dict)
     # What the script calls its models, optimizers and schedulers, if it names them.
     names: Names | None = None
+    loaders: Sequence[Follower] = ()
+    # The options of a resume.
+    fresh: frozenset[str] = frozenset()
+    strict: bool = True
+
+    @property
+    def fresh_models(self) -> set[int]:
+        return {number for number, name in enumerate(self.names.models if self.names else ()) if name in self.fresh}
+
+    @property
+    def fresh_optimizers(self) -> set[int]:
+        return self._fresh("optimizer", len(self.real_optimizers()), self.names.optimizers if self.names else [])
+
+    @property
+    def fresh_schedulers(self) -> set[int]:
+        return self._fresh("scheduler", len(self.schedules or ()), self.names.schedulers if self.names else [])
+
+    def _fresh(self, kind: str, count: int, names: list[str]) -> set[int]:
+        """The numbers of those that `fresh` names, one by one or all together."""
+        if kind in self.fresh:
+            return set(range(count))
+        return {number for number, name in enumerate(names[:count]) if name in self.fresh}
 
     @property
     def has_stock_save(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.format.data_record import PacingRecord
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState, optimizer_stem
 from dist_tiedsave.pipeline.contents import Contents
@@ -38,6 +39,7 @@ class HostFiles:
     stamp: int | None = None
     only_model: bool | None = None
     global_step: int | None = None
+    pacing: PacingRecord | None = None
 
 
 def contents_of(draft: Draft, rung: Rung, host: HostFiles) -> Contents:
@@ -76,6 +78,8 @@ def contents_of(draft: Draft, rung: Rung, host: HostFiles) -> Contents:
         front_end=run.front_end,
         objects=list(run.objects),
         names=run.names,
+        data=[place.record for place in described.places],
+        pacing=host.pacing,
     )
     return contents
 

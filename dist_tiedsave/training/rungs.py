@@ -22,6 +22,7 @@ from dist_tiedsave.engines.model import DescribedModel, describe, describe_value
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.pipeline.weights import ModelFiles, arrange_files, choose_weights
+from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.optimizers import PortableOptimizer, merge_states, read_optimizer
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.stateful import Captured, capture, warn_of_placeholders
@@ -46,6 +47,7 @@ class DescribedRun:
     # Rank 0 lacks some of the weights or the optimizer state.
     is_sharded: bool
     objects: Sequence[Captured] = ()
+    places: Sequence[Place] = ()
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def describe_run(run: Run, options: Options, *, native: bool) -> DescribedRun:
         warn_of_placeholders(objects, run.objects)
     described = _describe_models_and_optimizers(run, options, native=native)
     sharded = described.is_sharded or any(captured.is_sharded for captured in objects)
-    return replace(described, objects=objects, is_sharded=sharded)
+    return replace(described, objects=objects, is_sharded=sharded, places=[loader.place() for loader in run.loaders])
 
 
 def _describe_models_and_optimizers(run: Run, options: Options, *, native: bool) -> DescribedRun:

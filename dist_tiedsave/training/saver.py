@@ -8,13 +8,16 @@ with saver.begin(call, path, described) as (draft, rung):
 
 from __future__ import annotations
 
+import signal
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dist_tiedsave.core.errors import our_errors
+from dist_tiedsave.core.errors import RankError, our_errors
+from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.background import Background
@@ -23,41 +26,70 @@ from dist_tiedsave.pipeline.draft import Draft, open_draft
 from dist_tiedsave.pipeline.load import loading
 from dist_tiedsave.pipeline.reentry import refuse_interruption
 from dist_tiedsave.pipeline.save import begin_rehearsal, begin_save, finish, finish_in_background, plan_files
+from dist_tiedsave.training.data.saved_places import rank_files
 from dist_tiedsave.training.own_files import write_own_files
+from dist_tiedsave.training.policy import Policy
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.run_files import HostFiles, contents_of
 from dist_tiedsave.training.rungs import DescribedRun, Rung, announce, choose_rung, describe_run
+from dist_tiedsave.training.triggers import Triggers
+from dist_tiedsave.transfer.store import world
 from dist_tiedsave.transfer.team import Team
 
 __all__ = ["HostFiles", "Saver"]
 
 _REHEARSAL = ".tiedsave-rehearsal"
+_LAST_SAVE = "the save before the job ends"
+_SECONDS_FOR_OTHERS = 10
 
 
 class Saver:
-    """Owns one front end's save in flight, with its host memory."""
+    """Owns one front end's save in flight, with its host memory, and the triggers that say when to save."""
 
-    def __init__(self, options: Options, native: bool, in_background: bool) -> None:
+    def __init__(self, options: Options, native: bool, in_background: bool, policy: Policy | None = None) -> None:
         self.options, self.native, self.in_background = options, native, in_background
+        self.policy = policy or Policy()
+        self.triggers = Triggers(self.policy, options.timeout)
         self._background = Background()
         self._turn = threading.RLock()
         self._running: str | None = None
+        self._has_saved_alone = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Saver, (self.options, self.native, self.in_background)
+        return Saver, (self.options, self.native, self.in_background, self.policy)
 
     def wait(self) -> None:
         """Returns when the save in flight is on disk, or raises its failure."""
         self._background.wait()
 
     def close(self) -> None:
-        """Waits, and frees the host memory."""
+        """Waits, and frees the host memory and the signal handlers."""
         try:
             self.wait()
         except Exception:  # after Ctrl-C the save is still in flight, and reading that memory
             self._background.memory.release()
             raise
+        finally:
+            self.triggers.stop()
         self._background.memory.release()
+
+    def exit_if_signalled(self) -> None:
+        """After a save. If all ranks have agreed to stop for a signal, it is collective, and raises SystemExit."""
+        number = self.triggers.take_signal()
+        if number is None:
+            return
+        # A launcher ends all ranks when one exits, so none may exit before the commit.
+        if self._has_saved_alone and world()[0] == 0:
+            self.wait()
+            # The script may save on the main process only. The other ranks are then in their next step.
+            with suppress(RankError), loading(_LAST_SAVE, Path(), min(self.options.timeout, _SECONDS_FOR_OTHERS)):
+                pass
+        else:
+            with self.loading(_LAST_SAVE, Path()):
+                pass
+        if world()[0] == 0:
+            logger.warning("The checkpoint is saved. Exiting for %s.", signal.Signals(number).name)
+        raise SystemExit(128 + number)
 
     @contextmanager
     def exclusively(self, call: str) -> Iterator[None]:
@@ -68,11 +100,12 @@ class Saver:
         with self._turn:
             if self._running:
                 refuse_interruption(call, self._running)
-            try:
-                self._running = call
-                yield
-            finally:
-                self._running = None
+            with self.triggers.listener.holding_back():
+                try:
+                    self._running = call
+                    yield
+                finally:
+                    self._running = None
 
     def loading(self, call: str, path: Path) -> AbstractContextManager[Team]:
         """Collective."""
@@ -94,6 +127,7 @@ class Saver:
         within: AbstractContextManager[object] | None = None,
     ) -> Iterator[tuple[Draft, Rung]]:
         """Meets, agrees on a rung, and opens a draft. Collective unless `alone`."""
+        self._has_saved_alone = alone
         with begin_save(call, path, described.options, alone=alone, owner=self._background, within=within) as save:
             rung = choose_rung(save.team, described)
             announce(save.team, rung)
@@ -104,11 +138,17 @@ class Saver:
         if rung.has_own_files:
             with draft.foreign_writes() as folder:
                 write_own_files(draft.team, rung.described.run, folder, with_weights=rung.has_own_weights)
+        for name, data in rank_files(rung.described.places, rung.described.run).items():
+            draft.write(name, data)
         planned = plan_files(draft, contents_of(draft, rung, host))
-        if not self.in_background:
-            return finish(planned, aftercare)
-        finish_in_background(planned, aftercare, self._background)
-        return Report()
+        aftercare = replace(aftercare, keep_state=self.policy.keep_state)
+        report = Report()
+        if self.in_background:
+            finish_in_background(planned, aftercare, self._background)
+        else:
+            report = finish(planned, aftercare)
+        self.triggers.restart_clock()
+        return report
 
     def rehearse(self, call: str, folder: Path, described: DescribedRun) -> Rung:
         """Does all of a save into `folder` but write its tensors and the host's files. Collective."""
@@ -117,4 +157,5 @@ class Saver:
             announce(save.team, rung)
             draft = open_draft(save)
             plan_files(draft, contents_of(draft, rung, HostFiles()))
+        self.triggers.restart_clock()
         return rung

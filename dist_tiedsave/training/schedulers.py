@@ -11,20 +11,20 @@ import enum
 import functools
 import inspect
 import math
-import random
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
+from dist_tiedsave.compat.schedulers import last_rates, rates_by_formula
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.run_state import SchedulerRecord
+from dist_tiedsave.training import rng
 
 # The entries of a scheduler's state that have one value for each parameter group.
 _PER_GROUP = re.compile(r".*(_lrs?|lambdas|momentums|moms)")
@@ -67,7 +67,7 @@ class SavedGroups:
     """How an optimizer's parameter groups were numbered. DeepSpeed drops empty ones, so that depends on the engine."""
 
     count: int
-    # For each live group, the saved one. None for a group that is empty.
+    # For each live group, the saved one. None for a group that is empty, new or fresh.
     numbers: list[int | None]
 
 
@@ -76,6 +76,8 @@ class MatchedSchedule:
     schedule: Schedule
     state: dict[str, Any]
     saved: SchedulerRecord
+    # The parameter groups that the checkpoint does not have.
+    new_groups: tuple[int, ...] = ()
 
 
 class _Fit(enum.IntEnum):
@@ -91,6 +93,7 @@ def match(
 ) -> MatchedSchedule:
     """Refuses a scheduler that cannot take the saved one's place. `groups` is by the id of `param_groups`."""
     scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
+    new_groups: tuple[int, ...] = ()
     if name != saved.class_name:
         fault = _replay_fault(scheduler, saved.position // saved.pace * schedule.processes_per_step)
     else:
@@ -98,13 +101,14 @@ def match(
         param_groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
         if id(param_groups) in groups:
             state = _regrouped(state, live, groups[id(param_groups)])
+            new_groups = tuple(i for i, number in enumerate(groups[id(param_groups)].numbers) if number is None)
         fault = _shape_fault(state, live)
     if fault:
         raise MismatchError(
             f"The scheduler is a {name}, and cannot go on from the {saved.class_name} that was saved: {fault}. "
             "Nothing was loaded. Build the scheduler as before."
         )
-    return MatchedSchedule(schedule, state, saved)
+    return MatchedSchedule(schedule, state, saved, new_groups)
 
 
 def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> None:
@@ -132,6 +136,7 @@ def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> N
         return
     lengths = _lengths(scheduler.state_dict())
     scheduler.load_state_dict(state)
+    _catch_up(scheduler, matched.new_groups)
     if old == new:
         now = _curve(scheduler, [saved.position])
         if saved.here and now and not _close(now, saved.here):
@@ -164,6 +169,46 @@ def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> N
     warn("The scheduler goes on at %d steps per optimizer step, as when it was saved, and not %d.", old, new)
 
 
+def rebuild(scheduler: Any, as_built: dict[str, Any]) -> None:
+    """Takes the schedule that the script built to the position that has been loaded.
+
+    Call it once the groups have the script's rates again. A scheduler that needs a metric keeps what it has seen.
+    """
+    position, groups = _position(scheduler), scheduler.optimizer.param_groups
+    if isinstance(scheduler, LambdaLR):
+        scheduler.base_lrs = as_built["base_lrs"]
+        _catch_up(scheduler, range(len(groups)))
+    elif _replay_fault(scheduler, position) is None:
+        scheduler.load_state_dict(as_built)
+        _step_to(scheduler, position)
+
+
+def _catch_up(scheduler: Any, numbers: Iterable[int]) -> None:
+    """Gives these groups the rate of the scheduler's position, where a formula tells it."""
+    for number in numbers:
+        if isinstance(scheduler, LambdaLR):
+            rate = scheduler.base_lrs[number] * scheduler.lr_lambdas[number](scheduler.last_epoch)
+        elif rates := rates_by_formula(scheduler):
+            rate = rates[number]
+        else:
+            return
+        set_option(scheduler.optimizer.param_groups[number], "lr", rate)
+        if remembered := last_rates(scheduler):
+            remembered[number] = float(rate)
+
+
+def set_option(group: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(group.get(key), torch.Tensor):
+        group[key].fill_(float(value))  # a captured graph holds its address
+    else:
+        group[key] = value
+
+
+def takes_fractions(scheduler: LambdaLR) -> bool:
+    """A table of rates, for one, has none between two steps."""
+    return all(not _keeps_state(function) and _factor(function, 0.5) is not None for function in scheduler.lr_lambdas)
+
+
 def _fit(scheduler: Any, saved: SchedulerRecord, position: int, pace: int) -> _Fit:
     """How well the live schedule would go on from `position` if it were stepped at `pace`."""
     if not _close(_curve(scheduler, [position]), saved.here):
@@ -174,7 +219,7 @@ def _fit(scheduler: Any, saved: SchedulerRecord, position: int, pace: int) -> _F
 
 def _regrouped(state: dict[str, Any], live: dict[str, Any], groups: SavedGroups) -> dict[str, Any]:
     """The saved state, with its values for each group in the order of the live groups."""
-    if groups.count == len(groups.numbers) and all(n in (None, i) for i, n in enumerate(groups.numbers)):
+    if groups.numbers == list(range(groups.count)):
         return state
     result = dict(state)
     for key, values in state.items():
@@ -235,12 +280,12 @@ def _curve(scheduler: Any, positions: list[int]) -> list[float | None]:
         values += _curve(inner, positions)
     functions = getattr(scheduler, "lr_lambdas", ())
     if functions and not _keeps_state(functions[0]):
-        with _random_states_kept():
+        with rng.borrowed(rng.host_states()):
             values += [_factor(functions[0], position) for position in positions]
     return values
 
 
-def _factor(function: Callable[[int], Any], position: int) -> float | None:
+def _factor(function: Callable[..., Any], position: float) -> float | None:
     try:
         value = float(function(position))
     except Exception:  # a table of rates, say, need not reach that far
@@ -260,17 +305,6 @@ def _keeps_state(function: Any) -> bool:
     return any(instruction.opname in _STORES for instruction in dis.get_instructions(code))
 
 
-@contextmanager
-def _random_states_kept() -> Iterator[None]:
-    python, numpys = random.getstate(), numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        numpy.random.set_state(numpys)
-
-
 def _close(a: list[float | None], b: list[float | None]) -> bool:
     return len(a) == len(b) and all(
         x == y or (x is not None and y is not None and math.isclose(x, y, rel_tol=1e-6, abs_tol=1e-12))
@@ -282,15 +316,19 @@ def _replay(scheduler: Any, position: int, saved_class: str, warn: Callable[...,
     """Another kind of scheduler cannot take the state, so it is stepped to the same point."""
     groups = scheduler.optimizer.param_groups
     saved_rates = [float(group["lr"]) for group in groups]
-    for group, rate in zip(groups, getattr(scheduler, "_last_lr", saved_rates), strict=False):
+    for group, rate in zip(groups, last_rates(scheduler) or saved_rates, strict=False):
         group["lr"] = rate
+    _step_to(scheduler, position)
+    rates = [float(group["lr"]) for group in groups]
+    warn("The scheduler was a %s and is now a %s. The learning rate goes from %s to %s.",
+         saved_class, type(scheduler).__name__, saved_rates, rates)  # fmt: skip
+
+
+def _step_to(scheduler: Any, position: int) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about stepping before the optimizer
         for _ in range(position - _position(scheduler)):
             scheduler.step()
-    rates = [float(group["lr"]) for group in groups]
-    warn("The scheduler was a %s and is now a %s. The learning rate goes from %s to %s.",
-         saved_class, type(scheduler).__name__, saved_rates, rates)  # fmt: skip
 
 
 def _set_pace(schedule: Schedule, pace: int | None) -> None:

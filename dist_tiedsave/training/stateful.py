@@ -153,6 +153,17 @@ def frame_of(captured: Captured, referred: Collection[str]) -> bytes:
     return pickled(frame) if captured.may_pickle else safely_pickled(frame, repr(captured.name))
 
 
+def packed(value: object, what: str, *, may_pickle: bool) -> bytes:
+    """A small value, with its tensors and arrays inside."""
+    if may_pickle:
+        return pickled(value)
+    return safely_pickled(_map(value, lambda _, leaf: _without_numpy(leaf)), what)
+
+
+def unpacked(loaded: Any) -> Any:
+    return _map(loaded, lambda _, leaf: leaf[1].numpy() if _is_marked(leaf, _INLINE_ARRAY) else leaf)
+
+
 def pickled(value: object) -> bytes:
     buffer = io.BytesIO()
     torch.save(value, buffer)

@@ -15,7 +15,7 @@ from dist_tiedsave.compat.distributed import another_connection, gloo_group, pre
 from dist_tiedsave.core.errors import RankError
 from dist_tiedsave.transfer.attempt import lasting_store
 from dist_tiedsave.transfer.network import own_address
-from dist_tiedsave.transfer.store import channel_for, roll_call, world
+from dist_tiedsave.transfer.store import arrival_timeout, channel_for, roll_call, world
 
 OBJECT_TAG, TREE_TAG, _HANG_UP_TAG, FIRST_DATA_TAG = 0, 1, 16, 64
 _LEAST_SECONDS, _MOST_SECONDS = 30.0, 86_400.0
@@ -34,13 +34,26 @@ def connect(call: str, folder_name: str, timeout: float) -> tuple[str, Any]:
         if not reuse:
             group = _new_group(key, min(max(timeout, _LEAST_SECONDS), _MOST_SECONDS))
     except RuntimeError as error:
-        raise RankError(
-            f"The ranks could not connect for {call}: {error}. If all are alive, set GLOO_SOCKET_IFNAME "
-            "to the network interface that joins the nodes."
-        ) from error
+        raise _cannot_connect(call, error) from error
     if main:
         _kept = (dist.group.WORLD, group)
     return key, group
+
+
+def connect_apart(call: str, timeout: float) -> Any:
+    """A group for the caller alone, whose collectives wait as long as a rank may be late. Collective."""
+    try:
+        key, _ = roll_call("apart", call, timeout, connected=False)
+        return _new_group(key, min(arrival_timeout(timeout), _MOST_SECONDS))
+    except RuntimeError as error:
+        raise _cannot_connect(call, error) from error
+
+
+def _cannot_connect(call: str, error: Exception) -> RankError:
+    return RankError(
+        f"The ranks could not connect for {call}: {error}. If all are alive, set GLOO_SOCKET_IFNAME "
+        "to the network interface that joins the nodes."
+    )
 
 
 def _new_group(key: str, timeout: float) -> Any:

@@ -149,11 +149,12 @@ def _overlay(copies: list[torch.Tensor | None]) -> torch.Tensor:
 
 def _reads(source: Stored, tensor: TensorSpec) -> Iterator[Read]:
     dtype = torch_dtype(source.dtype)
-    step = CHUNK // dtype.itemsize
+    # The source has fewer elements only where the tensor has gained rows since. Those stay as they are.
+    step, end = CHUNK // dtype.itemsize, source.nbytes // dtype.itemsize
     for piece in tensor.pieces:
         data = piece.data
-        for low in range(piece.span.start, piece.span.stop, step):
-            for span, before in piece.span.clip(low, low + step):
+        for low in range(piece.span.start, min(piece.span.stop, end), step):
+            for span, before in piece.span.clip(low, min(low + step, end)):
                 yield Read(
                     source.file,
                     source.offset + span.start * dtype.itemsize,

@@ -142,7 +142,8 @@ def test_a_trainer_checkpoint_brings_its_config_and_tokenizer(tmp_path):
         assert (tmp_path / "out/tokenizer.json").exists() and not (tmp_path / "out/trainer_state.json").exists()
     (tmp_path / "checkpoint-6/global_step6/zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
     assert "rank 1's share" in cli("consolidate", tmp_path / "checkpoint-6", tmp_path / "no", status=2)["error"]
-    assert "such as checkpoint-6" in cli("inspect", tmp_path, status=2)["error"] and not (tmp_path / "no").exists()
+    assert "such as checkpoint-6" in cli("consolidate", tmp_path, tmp_path / "no", status=2)["error"]
+    assert not (tmp_path / "no").exists()
 
 
 @pytest.mark.filterwarnings("ignore")

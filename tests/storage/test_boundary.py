@@ -21,7 +21,8 @@ FILE_MODULES = {"builtins.open", "io.open", "io.FileIO", "os", "shutil", "fcntl"
 # What those modules have that touches no checkpoint. A temporary folder is a scratch space of the process's own.
 HARMLESS = {
     *("os.environ", "os.fspath", "os.PathLike", "os.fsencode", "os.strerror", "os.path.abspath", "os.path.join"),
-    *("os.getpid", "os._exit", "os.register_at_fork", "os.dup", "os.dup2", "os.close", "tempfile.TemporaryDirectory"),
+    *("os.getpid", "os.getppid", "os._exit", "os.register_at_fork", "os.dup", "os.dup2", "os.close"),
+    "tempfile.TemporaryDirectory",
 }
 # Other libraries' functions that open a path, with the place of that argument. It must come from `real_path`.
 FOREIGN = {

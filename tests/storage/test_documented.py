@@ -40,7 +40,8 @@ def test_every_key_of_a_checkpoint_is_on_the_format_page(tmp_path):
         )
         engine.backward(engine(**{name: value.to(engine.device) for name, value in batch(0).items()}).loss)
         engine.step()
-        dts.Checkpointer(tmp_path, {"model": engine, "notes": {"best": torch.ones(2)}}, max_shard_size=5000).save(1)
+        state = {"model": engine, "notes": {"best": torch.ones(2)}, "data": torch.utils.data.DataLoader(range(3))}
+        dts.Checkpointer(tmp_path, state, max_shard_size=5000).save(1)
 
     run(work, 1)
     folder = tmp_path / "checkpoint-1"

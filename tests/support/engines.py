@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState, GradientState
 from deepspeed.accelerator import get_accelerator
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _optim_utils, fully_shard
 from torch.distributed.fsdp._flat_param import FlatParamHandle
@@ -69,7 +70,7 @@ def start_process_group(engine):
     if engine == "fsdp2" and "ignored_params" not in inspect.signature(fully_shard).parameters:
         pytest.skip("stock Accelerate cannot start FSDP2 before torch 2.7: it passes ignored_params= to fully_shard")
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE") if engine == "single" else ():
-        del os.environ[name]
+        os.environ.pop(name, None)
     if engine in ZERO:
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     if ON_GPU:
@@ -122,6 +123,12 @@ def start(engine, precision="no", *, zero=None, deepspeed_config=None, fsdp=None
     assert accelerator.distributed_type in expected
     assert accelerator.num_processes == int(os.environ.get("WORLD_SIZE", 1))
     return accelerator
+
+
+def forget_accelerator():
+    """Accelerate takes only one DeepSpeed plugin in a process. The process group stays."""
+    AcceleratorState._reset_state()
+    GradientState._reset_state()
 
 
 def trainer_arguments(engine):

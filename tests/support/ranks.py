@@ -47,6 +47,12 @@ def preload(module):
     _context.set_forkserver_preload(["tests.support.preload", module])
 
 
+def stop_collecting_warnings():
+    """For a rank that forks jobs of its own: they log as any script does."""
+    logging.getLogger("dist_tiedsave").handlers.clear()
+    faulthandler.cancel_dump_traceback_later()
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -59,6 +65,7 @@ def _rank_main(payload, rank, ranks, per_node, port, out, limit):
     with open(Path(out, f"{rank}.log"), "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    multiprocessing.set_start_method(None, force=True)  # a data loader's workers start as they do in a script
     faulthandler.dump_traceback_later(limit - 2)
     logging.getLogger("dist_tiedsave").addHandler(_Collect(logging.WARNING))
     try:

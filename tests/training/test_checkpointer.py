@@ -257,7 +257,7 @@ def test_a_run_that_has_gone_back_is_warned_of_the_later_checkpoint(tmp_path, ca
     checkpointer.resume(tmp_path / "checkpoint-20")
     assert not caplog.text
     checkpointer.save(21)
-    assert "checkpoint-30 has a higher step than this run" in caplog.text
+    assert "checkpoint-30 has a higher number than this run" in caplog.text
     assert saved_steps(tmp_path) == [20, 21, 30]
 
 

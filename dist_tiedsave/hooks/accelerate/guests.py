@@ -19,6 +19,7 @@ from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging
 from dist_tiedsave.training import stateful
+from dist_tiedsave.training.data import saved_places
 from dist_tiedsave.training.rungs import DescribedRun
 from dist_tiedsave.transfer.guests import Invitation, Occasion, find_invitation
 from dist_tiedsave.transfer.team import meet
@@ -50,7 +51,7 @@ def take_parcels(invitation: Invitation, draft: Draft) -> int:
 
 
 def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occasion) -> None:
-    """Adds this rank's RNG state, its objects' state where that differs, and what its hooks write."""
+    """Adds this rank's RNG and loader state, its objects' state where that differs, and what its hooks write."""
     rank = accelerator.process_index
     with tempfile.TemporaryDirectory() as scratch:
         call_stock(accelerator, Path(scratch), ALL_STATE, {})
@@ -78,7 +79,7 @@ def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome:
     folder = next((staging.folder for staging in stagings if disk.exists(staging.probe)), None)
     # On a disk of its own, the files of this rank's hooks stay on its node, as in stock.
     _run_hooks(accelerator, described, folder or path)
-    parcel = {}
+    parcel = saved_places.rank_files(described.places, described.run)
     for captured in (captured for captured in described.objects if captured.name in welcome.objects):
         name = stateful.frame_file(captured.name, accelerator.process_index)
         frame = stateful.own_frame(captured, welcome.objects[captured.name])

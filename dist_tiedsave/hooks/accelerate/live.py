@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Literal
 
 from dist_tiedsave.compat.accelerate import check, held, steps_once_per_process
@@ -23,8 +24,15 @@ def check_supported(accelerator: Any) -> None:
         raise UnsupportedError(f"{accelerator.distributed_type.value} is not supported. Use the stock save_state.")
 
 
-def series_of(accelerator: Any) -> Series:
-    return Series(as_path(accelerator.project_dir or ".") / "checkpoints", "checkpoint_", rng_file(0))
+def series_of(accelerator: Any, folder: Path | None) -> Series | None:
+    """None if the script has to name each checkpoint."""
+    if folder is None and not accelerator.project_configuration.automatic_checkpoint_naming:
+        return None
+    return series_in(folder or as_path(accelerator.project_dir or ".") / "checkpoints")
+
+
+def series_in(folder: Path) -> Series:
+    return Series(folder, "checkpoint_", rng_file(0))
 
 
 def users_hooks(accelerator: Any, kind: Literal["save_hooks", "load_hooks"]) -> dict[int, Any]:

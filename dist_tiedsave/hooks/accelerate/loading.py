@@ -21,12 +21,13 @@ from dist_tiedsave.format.rank_stamp import stamp_file
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
-from dist_tiedsave.hooks.accelerate.live import run_of, users_hooks
+from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.series import RANK_FILES
 from dist_tiedsave.training.finding import Resumable
+from dist_tiedsave.training.position import Position, position_loaders, position_of
 from dist_tiedsave.training.resume import Restored, check_native, loading_more, restore, warn_if_weights_only
 from dist_tiedsave.training.rng import seed_new_rank
 from dist_tiedsave.training.run import Run
@@ -39,8 +40,10 @@ def load_stock(accelerator: Any, found: Resumable, kwargs: dict[str, Any]) -> No
     _call_stock(accelerator, found.path, {"load_hooks": hooks}, kwargs)
 
 
-def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, Any]) -> None:
-    state, run = found.state, run_of(accelerator)
+def load_ours(
+    accelerator: Any, team: Team, found: Resumable, run: Run, kwargs: dict[str, Any], *, moves_loaders: bool
+) -> Position:
+    state = found.state
     assert state
     own = (rank_files.rng_file(team.rank), stamp_file(team.rank))
 
@@ -50,7 +53,7 @@ def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, 
     check_native(found, run, team.size)
     with tempfile.TemporaryDirectory() as scratch:
         files = found.opened.local_files(team, Path(scratch), is_needed)
-        pickles = _count_custom_objects(accelerator, found, files)
+        pickles = _count_custom_objects(accelerator, found, files, strict=run.strict)
         warn_if_weights_only(team, found)
         if state.objects is None:
             run = replace(run, objects={})  # the stock code loads its pickles of them
@@ -65,6 +68,10 @@ def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, 
         # The stock code wants as many objects as there are pickles, whether or not we have use for them.
         customs = held(accelerator, "custom_objects") if state.objects is None else [None] * pickles
         hidden["custom_objects"] = [_StandIn(custom, restored.loaded) for custom in customs[:pickles]]
+        if moves_loaders:
+            position_loaders(found, files, run)
+        if (moves_loaders and state.data) or "data" in run.fresh:
+            hidden["loaders"] = []  # or stock would give a stateful loader one rank's state
         has_rng = rank_files.make_ready(found, files, team.rank)
         team.barrier()
         with team.foreign_reads(), loading_more("Accelerate's own files", f"some or all of {restored.loaded}"):
@@ -74,8 +81,10 @@ def load_ours(accelerator: Any, team: Team, found: Resumable, kwargs: dict[str, 
         else:
             seed_new_rank(files / rank_files.rng_file(0), team.rank)
         restored.load_objects()
+        position = position_of(found, files, run)
         found.opened.confirm_unchanged(team)
     accelerator.step = state.step
+    return position
 
 
 @dataclass(frozen=True)
@@ -117,13 +126,13 @@ def _unpickler(kwargs: dict[str, Any]) -> Any:
     return functools.partial(load, **{"map_location": "cpu", **(kwargs.get("load_kwargs") or {})})
 
 
-def _count_custom_objects(accelerator: Any, found: Resumable, files: Path) -> int:
+def _count_custom_objects(accelerator: Any, found: Resumable, files: Path, *, strict: bool) -> int:
     """Returns the number of stock pickles. Stock compares the counts only after it has changed everything else."""
     state = found.state
     assert state
     pickles = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", name)) for name in disk.names_in(files))
     saved, live = pickles if state.objects is None else len(state.objects), len(held(accelerator, "custom_objects"))
-    if saved != live and state.saved_through == "accelerate":
+    if saved != live and state.saved_through == "accelerate" and (strict or state.objects is None):
         raise MismatchError(
             f"{found.path} has {saved} objects from register_for_checkpointing, and this run has "
             f"{live}. Nothing was loaded. Register the same ones."

@@ -3,76 +3,121 @@
 from __future__ import annotations
 
 import functools
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.compat.accelerate import as_attributes
+from dist_tiedsave.compat.accelerate import as_attributes, held
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
 from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
-from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.zero import find_engines, parallelism
-from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_of, users_hooks
+from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_in, series_of, users_hooks
 from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock
+from dist_tiedsave.hooks.accelerate.progress import Progress, ThenWatch
 from dist_tiedsave.hooks.accelerate.saving import Request, save_state
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.pipeline.stock_weights import step_down
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
-from dist_tiedsave.training.finding import find
+from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training import rng
+from dist_tiedsave.training.finding import Resumable, find, find_if_any
+from dist_tiedsave.training.fresh import AsBuilt
+from dist_tiedsave.training.position import Position, position_loaders
+from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import needs_all_ranks
 from dist_tiedsave.training.saver import Saver
-from dist_tiedsave.transfer.team import team_of_one
+from dist_tiedsave.transfer.team import Team, team_of_one
 
 _STOCK_SHARD_SIZE = "10GB"
 
 
-def take_over(accelerator: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
+def take_over(accelerator: Any, saver: Saver, folder: Path | None) -> Handle:
     check_supported(accelerator)
-    saver = Saver(options, native, in_background)
-    handle, ours = Handle(accelerator, saver), _Registered(accelerator, saver)
+    if saver.policy.keep_state and series_of(accelerator, folder) is None:
+        raise UsageError("keep_state= needs numbered checkpoints. Give folder=, or use automatic_checkpoint_naming.")
+    handle, ours = Handle(accelerator, saver), _Registered(accelerator, saver, Progress(accelerator), folder)
     for name in ("save_state", "load_state", "save_model", "end_training"):
         handle.patch(accelerator, name, getattr(ours, name))
-    watch_prepare(handle, accelerator, options)
+    handle.serve(ours)
+    watch_prepare(handle, accelerator, saver.options)
+    for name in ("prepare", "prepare_optimizer", "prepare_data_loader"):
+        handle.patch(accelerator, name, ThenWatch(getattr(accelerator, name), ours.progress))
+    ours.progress.watch()
+    handle.on_remove(functools.partial(_stop_watching, weakref.ref(ours.progress)))
+    saver.triggers.listener.listen()
     return handle
 
 
-@dataclass
+def _stop_watching(reference: weakref.ref[Progress]) -> None:
+    if (progress := reference()) is not None:
+        progress.stop()
+
+
+@dataclass(eq=False)
 class _Registered:
     accelerator: Any
     saver: Saver
+    progress: Progress
+    folder: Path | None = None
     # Damaged checkpoints that load_state passed over, whose numbers may be used again.
     skipped: set[Path] = field(default_factory=set)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "saver" not in state:  # pickled by release 0.1.0
             state["saver"] = Saver(state.pop("options"), state.pop("native"), state.pop("in_background"))
+            state["progress"] = Progress(state["accelerator"])
         vars(self).update(state)
 
-    def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
-        accelerator, project = self.accelerator, self.accelerator.project_configuration
-        with self.saver.exclusively("save_state"):
-            automatic = project.automatic_checkpoint_naming
-            path = series_of(accelerator).path(project.iteration) if automatic else _given(output_dir, "save_state")
-            if safe_serialization:
-                self._save(path, kwargs)
-                return path
-            self.saver.wait()
-            logger.warning("safe_serialization=False: this save goes to the stock code, and is not atomic or portable.")
-            with (
-                self._overwriting(path),
-                patched(accelerator, **as_attributes(save_hooks=users_hooks(accelerator, "save_hooks"))),
-            ):
-                return Path(type(accelerator).save_state(accelerator, output_dir, False, **kwargs))
+    def _series(self, given: object) -> Series | None:
+        """The numbered checkpoints, if a save with this path is one of them. Automatic naming ignores the path."""
+        is_numbered = given is None or self.accelerator.project_configuration.automatic_checkpoint_naming
+        return series_of(self.accelerator, self.folder) if is_numbered else None
 
-    def _save(self, path: Path, kwargs: dict[str, Any]) -> None:
+    def _run(self) -> Run:
+        policy = self.saver.policy
+        return replace(
+            run_of(self.accelerator), loaders=self.progress.loaders(), fresh=policy.fresh, strict=policy.strict
+        )
+
+    def due(self) -> bool:
+        return self.saver.triggers.due(is_accumulating=self.progress.is_accumulating())
+
+    def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
+        with self.saver.exclusively("save_state"):
+            series, number = self._series(output_dir), self.accelerator.project_configuration.iteration
+            path = series.path(number) if series else _given(output_dir, "save_state")
+            if safe_serialization:
+                self._save(path, series, kwargs)
+            else:
+                self._save_with_stock(path, kwargs)
+        self.saver.exit_if_signalled()
+        return path
+
+    def _save_with_stock(self, path: Path, kwargs: dict[str, Any]) -> None:
+        accelerator = self.accelerator
+        self.saver.wait()
+        logger.warning("safe_serialization=False: this save goes to the stock code, and is not atomic or portable.")
+        with ExitStack() as stack:
+            stack.enter_context(self._overwriting(path))
+            hooks = users_hooks(accelerator, "save_hooks")
+            stack.enter_context(patched(accelerator, **as_attributes(save_hooks=hooks)))
+            if self.folder:
+                stack.enter_context(patched(accelerator.project_configuration, automatic_checkpoint_naming=False))
+            type(accelerator).save_state(accelerator, str(disk.real_path(path)), False, **kwargs)
+        self.saver.triggers.restart_clock()
+
+    def _save(self, path: Path, series: Series | None, kwargs: dict[str, Any]) -> None:
         accelerator, project, saver = self.accelerator, self.accelerator.project_configuration, self.saver
         if not accelerator.sync_gradients:
             warn_once("save_state was called between two optimizer steps. The gradients so far are not saved.")
@@ -81,11 +126,12 @@ class _Registered:
         options = saver.options
         if kwargs.get("exclude_frozen_parameters"):
             options = replace(options, trainable_only=True)
-        described = saver.describe(run_of(accelerator), options)
+        run = self._run()
+        described = saver.describe(run if self.progress.knows_place else replace(run, loaders=()), options)
         each_node = project.save_on_each_node and accelerator.num_processes > 1
         together = each_node or needs_all_ranks(described)
-        may_overwrite = not project.automatic_checkpoint_naming or path in self.skipped
-        request = Request(accelerator, path, described, kwargs, may_overwrite)
+        steps = self.progress.counter.steps()
+        request = Request(accelerator, path, described, kwargs, path in self.skipped, series, steps)
 
         # A save that fails uses up its number too: it may have been committed, and other ranks have counted it.
         counts = True
@@ -100,23 +146,70 @@ class _Registered:
         self.skipped.discard(path)
 
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
-        accelerator, project = self.accelerator, self.accelerator.project_configuration
-        automatic, series = project.automatic_checkpoint_naming, series_of(accelerator)
-        path = None if automatic and input_dir is None else _given(input_dir, "load_state")
-        kwargs["load_kwargs"] = load_kwargs
+        path = None if input_dir is None and self._series(None) else _given(input_dir, "load_state")
         with self.saver.exclusively("load_state"):
-            with self.saver.loading("load_state", path or series.parent) as team:
-                found = find(team, path, series)
+            self._load("load_state", path, find, {**kwargs, "load_kwargs": load_kwargs}, moves_loaders=False)
+
+    def resume(self, path: Path | None) -> Position:
+        accelerator, saver, series = self.accelerator, self.saver, self._series(None)
+        if not held(accelerator, "models"):
+            raise UsageError("resume() found no model to load. Call it after accelerator.prepare().")
+        folder = series.parent if series else _given(path, "resume").parent
+        with saver.exclusively("resume"):
+            position = self._load("resume", path, find_if_any, {"load_kwargs": None}, moves_loaders=True)
+            if position is None:
+                self.progress.knows_place = True
+                for follower in self.progress.loaders():
+                    follower.start_anew()
+            else:
+                accelerator.step = 0  # the loaders go on from the first batch of a gradient accumulation
+            if series:
+                saver.rehearse("resume", folder, saver.describe(replace(self._run(), loaders=(), objects={})))
+        saver.triggers.restart_clock()
+        return position or Position()
+
+    def _load(
+        self,
+        call: str,
+        path: Path | None,
+        finder: Callable[[Team, Path | None, Series], Resumable | None],
+        kwargs: dict[str, Any],
+        *,
+        moves_loaders: bool,
+    ) -> Position | None:
+        accelerator, numbered, run = self.accelerator, self._series(None), self._run()
+        series, built = numbered or series_in(Path()), AsBuilt(run)
+        with rng.kept() if "rng" in run.fresh else nullcontext():
+            with self.saver.loading(call, path or series.parent) as team:
+                found = finder(team, path, series)
+                if found is None:
+                    return None
                 if found.state is not None:
-                    load_ours(accelerator, team, found, kwargs)
-                if team.lead(lambda: automatic and series.number(found.path) is not None):
-                    self.skipped = set(found.skipped)
-                    project.iteration = team.lead(lambda: series.next_number(found.skipped))
+                    position = load_ours(accelerator, team, found, run, kwargs, moves_loaders=moves_loaders)
+                self._go_on_numbering(team, numbered, found)
             if found.state is None:
-                with team_of_one(self.saver.options.timeout).foreign_reads():
-                    load_stock(accelerator, found, kwargs)
-                with self.saver.loading("load_state", found.path) as team:
-                    found.opened.confirm_unchanged(team)
+                position = self._load_stock(call, found, run, kwargs, moves_loaders=moves_loaders)
+        built.put_back(found.path)
+        if moves_loaders or not (found.weights_only or kwargs.get("load_module_only")):
+            self.progress.counter.go_to(position.step)
+            self.progress.knows_place = moves_loaders or position.step == 0 or "data" in run.fresh
+        return position
+
+    def _go_on_numbering(self, team: Team, series: Series | None, found: Resumable) -> None:
+        if series and team.lead(lambda: self.folder is not None or series.number(found.path) is not None):
+            self.skipped = set(found.skipped)
+            self.accelerator.project_configuration.iteration = team.lead(lambda: series.next_number(found.skipped))
+
+    def _load_stock(
+        self, call: str, found: Resumable, run: Run, kwargs: dict[str, Any], *, moves_loaders: bool
+    ) -> Position:
+        with team_of_one(self.saver.options.timeout).foreign_reads():
+            load_stock(self.accelerator, found, kwargs)
+        with self.saver.loading(call, found.path) as team:
+            found.opened.confirm_unchanged(team)
+        if moves_loaders:
+            position_loaders(found, found.path, run)
+        return Position(self.progress.counter.own_steps(), path=found.path)
 
     def save_model(
         self,
@@ -152,10 +245,11 @@ class _Registered:
         try:
             self.saver.wait()
         finally:
+            self.saver.triggers.stop()
             type(self.accelerator).end_training(self.accelerator)
 
 
-def _given(folder: str | None, call: str) -> Path:
+def _given(folder: str | Path | None, call: str) -> Path:
     if folder is None:
-        raise UsageError(f"Give {call} a folder, or turn on automatic_checkpoint_naming.")
+        raise UsageError(f"Give {call} a folder, give register one as folder=, or turn on automatic_checkpoint_naming.")
     return as_path(folder)

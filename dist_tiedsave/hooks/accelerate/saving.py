@@ -17,13 +17,14 @@ from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import guests, rank_files
-from dist_tiedsave.hooks.accelerate.live import series_of
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.engine_saves import engines_writing
+from dist_tiedsave.training.finding import warn_of_later_checkpoints
 from dist_tiedsave.training.rungs import DescribedRun, Rung
 from dist_tiedsave.training.saver import HostFiles, Saver
 from dist_tiedsave.transfer.guests import Invitation, Occasion
@@ -47,6 +48,9 @@ class Request:
     # For DeepSpeed's save_checkpoint.
     engine_kwargs: dict[str, Any]
     may_overwrite: bool
+    # The numbered checkpoints, if this is one of them.
+    series: Series | None
+    optimizer_steps: int | None
 
 
 def save_state(saver: Saver, request: Request, *, together: bool) -> None:
@@ -62,28 +66,37 @@ def save_state(saver: Saver, request: Request, *, together: bool) -> None:
 
     with saver.begin("save_state", request.path, described, alone=not together, within=invitation) as (draft, rung):
         if draft.team.rank == 0:
-            _refuse_a_taken_number(request)
+            _check_number(request)
         hooks = _write_host_files(request, draft, rung, invitation)
         stamp = None
         if invitation and guests.take_parcels(invitation, draft) < accelerator.num_processes - 1:
             stamp = rank_files.stamp(described.run)
-        host = HostFiles(hooks.folders, hooks.changed, _STOCK_FILES, step=accelerator.step, stamp=stamp)
-        saver.finish(draft, rung, host, _aftercare(accelerator))
+        host = HostFiles(
+            hooks.folders,
+            hooks.changed,
+            _STOCK_FILES,
+            step=accelerator.step,
+            stamp=stamp,
+            global_step=request.optimizer_steps,
+        )
+        saver.finish(draft, rung, host, _aftercare(accelerator, request.series))
 
 
-def _aftercare(accelerator: Any) -> Aftercare:
+def _aftercare(accelerator: Any, series: Series | None) -> Aftercare:
     project = accelerator.project_configuration
-    series = series_of(accelerator) if project.automatic_checkpoint_naming else None
     each_node = project.save_on_each_node and accelerator.num_processes > 1
     return Aftercare(accelerator.is_local_main_process if each_node else None, series, project.total_limit)
 
 
-def _refuse_a_taken_number(request: Request) -> None:
-    if not request.may_overwrite and series_of(request.accelerator).fault(request.path) is None:
+def _check_number(request: Request) -> None:
+    if request.series is None or request.may_overwrite:
+        return
+    if request.series.fault(request.path) is None:
         raise UsageError(
-            f"{request.path} already exists. Call load_state() first, which goes on from the newest checkpoint, "
-            "or set accelerator.project_configuration.iteration."
+            f"{request.path} already exists. Call load_state() or the handle's resume() first, which go on from the "
+            "newest checkpoint, or set accelerator.project_configuration.iteration."
         )
+    warn_of_later_checkpoints(request.series, request.series.number(request.path) or 0)
 
 
 def _write_host_files(request: Request, draft: Draft, rung: Rung, invitation: Invitation | None) -> Hooks:

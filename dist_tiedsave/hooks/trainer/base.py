@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -12,10 +13,14 @@ from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.pretrained import DeferredExport
+from dist_tiedsave.hooks.trainer.course import Course
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training.data.follower import Follower, follower_of
+from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.finding import Resumable
+from dist_tiedsave.training.fresh import AsBuilt
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import Rung
 from dist_tiedsave.training.saver import Saver
@@ -43,17 +48,44 @@ class Resuming:
     # The folder that the stock methods are given.
     files: str
     is_restored: bool = False
+    # The optimizer and the scheduler before anything was loaded into them.
+    built: AsBuilt | None = None
     # Holds our stand-in for transformers' deepspeed_load_checkpoint, from the start of train() until its call.
     patch: ExitStack = field(default_factory=ExitStack)
+
+
+@dataclass
+class Following:
+    """The training data, for the length of one call of train()."""
+
+    follower: Follower
+    # Where the call begins, and how it goes on.
+    place: Place
+    course: Course
+    # Whether that place is the checkpoint's. Otherwise it is the one that stock works out from the step.
+    is_recorded: bool
+    # What makes stock go to the right epoch and batch, and how many batches it then has to expect there.
+    shown_step: int
+    batches_in_epoch: int | None
+    # What is undone at the end of the call, and within that after its first step.
+    patches: ExitStack = field(default_factory=ExitStack)
+    first_epoch: ExitStack = field(default_factory=ExitStack)
 
 
 @dataclass
 class Settings:
     handle: Handle
     saver: Saver
+    folder: Path | None
+    # What the handle's resume() and due() go to.
+    loop: object
+    # What resume() has found, for the next train().
+    found: Resumable | None = None
     # Each of these is set for the length of one call.
     checkpointing: Checkpointing | None = None
+    in_train: bool = False
     resuming: Resuming | None = None
+    following: Following | None = None
     # While stock save_model runs a subclass's code: the exports that need all ranks.
     deferred: list[DeferredExport] | None = None
     stock_saves_weights: bool = False
@@ -64,16 +96,25 @@ class TrainerBase(Trainer):
 
     _tiedsave: Settings
 
+    def _get_output_dir(self, trial: Any) -> Any:
+        """A search for hyperparameters has a folder inside it for each trial."""
+        stock, folder = super()._get_output_dir(trial), self._tiedsave.folder
+        return stock if folder is None else str(folder / Path(stock).relative_to(self.args.output_dir))
+
     def _tiedsave_series(self, trial: Any = None) -> Series:
         return Series(as_path(self._get_output_dir(trial=trial)), "checkpoint-", TRAINER_STATE)
 
     def _tiedsave_run(self, *, weights_only: bool = False) -> Run:
-        engine = engine_name(self.accelerator)
+        policy, following = self._tiedsave.saver.policy, self._tiedsave.following
+        run = Run("trainer", [self.model_wrapped], None, None, engine_name(self.accelerator))
+        run = replace(run, fresh=policy.fresh, strict=policy.strict)
+        if following and follower_of(following.follower.loader):
+            run = replace(run, loaders=[following.follower])
         if weights_only:
-            return Run("trainer", [self.model_wrapped], None, None, engine)
+            return run
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         schedules = [] if scheduler is None else [Schedule("scheduler.pt", scheduler)]
-        return Run("trainer", [self.model_wrapped], [self.optimizer], schedules, engine, None, self.accelerator.scaler)
+        return replace(run, optimizers=[self.optimizer], schedules=schedules, scaler=self.accelerator.scaler)
 
     def _tiedsave_leads_node(self) -> bool | None:
         return bool(self.args.should_save) if self.args.save_on_each_node else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.trainer import rng_file
+from dist_tiedsave.compat.trainer import jit_callback, rng_file
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE
@@ -33,7 +33,7 @@ _STOCK_FILES = re.compile(
 
 class CheckpointMixin(ExportMixin):
     def _tiedsave_rehearse(self, trial: Any) -> None:
-        if self.args.save_strategy == "no":
+        if self.args.save_strategy == "no" and not self._tiedsave.saver.policy.has_triggers and not jit_callback(self):
             return
         saver, folder = self._tiedsave.saver, self._tiedsave_series(trial).parent
         with saver.exclusively(_CALL):
@@ -92,11 +92,13 @@ class CheckpointMixin(ExportMixin):
         weights_folder = team.decide(checkpointing.folder, lambda folders: folders[0])
         if team.rank == 0:
             self.state.save_to_json(str(folder / TRAINER_STATE))
+        following = self._tiedsave.following
         return HostFiles(
             [weights_folder],
             stock_names=_STOCK_FILES,
             only_model=bool(self.args.save_only_model),
             global_step=self.state.global_step,
+            pacing=following.course.record_at(self.state.global_step) if following else None,
         )
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

@@ -4,32 +4,49 @@ from __future__ import annotations
 
 import functools
 import weakref
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from dist_tiedsave.compat.trainer import check
-from dist_tiedsave.core.options import Options
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.hooks.trainer.base import Settings
 from dist_tiedsave.hooks.trainer.resuming import TrainerMixin
+from dist_tiedsave.training.position import Position
 from dist_tiedsave.training.saver import Saver
 
 
-def take_over(trainer: Any, options: Options, *, native: bool, in_background: bool) -> Handle:
+def take_over(trainer: Any, saver: Saver, folder: Path | None) -> Handle:
     check()
-    saver = Saver(options, native, in_background)
-    handle = Handle(trainer, saver)
-    handle.patch(trainer, "_tiedsave", Settings(handle, saver))
+    handle, options, loop = Handle(trainer, saver), saver.options, _Loop(trainer)
+    handle.patch(trainer, "_tiedsave", Settings(handle, saver, folder, loop))
+    handle.serve(loop)
     original = type(trainer)
     bases = (TrainerMixin,) if original is transformers.Trainer else (original, TrainerMixin)
     trainer.__class__ = type(original.__name__, bases, {"__module__": original.__module__})
     handle.on_remove(functools.partial(_restore_class, weakref.ref(trainer), original))
     take_over_save_pretrained(handle, trainer.model, options)
     watch_prepare(handle, trainer.accelerator, options)
+    saver.triggers.listener.listen()
     return handle
+
+
+@dataclass(eq=False)
+class _Loop:
+    trainer: Any
+
+    def resume(self, path: Path | None) -> Position:
+        position: Position = self.trainer._tiedsave_find(path)
+        return position
+
+    def due(self) -> bool:
+        """train() asks this itself at each step."""
+        saver: Saver = self.trainer._tiedsave.saver
+        return saver.triggers.due(is_accumulating=not self.trainer.accelerator.sync_gradients)
 
 
 def _restore_class(reference: weakref.ref[Any], original: type) -> None:

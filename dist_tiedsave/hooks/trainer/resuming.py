@@ -21,12 +21,16 @@ from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.trainer.base import Resuming
-from dist_tiedsave.hooks.trainer.checkpoints import CheckpointMixin
+from dist_tiedsave.hooks.trainer.data import DataMixin
+from dist_tiedsave.hooks.trainer.triggers import Triggered
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.training.finding import Resumable, find, find_weights
+from dist_tiedsave.storage.records import read_trainer_progress
+from dist_tiedsave.training.finding import Resumable, find, find_if_any, find_weights
+from dist_tiedsave.training.fresh import AsBuilt
+from dist_tiedsave.training.position import Position
 from dist_tiedsave.training.resume import check_native, loading_more, restore, saved_progress, warn_if_weights_only
 from dist_tiedsave.training.rng import seed_new_rank
 from dist_tiedsave.transfer.team import team_of_one
@@ -35,7 +39,7 @@ _CALL = "resume_from_checkpoint"
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
 
 
-class TrainerMixin(CheckpointMixin):
+class TrainerMixin(DataMixin):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         stock_begin, trial = self.callback_handler.on_train_begin, args[0] if args else kwargs.get("trial")
 
@@ -43,24 +47,49 @@ class TrainerMixin(CheckpointMixin):
         def on_train_begin(*arguments: Any) -> Any:
             self._tiedsave_end_resume()
             self._tiedsave_rehearse(trial)
+            self._tiedsave_go_to_place()
             return stock_begin(*arguments)
 
+        settings = self._tiedsave
+        found, settings.found = settings.found, None
         with ExitStack() as stack:
             stack.enter_context(patched(self.callback_handler, on_train_begin=on_train_begin))
-            if resume_from_checkpoint:
-                path = None if resume_from_checkpoint is True else as_path(resume_from_checkpoint)
-                resuming = self._tiedsave_open(path, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-                stack.enter_context(patched(self._tiedsave, resuming=resuming))
+            stack.enter_context(patched(settings, in_train=True))
+            stack.enter_context(Triggered(self, settings.saver).during_train(self._tiedsave_after_step))
+            stack.callback(self._tiedsave_stop_following)
+            if resume_from_checkpoint or found:
+                is_named = resume_from_checkpoint and resume_from_checkpoint is not True
+                path = as_path(resume_from_checkpoint) if is_named else None
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                resuming = self._tiedsave_open(path, found, scratch)
+                stack.enter_context(patched(settings, resuming=resuming))
                 stack.enter_context(resuming.patch)
                 self._tiedsave_stand_in_for_deepspeed(resuming)
                 resume_from_checkpoint = resuming.files
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
-    def _tiedsave_open(self, path: Path | None, scratch: Path) -> Resuming:
-        """Verifies a checkpoint, and finds a folder in which this rank has its small files."""
+    def _tiedsave_find(self, path: Path | None) -> Position:
+        """The handle's resume(). Nothing can be loaded until train() has made the engine and the optimizer."""
+        series, saver = self._tiedsave_series(), self._tiedsave.saver
+        with saver.exclusively("resume"), saver.loading("resume", path or series.parent) as team:
+            found = self._tiedsave.found = find_if_any(team, path, series)
+            return Position() if found is None else team.lead(lambda: self._tiedsave_position(found))
+
+    def _tiedsave_position(self, found: Resumable) -> Position:
+        if found.state is None:
+            step, epochs = read_trainer_progress(found.path)
+            return Position(step, int(epochs), path=found.path)
+        step, data = saved_progress(found, found.path)[0], found.state.training_data
+        if data is None or "data" in self._tiedsave.saver.policy.fresh:
+            return Position(step, path=found.path)
+        return Position(step, data.epoch + 1 if data.is_at_end else data.epoch, data.samples, found.path)
+
+    def _tiedsave_open(self, path: Path | None, found: Resumable | None, scratch: Path) -> Resuming:
+        """Verifies a checkpoint unless it is `found`, and finds a folder in which this rank has its small files."""
         series = self._tiedsave_series()
         with self._tiedsave.saver.loading(_CALL, path or series.parent) as team:
-            found = find(team, path, series)
+            if found is None or path not in (None, found.path):
+                found = find(team, path, series)
             if found.state is None:
                 if team.rank == 0:
                     self._tiedsave_warn_of_lost_optimizer(found.path)
@@ -108,6 +137,7 @@ class TrainerMixin(CheckpointMixin):
         def load(engine: Any, *args: Any, **kwargs: Any) -> None:
             if engine is self.model_wrapped:
                 resuming.patch.close()
+                resuming.built = AsBuilt(self._tiedsave_run())
                 if not resuming.found.stock_loads_weights:
                     return  # all of it is loaded at once, with the optimizer and the scheduler
             with self._tiedsave_stock_reads():
@@ -143,6 +173,9 @@ class TrainerMixin(CheckpointMixin):
         if not resuming.is_restored and self._tiedsave_restores_weights():
             # A subclass has loaded the optimizer in its own way, and the weights would have been loaded with it.
             self._tiedsave_restore(resuming, weights_only=True)
+        if resuming.built:
+            resuming.built.put_back(resuming.found.path)
+            resuming.built = None
         with self._tiedsave.saver.loading(_CALL, resuming.found.path) as team:
             resuming.found.opened.confirm_unchanged(team)  # stock has read files of its own by now
 
@@ -161,6 +194,8 @@ class TrainerMixin(CheckpointMixin):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         resuming = self._tiedsave.resuming
         state = resuming.found.state if resuming and checkpoint else None
+        if resuming and resuming.built is None:
+            resuming.built = AsBuilt(self._tiedsave_run())
         if resuming is None or state is None:
             with self._tiedsave_stock_reads(), whole_optimizer_loads(trainer_module()):
                 super()._load_optimizer_and_scheduler(checkpoint)
@@ -190,13 +225,15 @@ class TrainerMixin(CheckpointMixin):
             super()._load_scaler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        if "rng" in self._tiedsave.saver.policy.fresh:
+            return
         with arrays_of_either_release():
             self._tiedsave_load_rng_state(checkpoint)
 
     def _tiedsave_load_rng_state(self, checkpoint: str | None) -> None:
         resuming, rank, ranks = self._tiedsave.resuming, self.args.process_index, self.args.world_size
         state = resuming.found.state if resuming else None
-        if checkpoint is None or state is None or state.only_model:
+        if checkpoint is None or state is None or state.only_model or state.thinned:
             super()._load_rng_state(checkpoint)
         elif rank >= state.ranks:
             seed_new_rank(Path(checkpoint, rng_file(0, state.ranks)), rank)

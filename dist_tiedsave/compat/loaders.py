@@ -1,0 +1,65 @@
+"""The insides of torch's, torchdata's and Accelerate's data loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from dist_tiedsave.compat.base import imported, loaded, need
+
+# The modules whose code starts a data loader's workers.
+STARTS_WORKERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+
+
+def after_worker_sets_handlers(call: Callable[[], None]) -> None:
+    """Only for a process that has just been forked as a worker, since the patch is never taken back."""
+    home = imported("torch.utils.data._utils", "signal_handling")
+    stock = need(home, "_set_worker_signal_handlers", library="torch")
+
+    def set_handlers() -> None:
+        stock()
+        call()
+
+    home._set_worker_signal_handlers = set_handlers
+
+
+def is_prepared(loader: Any) -> bool:
+    return is_dispatcher(loader) or fetches_ahead(loader)
+
+
+def is_dispatcher(loader: Any) -> bool:
+    """Rank 0 fetches every rank's batch."""
+    return isinstance(loader, loaded("accelerate.data_loader", "DataLoaderDispatcher"))
+
+
+def fetches_ahead(loader: Any) -> bool:
+    """It calls `base_of(loader).__iter__()`, and has fetched the next batch from that before it hands one over."""
+    return isinstance(loader, loaded("accelerate.data_loader", "DataLoaderShard"))
+
+
+def is_batch_shard(sampler: Any) -> bool:
+    """It goes through all batches of its `batch_sampler`, and gives this rank's."""
+    return isinstance(sampler, loaded("accelerate.data_loader", "BatchSamplerShard"))
+
+
+def base_of(loader: Any) -> Any:
+    """The loader that has the sampler and the workers."""
+    return need(loader, "base_dataloader", library="accelerate") if is_prepared(loader) else loader
+
+
+def iterates_as_usual(loader: Any) -> bool:
+    """Whether each pass takes its indices from the sampler, as a subclass with its own __iter__ need not."""
+    known: tuple[Any, ...] = (DataLoader, *loaded("torchdata.stateful_dataloader", "StatefulDataLoader"))
+    return is_prepared(loader) or any(type(loader).__iter__ is kind.__iter__ for kind in known)
+
+
+def passes_of(loader: Any) -> int | None:
+    """The epoch that a prepared loader gives its sampler at the next pass."""
+    return int(need(loader, "iteration", library="accelerate")) if is_prepared(loader) else None
+
+
+def has_handed_over_all(loader: Any) -> bool:
+    """Only a prepared loader knows this before it is asked for one more batch."""
+    return is_prepared(loader) and bool(need(loader, "end_of_dataloader", library="accelerate"))

@@ -1,0 +1,81 @@
+"""Takes the training state out of a run's older checkpoints, and leaves their weights."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from dist_tiedsave.core.errors import TiedSaveError
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit import finish_commit, staging
+from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
+from dist_tiedsave.storage.store import store_for
+
+# Beside the optimizer's files: an engine's own, the schedulers', and each rank's small ones.
+_TRAINING_FILES = re.compile(
+    r"(pytorch_model(_\d+)?|global_step\d+|pytorch_model_fsdp_\d+|rng|loaders)/.*|pytorch_model_fsdp(_\d+)?\.bin"
+    r"|latest|zero_to_\w+\.py|scheduler(_\d+)?\.(bin|pt)|scaler\.pt|rng_state(_\d+)?\.pth|random_states_\d+\.pkl"
+)
+
+
+def thin_older(series: Series, current: Path, keep_state: int, timeout: float) -> None:
+    """After `current` is committed: `keep_state` checkpoints that can resume stay whole, and the others are thinned."""
+    paths = [path for path in series.newest_first() if not disk.is_link(path)]
+    for path in paths:
+        _finish_thinning(path, timeout)
+    whole = [path for path in paths if _can_resume(path)]
+    # After a run has gone back, `current` is not the one that a resume would take. Both stay.
+    whole.sort(key=lambda path: path != current)
+    highest = min(whole, key=paths.index, default=None)
+    for path in whole[keep_state:]:
+        if path != highest:
+            _thin(path, timeout)
+
+
+def _can_resume(path: Path) -> bool:
+    with suppress(TiedSaveError):
+        folder = open_folder(path)
+        state = parse_run_state(folder)
+        folder.check_sizes()
+        return state is not None and not (state.only_model or state.thinned or optimizer_was_deleted(folder))
+    return False
+
+
+def _finish_thinning(path: Path, timeout: float) -> None:
+    """A job that was killed after the commit has left the files, and nothing else would ever delete them."""
+    with suppress(TiedSaveError):
+        folder = open_folder(path)
+        if folder.staged and (state := parse_run_state(folder)) and state.thinned:
+            with store_for(path).lock(path, timeout):
+                finish_commit(path)
+
+
+def _thin(path: Path, timeout: float) -> None:
+    """It is a commit like any other: of a manifest without those files, which says to delete them."""
+    folder = open_folder(path)
+    manifest, state = folder.manifest, parse_run_state(folder)
+    assert manifest and state
+    if None in state.models:
+        return  # the weights are in the engine's or a hook's own files
+    gone = {name for name in manifest.files if OPTIMIZER_FILES.fullmatch(name) or _TRAINING_FILES.fullmatch(name)}
+    state = msgspec.structs.replace(
+        state, thinned=True, optimizers=0, schedulers=[], native=None, per_rank=False, stamp=None
+    )
+    thinned = replace(
+        manifest,
+        id=f"{manifest.id}-thinned",  # the same on each node that has a copy
+        sets={stem: record for stem, record in manifest.sets.items() if gone.isdisjoint(record.files)},
+        files={name: record for name, record in manifest.files.items() if name not in gone},
+        replaces=sorted(gone),
+        state=state.to_json(),
+    )
+    logger.info("Taking the optimizer state out of %s.", path)
+    with staging(path, timeout) as staged:
+        staged.commit(thinned)
