@@ -61,9 +61,8 @@ scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total
 ema = MovingAverage(model)
 
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema}
-with dts.Checkpointer(args.output, state, keep=2, background=True) as checkpointer:
-    position = checkpointer.resume()  # its step is 0 if there is no checkpoint yet
-    for step in range(position.step + 1, args.steps + 1):
+with dts.Checkpointer(args.output, state, keep=2, background=True, signals=["SIGTERM"]) as checkpointer:
+    for step in range(checkpointer.resume().step + 1, args.steps + 1):  # from 1 if there is no checkpoint yet
         loss = model(**counting_batch(step, device)).loss
         loss.backward()
         optimizer.step()
@@ -71,7 +70,7 @@ with dts.Checkpointer(args.output, state, keep=2, background=True) as checkpoint
         optimizer.zero_grad()
         ema.update(model)
         print_loss(step, "FSDP2", loss)
-        if step % args.save_every == 0:
+        if checkpointer.due() or step % args.save_every == 0:
             checkpointer.save(step)
 
 ema.copy_to(model)

@@ -1,4 +1,4 @@
-"""The same with Trainer. Run it with python, or under any file in launch_configs/."""
+"""The same with Trainer. Run it with python, or under any file in launch_configs/. Run it again to resume."""
 
 import argparse
 import os
@@ -13,7 +13,6 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", help="a hub name; by default, a small built-in Llama")
 parser.add_argument("--output", default="runs/trainer")
 parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--resume", action="store_true", help="go on from the newest complete checkpoint")
 args = parser.parse_args()
 
 use_cpu_if_no_gpu()
@@ -28,7 +27,7 @@ training = TrainingArguments(
 )
 set_seed(0)
 trainer = Trainer(build_model(args.model), training, train_dataset=counting_rows(512))
-dts.register(trainer)  # the one added line
+dts.register(trainer, signals=["SIGTERM", "SIGUSR1"]).resume()  # the one added line
 
-trainer.train(resume_from_checkpoint=args.resume)
+trainer.train()
 trainer.save_model(f"{args.output}/final")
