@@ -12,11 +12,11 @@ from tests.support.environment import ON_GPU
 # isort: split
 import torch
 
-from benchmarks import consolidate, contenders, planner, report
+from benchmarks import consolidate, contenders, due, planner, report
 from benchmarks.measure import compare
 from tests.support import ranks
 
-PARTS = ["export", "state", "stall", "large", "consolidate", "planner"]
+PARTS = ["export", "state", "stall", "large", "consolidate", "planner", "due"]
 RANKS = 1 if ON_GPU and torch.cuda.device_count() == 1 else 2
 QUICK = {"parts": ["export", "stall"], "rounds": 2, "scale": 0.4}
 
@@ -75,6 +75,8 @@ def main() -> None:
         if "consolidate" in args.parts:
             timings["consolidate"] = consolidate.measure(scratch, 1, 3)
             timings["consolidate, 4 times the size"] = consolidate.measure(scratch, 4, 3)
+        if "due" in args.parts:
+            results["due"] = due.measure(scratch)
     if "planner" in args.parts:
         results["planner"] = planner.measure()
     print(f"{results['gpu'] or 'CPU'}, ranks: {RANKS}, torch {torch.__version__}")

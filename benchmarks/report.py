@@ -19,6 +19,9 @@ def tables(results: dict) -> Iterator[str]:
                 f"| {name} | {row['median']:.2f} | {row['fastest']:.2f}-{row['slowest']:.2f} "
                 f"| {row['median'] / rows[OURS]['median']:.2f} | {row['bytes'] / 1e6:,.0f} | {memory} |"
             )
+    if "due" in results:
+        yield "\n| | median ms |\n|---|--:|"
+        yield from (f"| {name} | {seconds * 1000:.2f} |" for name, seconds in results["due"].items())
     if "planner" in results:
         yield "\n| | tensors | files | GB | plan s | plan MiB | modelled save s |\n|---|--:|--:|--:|--:|--:|--:|"
         for name, row in results["planner"].items():
