@@ -140,7 +140,8 @@ def test_added_tokens_and_other_frozen_layers_keep_all_that_matches(tmp_path, en
         first.train(range(2))
         first.accelerator.save_state(tmp_path / "old")
 
-        engines.forget_accelerator()
+        if engine in engines.ZERO:
+            engines.forget_accelerator()
         rest = job(engine, precision, model=changed_llama, seed=1, optimizer=of_trainable)
         built = rest.weights()
         with pytest.raises(dts.MismatchError, match="Misshapen"):
