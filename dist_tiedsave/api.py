@@ -18,19 +18,14 @@ from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Opti
 from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.core.tensors import torch_dtype
-from dist_tiedsave.engines.model import describe
 from dist_tiedsave.format.header import TIES_KEY, ties_in
-from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.pipeline.export import export
-from dist_tiedsave.pipeline.formats import refuse_file, refuse_folder
-from dist_tiedsave.pipeline.load import LoadPlan, loading, match_model, stems_in
-from dist_tiedsave.pipeline.reader import open_checkpoint
+from dist_tiedsave.pipeline.load_weights import load_weights
 from dist_tiedsave.pipeline.tensor_files import write_files
-from dist_tiedsave.pipeline.weights import UNLISTED, loose_tensors
+from dist_tiedsave.pipeline.weights import loose_tensors
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder
 from dist_tiedsave.storage.records import read_header
 from dist_tiedsave.transfer.host import wait_for_devices
 from dist_tiedsave.transfer.team import Team
@@ -71,30 +66,8 @@ def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout
 
     Collective. Only rank 0 needs to see the files. A refused load leaves the model as it was.
     """
-    source = disk.as_path(path)
-    with loading("load_model", source, Options(timeout=timeout).timeout) as team:
-        described = describe(model, to_fill=True)
-        layout = layout_for(described.skeleton())
-        wanted = stems_in("", layout)
-        is_file = team.lead(lambda: disk.is_file(source))
-        if is_file and (source.suffix != ".safetensors" or len(wanted) > 1):
-            refuse_file(source)
-        stems = [source.stem] if is_file else wanted
-
-        def present(folder: Folder) -> list[str]:
-            if absent := [stem for stem in stems if not folder.has_set(stem)]:
-                refuse_folder(folder, absent[0])
-            if folder.manifest and UNLISTED in folder.manifest.sets and not is_file:
-                return [*stems, UNLISTED]
-            return stems
-
-        opened = open_checkpoint(team, source.parent if is_file else source, present)
-        if is_file:
-            opened = replace(opened, listings={wanted[0]: opened.listings[source.stem]})
-        load_plan = LoadPlan()
-        match_model(team, opened, load_plan, described, layout, strict=strict)
-        load_plan.run(team, opened)
-        return Loaded(load_plan.missing, load_plan.unexpected)
+    done = load_weights(model, path, strict=strict, timeout=Options(timeout=timeout).timeout)
+    return Loaded(done.missing, done.unexpected)
 
 
 def save_file(

@@ -11,9 +11,9 @@ from dist_tiedsave.core.errors import abbreviate
 
 if TYPE_CHECKING:
     from dist_tiedsave.cli.doctor.diagnosis import Diagnosis, Failure
+    from dist_tiedsave.foreign.findings import Finding
     from dist_tiedsave.offline.convert import ConvertReport
     from dist_tiedsave.offline.diff import Comparison
-    from dist_tiedsave.offline.findings import Finding
     from dist_tiedsave.offline.runs import RunSummary, RunVerdict
     from dist_tiedsave.offline.summary import Resumes, Summary
     from dist_tiedsave.offline.verify import Verdict

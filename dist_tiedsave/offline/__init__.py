@@ -1,1 +1,1 @@
-"""Checkpoints on disk, ours and other tools', read with no process group."""
+"""What the commands do with checkpoints on disk, with no process group."""

@@ -15,14 +15,14 @@ from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import TensorSet, TensorSpec
+from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.detect import WeightSource, find_sources
+from dist_tiedsave.foreign.findings import Finding
+from dist_tiedsave.foreign.read import master_stems, our_masters, read_safetensors, read_source, wrong_checksums
+from dist_tiedsave.foreign.shards import survey
 from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.layouts.plain import Arranged, keep_once
-from dist_tiedsave.offline.checkpoint import Checkpoint
-from dist_tiedsave.offline.detect import WeightSource, find_sources
 from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
-from dist_tiedsave.offline.findings import Finding
-from dist_tiedsave.offline.read import master_stems, our_masters, read_safetensors, read_source, wrong_checksums
-from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.draft import open_draft

@@ -15,10 +15,10 @@ from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import Conversion, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, read
+from dist_tiedsave.foreign.detect import find_sources
+from dist_tiedsave.foreign.read import read_source
 from dist_tiedsave.offline.convert import contents_of
-from dist_tiedsave.offline.detect import find_sources
 from dist_tiedsave.offline.examine import examine, read_config
-from dist_tiedsave.offline.read import read_source
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
 

@@ -12,9 +12,9 @@ from dist_tiedsave.core.names import WRAPPER_ATTRIBUTES
 from dist_tiedsave.core.stored import Stored
 from dist_tiedsave.core.tensors import Source, TensorSpec
 from dist_tiedsave.core.ties import Tie, confirm_ties, identity
+from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.offline.architecture import Architecture, NoArchitectureError, find_architecture
-from dist_tiedsave.offline.checkpoint import Checkpoint
-from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.storage import disk
 
 _REPAIR = "Run `dist-tiedsave repair`."

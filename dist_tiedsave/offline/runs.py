@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.errors import TiedSaveError
+from dist_tiedsave.foreign.detect import find_sources
+from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.format.run_state import TRAINER_STATE
-from dist_tiedsave.offline.detect import find_sources
-from dist_tiedsave.offline.findings import Finding
 from dist_tiedsave.offline.summary import Resumes, summarize
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_leniently

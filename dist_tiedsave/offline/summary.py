@@ -12,10 +12,10 @@ from pathlib import Path
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.stored import dtype_name
+from dist_tiedsave.foreign.detect import TITLES, WeightSource, find_sources
+from dist_tiedsave.foreign.shards import survey
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState
-from dist_tiedsave.offline.detect import TITLES, WeightSource, find_sources
-from dist_tiedsave.offline.shards import survey
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
@@ -142,7 +142,7 @@ def _resumes(folder: Folder, state: RunState) -> Resumes:
 
 def _from_pickles(source: WeightSource, summary: Summary) -> None:
     from dist_tiedsave.core.ties import find_ties
-    from dist_tiedsave.offline.read import read_source
+    from dist_tiedsave.foreign.read import read_source
 
     checkpoint = read_source(source)
     ties = find_ties(checkpoint.tensors.values())

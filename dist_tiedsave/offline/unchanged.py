@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dist_tiedsave.core.errors import TiedSaveError
-from dist_tiedsave.offline.detect import find_sources
+from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 from dist_tiedsave.storage.watch import Watch, saved_files

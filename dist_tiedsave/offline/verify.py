@@ -13,13 +13,13 @@ from dist_tiedsave.core.names import index_file
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import chunks, read
+from dist_tiedsave.foreign.detect import TITLES, find_sources
+from dist_tiedsave.foreign.findings import Finding
+from dist_tiedsave.foreign.read import read_safetensors, read_source, wrong_checksums
+from dist_tiedsave.foreign.shards import damage, survey
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import TRAINER_STATE
-from dist_tiedsave.offline.detect import TITLES, find_sources
 from dist_tiedsave.offline.examine import Examined, examine, read_config
-from dist_tiedsave.offline.findings import Finding
-from dist_tiedsave.offline.read import read_safetensors, read_source, wrong_checksums
-from dist_tiedsave.offline.shards import damage, survey
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk

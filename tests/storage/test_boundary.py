@@ -42,7 +42,7 @@ EXCEPTIONS = {
     "cli/main.py": ({"os.open", "os.devnull", "os.O_WRONLY"}, "It sends the output to /dev/null after a broken pipe."),
     "compat/safetensors.py": ({"safetensors.safe_open"}, "Its caller gives it a real path."),
     "engines/offload.py": ({"tempfile.NamedTemporaryFile", "torch.from_file"}, "A scratch file for offloaded weights."),
-    "offline/dcp.py": ({"torch.load", "zipfile.ZipFile"}, "They read from memory that storage/ has mapped."),
+    "foreign/dcp.py": ({"torch.load", "zipfile.ZipFile"}, "They read from memory that storage/ has mapped."),
     "training/stateful.py": ({"torch.load", "torch.save"}, "They work on bytes in memory."),
     "transfer/host.py": ({"mmap.mmap"}, "It maps anonymous memory."),
 }

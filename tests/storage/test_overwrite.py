@@ -149,7 +149,7 @@ def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_draft(tmp_pa
 @pytest.mark.parametrize("save", [dts.save_model, stock_save])
 @pytest.mark.parametrize("command", ["consolidate", "verify", "diff"])
 def test_a_command_whose_source_is_overwritten_says_so_and_writes_nothing(tmp_path, monkeypatch, command, save):
-    from dist_tiedsave.offline import read
+    from dist_tiedsave.foreign import read
 
     for name, seed in (("a", 1), ("b", 2)):
         save(llama(seed), tmp_path / name, max_shard_size="9KB")

@@ -17,9 +17,9 @@ import torch
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, abbreviate
 from dist_tiedsave.core.spans import box_spans
 from dist_tiedsave.core.tensors import Piece, TensorSpec
+from dist_tiedsave.foreign.checkpoint import Checkpoint, view
+from dist_tiedsave.foreign.pickles import Inert
 from dist_tiedsave.format.text import checked_name
-from dist_tiedsave.offline.checkpoint import Checkpoint, view
-from dist_tiedsave.offline.pickles import Inert
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.local import mapped
 

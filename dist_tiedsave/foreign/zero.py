@@ -19,8 +19,8 @@ from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.core.views import same_bytes
 from dist_tiedsave.engines.model import describe_values
-from dist_tiedsave.offline.checkpoint import Checkpoint
-from dist_tiedsave.offline.pickles import load_pickle
+from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.pickles import load_pickle
 from dist_tiedsave.storage import disk
 
 _PARALLELISM = {"layer_*-model_*": "pipeline", "*expert*": "expert", "*mp_rank_01*": "tensor or pipeline"}

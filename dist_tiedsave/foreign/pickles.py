@@ -15,7 +15,7 @@ import torch
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, abbreviate
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
-from dist_tiedsave.offline.checkpoint import Checkpoint
+from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.records import read_index
 

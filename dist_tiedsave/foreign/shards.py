@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.names import belongs_to, index_file, shard_files, single_file
 from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.offline.detect import WeightSource
-from dist_tiedsave.offline.findings import Finding
+from dist_tiedsave.foreign.detect import WeightSource
+from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import read_header, read_index

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.core.tensors import TensorSpec, torch_dtype, whole
-from dist_tiedsave.offline.checkpoint import Checkpoint, view
-from dist_tiedsave.offline.dcp import read_dcp
-from dist_tiedsave.offline.detect import WeightSource
-from dist_tiedsave.offline.findings import Finding
-from dist_tiedsave.offline.pickles import read_pickles
-from dist_tiedsave.offline.shards import survey
-from dist_tiedsave.offline.zero import read_deepspeed
+from dist_tiedsave.foreign.checkpoint import Checkpoint, view
+from dist_tiedsave.foreign.dcp import read_dcp
+from dist_tiedsave.foreign.detect import WeightSource
+from dist_tiedsave.foreign.findings import Finding
+from dist_tiedsave.foreign.pickles import read_pickles
+from dist_tiedsave.foreign.shards import survey
+from dist_tiedsave.foreign.zero import read_deepspeed
 from dist_tiedsave.storage.checksums import sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
 from dist_tiedsave.storage.local import mapped

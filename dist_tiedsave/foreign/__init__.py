@@ -1,0 +1,1 @@
+"""Checkpoints on disk, whoever wrote them, described as pieces."""
