@@ -70,14 +70,36 @@ def _diff(args: argparse.Namespace) -> Outcome:
     return found, output.comparison(found), bool(found.differences or found.only_in_a or found.only_in_b)
 
 
-def _convert(args: argparse.Namespace) -> Outcome:
+def _options(args: argparse.Namespace) -> Options:
     from dist_tiedsave.core.tensors import torch_dtype
-    from dist_tiedsave.offline.convert import convert
 
     dtype = torch_dtype(_DTYPES.get(args.dtype, args.dtype)) if args.dtype else None
-    options = Options(args.max_shard_size, args.ties, dtype=dtype)
+    return Options(args.max_shard_size, args.ties, dtype=dtype)
+
+
+def _consolidate(args: argparse.Namespace) -> Outcome:
+    source, out, options = as_path(args.source), as_path(args.out), _options(args)
     config = as_path(args.config) if args.config else None
-    found = convert(as_path(args.source), as_path(args.out), options, config, mend=args.command == "repair")
+    if args.with_optimizer:
+        from dist_tiedsave.offline.portable import make_portable
+
+        found = make_portable(source, out, options, config)
+    elif args.merge is not None:
+        from dist_tiedsave.offline.merge import merge
+
+        found = merge(source, out, args.merge, options, config)
+    else:
+        from dist_tiedsave.offline.convert import convert
+
+        found = convert(source, out, options, config, mend=False, submodule=args.submodule)
+    return found, output.converted(found), bool(found.lost)
+
+
+def _repair(args: argparse.Namespace) -> Outcome:
+    from dist_tiedsave.offline.convert import convert
+
+    config = as_path(args.config) if args.config else None
+    found = convert(as_path(args.source), as_path(args.out), _options(args), config, mend=True)
     return found, output.converted(found), bool(found.lost)
 
 
@@ -127,11 +149,14 @@ def _parser() -> argparse.ArgumentParser:
     command("inspect", _inspect, "say what a checkpoint is and what it holds, or list a run's", path="PATH")
     command("verify", _verify, "find what is wrong with a checkpoint, or with each of a run's", path="PATH")
     command("diff", _diff, "compare two checkpoints of any formats, by name", a="A", b="B")
-    for name, about in (
-        ("consolidate", "turn ZeRO, FSDP, pickle or safetensors files into a from_pretrained folder"),
-        ("repair", "write a mended copy of a folder, and say what is gone for good"),
-    ):
-        sub = command(name, _convert, about, source="SRC", out="OUT")
+    about = "turn ZeRO, FSDP, pickle or safetensors files into a from_pretrained folder"
+    consolidate = command("consolidate", _consolidate, about, source="SRC", out="OUT")
+    instead = consolidate.add_mutually_exclusive_group()
+    instead.add_argument("--with-optimizer", action="store_true", help="write a checkpoint that resumes anywhere")
+    instead.add_argument("--merge", metavar="BASE", help="merge the adapter in SRC into this base model")
+    instead.add_argument("--submodule", metavar="NAME", help="take one submodule, under its own names")
+    about = "write a mended copy of a folder, and say what is gone for good"
+    for sub in (consolidate, command("repair", _repair, about, source="SRC", out="OUT")):
         sub.add_argument("--config", metavar="DIR", help="a folder with config.json and the tokenizer")
         sub.add_argument("--dtype", choices=[*_DTYPES.values(), *_DTYPES], help="float32 takes the master weights")
         sub.add_argument("--max-shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="default: %(default)s")

@@ -52,7 +52,15 @@ class ConvertReport:
     elsewhere: str = ""
 
 
-def convert(path: Path, out: Path, options: Options, config_folder: Path | None = None, *, mend: bool) -> ConvertReport:
+def convert(
+    path: Path,
+    out: Path,
+    options: Options,
+    config_folder: Path | None = None,
+    *,
+    mend: bool,
+    submodule: str | None = None,
+) -> ConvertReport:
     """Without `mend`, anything lost is an error and nothing is written."""
     with unchanged(path) as confirm_unchanged:
         return _convert(path, out, options, config_folder, confirm_unchanged, mend=mend)
