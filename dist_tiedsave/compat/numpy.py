@@ -19,3 +19,15 @@ def arrays_of_either_release() -> AbstractContextManager[Any]:
     """
     reconstruct: Any = numpy.empty(0).__reduce__()[0]
     return torch.serialization.safe_globals([(reconstruct, name) for name in _NAMES_OF_RECONSTRUCT])
+
+
+def number_globals() -> dict[str, Any]:
+    """What a pickle of one of numpy's numbers names. A schedule that calls numpy.cos has them as its rates."""
+    scalar = numpy.float64().__reduce__()[0]
+    found = {
+        "numpy.core.multiarray.scalar": scalar,
+        "numpy._core.multiarray.scalar": scalar,
+        "numpy.dtype": numpy.dtype,
+    }
+    kinds = [type(numpy.dtype(name)) for name in ("float32", "float64", "int32", "int64")]
+    return found | {f"{kind.__module__}.{kind.__name__}": kind for kind in kinds}

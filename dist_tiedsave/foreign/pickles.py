@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.numpy import number_globals
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, abbreviate
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
@@ -40,18 +41,22 @@ class Inert:
         raise AttributeError(name)
 
 
-def load_pickle(path: Path) -> Any:
+def load_pickle(path: Path, *, any_class: bool = False) -> Any:
+    """With `any_class`, no class is a reason to refuse the file: all get stand-ins."""
     disk.require_file(path)
     _refuse_other_formats(path)
     try:
         real_path = disk.real_path(path)
         is_zip = zipfile.is_zipfile(real_path)
         wanted = torch.serialization.get_unsafe_globals_in_checkpoint(real_path) if is_zip else []
-        if unknown := sorted(name for name in wanted if not name.startswith(_HARMLESS)):
+        numbers = number_globals()
+        wanted = [name for name in wanted if name not in numbers]
+        if not any_class and (unknown := sorted(name for name in wanted if not name.startswith(_HARMLESS))):
             raise UnsupportedError(
                 f"{path} is a pickle that would run {abbreviate(unknown)}, so it is not read. {_IF_TRUSTED}"
             )
-        with torch.serialization.safe_globals([(type("StandIn", (Inert,), {}), name) for name in wanted]):
+        allowed = {name: type("StandIn", (Inert,), {}) for name in wanted} | numbers
+        with torch.serialization.safe_globals([(value, name) for name, value in allowed.items()]):
             return torch.load(real_path, map_location="cpu", weights_only=True, mmap=is_zip)
     except (
         pickle.UnpicklingError,

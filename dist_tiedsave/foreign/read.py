@@ -13,19 +13,22 @@ from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.foreign.pickles import read_pickles
 from dist_tiedsave.foreign.shards import survey
-from dist_tiedsave.foreign.zero import read_deepspeed
+from dist_tiedsave.foreign.zero import ZeroFiles, read_zero_weights
 from dist_tiedsave.storage.checksums import sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
 from dist_tiedsave.storage.local import mapped
 from dist_tiedsave.storage.records import read_header
 
 
-def read_source(source: WeightSource, *, masters: bool = False) -> Checkpoint:
-    """With `masters`, trained parameters have the bytes of their master weights, where the source has those."""
+def read_source(source: WeightSource, *, masters: bool = False, lazy: bool = False) -> Checkpoint:
+    """With `masters`, trained parameters have the bytes of their master weights, where the source has those.
+
+    With `lazy`, a piece of torch.distributed.checkpoint is looked up only when it is used.
+    """
     if source.kind == "deepspeed":
-        return read_deepspeed(source.path, masters=masters)
+        return read_zero_weights(ZeroFiles(source.path), masters=masters)
     if source.kind == "dcp":
-        return read_dcp(source.path)
+        return read_dcp(source.path, lazy=lazy)
     if source.kind == "pickle":
         return read_pickles(source.path)
     shards = survey(source)

@@ -1,11 +1,13 @@
-"""DeepSpeed's own checkpoints, stages 0 to 3, read with no DeepSpeed."""
+"""DeepSpeed's own checkpoints, stages 0 to 3, read with no DeepSpeed: their files and their weights."""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.tensors import storage_id
-from dist_tiedsave.core.errors import DamagedError, UnsupportedError
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.core.ties import find_ties
@@ -24,9 +26,19 @@ from dist_tiedsave.foreign.pickles import load_pickle
 from dist_tiedsave.storage import disk
 
 _PARALLELISM = {"layer_*-model_*": "pipeline", "*expert*": "expert", "*mp_rank_01*": "tensor or pipeline"}
+# What DeepSpeed itself puts into a file of model states. Any other entry is the script's client_state.
+_ENGINES_ENTRIES = frozenset({
+    "module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
+    "shared_params", "lr_scheduler", "data_sampler", "random_ltd", "sparse_tensor_module_names", "skipped_steps",
+    "global_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_config", "ds_version",
+    "checkpoint_parallel_dimensions", "universal_checkpoint_info",
+})  # fmt: skip
+
+# The shape of each parameter in one flat buffer, by name and in order.
+Shapes = Mapping[str, Sequence[int]]
 
 
-class _Flat:
+class Flat:
     """Tensors laid end to end."""
 
     def __init__(self, parts: Sequence[torch.Tensor]) -> None:
@@ -45,35 +57,91 @@ class _Flat:
                 yield Piece(Span(first + start - offset, len(data)), data)
 
 
-def read_deepspeed(folder: Path, *, masters: bool) -> Checkpoint:
-    """In the model's own dtypes. With `masters`, trained parameters have the master weights' bytes."""
-    for pattern, kind in _PARALLELISM.items():
-        if disk.glob(folder, pattern):
-            raise UnsupportedError(
-                f"{folder} was saved under {kind} parallelism. Convert it with DeepSpeed's own tools."
-            )
-    sharded = any(disk.glob(folder, "zero_pp_rank_*_model_states.pt"))
-    first = folder / ("zero_pp_rank_0_mp_rank_00_model_states.pt" if sharded else "mp_rank_00_model_states.pt")
-    state = _load_rank_file(first, 0)
+@contextmanager
+def malformed(folder: Path) -> Iterator[None]:
+    """Around code that takes DeepSpeed's pickles apart."""
     try:
-        stage = int(state["ds_config"].get("zero_optimization", {}).get("stage", 0))
-        tensors = {tensor.name: tensor for tensor in describe_values(state["module"])}
-        ranks = int(state["dp_world_size"])
-        checkpoint = Checkpoint(tensors, [first], f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}, {ranks} ranks")
+        yield
+    except TiedSaveError:
+        raise
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError, StopIteration) as error:
+        raise DamagedError(f"{folder} is not laid out as DeepSpeed checkpoints are ({error!r}).") from error
+
+
+class ZeroFiles:
+    """The folder of one tag. Each file is unpickled once, and its tensors stay on disk."""
+
+    def __init__(self, folder: Path) -> None:
+        for pattern, kind in _PARALLELISM.items():
+            if disk.glob(folder, pattern):
+                raise UnsupportedError(
+                    f"{folder} was saved under {kind} parallelism. Convert it with DeepSpeed's own tools."
+                )
+        self.folder = folder
+        self.is_sharded = any(disk.glob(folder, "zero_pp_rank_*_model_states.pt"))
+        self.first = folder / f"{'zero_pp_rank_0_' if self.is_sharded else ''}mp_rank_00_model_states.pt"
+        self.state = _load_rank_file(self.first, 0)
+        with malformed(folder):
+            self.stage = int(self.state["ds_config"].get("zero_optimization", {}).get("stage", 0))
+            self.ranks = int(self.state["dp_world_size"])
         prefix = "bf16_" if disk.glob(folder, "bf16_*") else ""
-        shards = [folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
+        self.shards = [folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(self.ranks)]
+
+    def has_optimizer_files(self) -> bool:
+        return any(map(disk.exists, self.shards))
+
+    @functools.cached_property
+    def optimizer_states(self) -> list[Any]:
+        """The state dict of each rank's DeepSpeed optimizer."""
+        return [_load_rank_file(path, rank)["optimizer_state_dict"] for rank, path in enumerate(self.shards)]
+
+    def paddings(self, group: int) -> Sequence[int] | None:
+        """What follows each parameter in a flat buffer of stage 1 or 2."""
+        paddings = self.optimizer_states[0].get("param_alignment_paddings")
+        return paddings[group] if paddings else None
+
+
+def client_state_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in _ENGINES_ENTRIES}
+
+
+def cut_evenly(shapes: Shapes, flats: Sequence[Flat]) -> Iterator[TensorSpec]:
+    """Stage 3: each rank's buffer has an equal stripe of every parameter."""
+    offset = 0
+    for name, shape in shapes.items():
+        numel = math.prod(shape)
+        size = -(-numel // len(flats))
+        parts = (flat.pieces(offset, min(size, numel - rank * size), rank * size) for rank, flat in enumerate(flats))
+        yield TensorSpec(name, flats[0].dtype, tuple(shape), tuple(itertools.chain.from_iterable(parts)))
+        offset += size
+
+
+def cut_end_to_end(shapes: Shapes, flat: Flat, paddings: Sequence[int] | None) -> Iterator[TensorSpec]:
+    """The other stages: the parameters follow one another in one buffer, whatever ranks it was cut over."""
+    offset = 0
+    for index, (name, shape) in enumerate(shapes.items()):
+        yield TensorSpec(name, flat.dtype, tuple(shape), tuple(flat.pieces(offset, math.prod(shape))))
+        offset += math.prod(shape) + (paddings[index] if paddings else 0)
+
+
+def read_zero_weights(files: ZeroFiles, *, masters: bool) -> Checkpoint:
+    """In the model's own dtypes. With `masters`, trained parameters have the master weights' bytes."""
+    state, stage = files.state, files.stage
+    with malformed(files.folder):
+        tensors = {tensor.name: tensor for tensor in describe_values(state["module"])}
+        written_by = f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}, {files.ranks} ranks"
+        checkpoint = Checkpoint(tensors, [files.first], written_by)
         # From stage 2 on, DeepSpeed lists the frozen parameters unless exclude_frozen_parameters=True was given.
         checkpoint.partial = stage >= 2 and state.get("frozen_param_shapes", {}) is None
-        if sharded:
-            _read_stage3(checkpoint, state, folder, shards)
+        if files.is_sharded:
+            _read_stage3(checkpoint, files)
         elif stage and masters:
-            _use_masters(checkpoint, _stage2_masters(checkpoint, state, shards))
+            checkpoint.files += files.shards
+            _use_masters(checkpoint, _stage2_masters(files))
         elif masters:
-            _use_masters(checkpoint, _stage0_masters(checkpoint, state))
+            _use_masters(checkpoint, itertools.chain.from_iterable(stage0_masters(checkpoint, state)))
         elif stage:
-            checkpoint.absent += [path.name for path in shards if not disk.exists(path)]
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
-        raise DamagedError(f"{folder} is not laid out as DeepSpeed checkpoints are ({error!r}).") from error
+            checkpoint.absent += [path.name for path in files.shards if not disk.exists(path)]
     return checkpoint
 
 
@@ -83,34 +151,18 @@ def _load_rank_file(path: Path, rank: int) -> Any:
             f"{path} is missing, and it holds rank {rank}'s share of the weights. "
             "If the nodes have separate disks, copy the files of every node into this folder."
         )
-    return load_pickle(path)
+    return load_pickle(path, any_class=True)  # a script's client_state may hold anything
 
 
-def _optimizer_states(checkpoint: Checkpoint, shards: Sequence[Path]) -> list[Any]:
-    checkpoint.files += shards
-    return [_load_rank_file(path, rank)["optimizer_state_dict"] for rank, path in enumerate(shards)]
-
-
-def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Sequence[Path]) -> None:
-    """Every parameter is cut evenly over the ranks. The trained ones lie in the optimizer's flat buffers."""
-    ranks, placeholders = len(shards), dict(checkpoint.tensors)
-    found: dict[str, TensorSpec] = {}
-
-    def gather(name: str, shape: Sequence[int], flats: Sequence[_Flat], offset: int) -> int:
-        numel = math.prod(shape)
-        size = -(-numel // ranks)
-        counts = (min(size, numel - rank * size) for rank in range(ranks))
-        parts = (flat.pieces(offset, n, r * size) for r, (flat, n) in enumerate(zip(flats, counts, strict=True)))
-        dtype = placeholders[name].dtype if name in placeholders else flats[0].dtype
-        found[name] = TensorSpec(name, dtype, tuple(shape), tuple(itertools.chain.from_iterable(parts)))
-        return size
-
+def _read_stage3(checkpoint: Checkpoint, files: ZeroFiles) -> None:
+    """The trained parameters lie in the optimizer's flat buffers, and the frozen ones beside the placeholders."""
+    state, folder, ranks = files.state, files.folder, files.ranks
+    gathered: list[TensorSpec] = []
     if state["param_shapes"]:
-        flats = [_Flat(saved["fp32_flat_groups"]) for saved in _optimizer_states(checkpoint, shards)]
-        offset = 0
-        for name, shape in (item for group in state["param_shapes"] for item in group.items()):
-            offset += gather(name, shape, flats, offset)
-        if any(flat.size != offset for flat in flats):
+        checkpoint.files += files.shards
+        flats = [Flat(saved["fp32_flat_groups"]) for saved in files.optimizer_states]
+        gathered += cut_evenly({name: shape for group in state["param_shapes"] for name, shape in group.items()}, flats)
+        if any(flat.size != sum(-(-tensor.numel // ranks) for tensor in gathered) for flat in flats):
             raise DamagedError(
                 f"The shards in {folder} do not add up to its parameters. They are from different saves, "
                 "or the optimizer was offloaded to NVMe."
@@ -120,7 +172,8 @@ def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Seque
         states = [state, *(_load_rank_file(path, rank) for rank, path in enumerate(paths) if rank)]
         checkpoint.files += paths[1:]
         for name, shape in state["frozen_param_shapes"].items():
-            gather(name, shape, [_Flat([saved["frozen_param_fragments"][name]]) for saved in states], 0)
+            gathered += cut_evenly({name: shape}, [Flat([saved["frozen_param_fragments"][name]]) for saved in states])
+    found = {t.name: replace(t, dtype=checkpoint.tensors.get(t.name, t).dtype) for t in gathered}
     checkpoint.tensors |= found
 
     # shared_params misses the second name of a shared module. Such names were pickled with one empty storage.
@@ -142,31 +195,27 @@ def _read_stage3(checkpoint: Checkpoint, state: Any, folder: Path, shards: Seque
                 del checkpoint.tensors[name]
 
 
-def _stage2_masters(checkpoint: Checkpoint, state: Any, shards: Sequence[Path]) -> Iterator[TensorSpec]:
-    """Each group is one flat buffer, cut over the ranks."""
-    saved = _optimizer_states(checkpoint, shards)
-    paddings = saved[0].get("param_alignment_paddings")
-    for group, shapes in enumerate(state["param_shapes"]):
-        flat, offset = _Flat([ranks["single_partition_of_fp32_groups"][group] for ranks in saved]), 0
-        for index, (name, shape) in enumerate(shapes.items()):
-            yield TensorSpec(name, flat.dtype, tuple(shape), tuple(flat.pieces(offset, math.prod(shape))))
-            offset += math.prod(shape) + (paddings[group][index] if paddings else 0)
+def _stage2_masters(files: ZeroFiles) -> Iterator[TensorSpec]:
+    for group, shapes in enumerate(files.state["param_shapes"]):
+        flat = Flat([saved["single_partition_of_fp32_groups"][group] for saved in files.optimizer_states])
+        yield from cut_end_to_end(shapes, flat, files.paddings(group))
 
 
-def _stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[TensorSpec]:
-    """These have no names. Each is known by its order, and by rounding to its weight."""
+def stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[list[TensorSpec]]:
+    """Those of each group. They have no names: each is known by its order, and by rounding to its weight."""
     optimizer = state.get("optimizer") or {}
     waiting = [tie[0] for tie in find_ties(checkpoint.tensors.values()) if tie[0].name not in state["buffer_names"]]
     for group in optimizer.get("fp32_groups") or [[flat] for flat in optimizer.get("fp32_groups_flat", ())]:
-        flat, offset = _Flat(group), 0
+        flat, offset, masters = Flat(group), 0, []
         for weight in list(waiting):
             master = replace(weight, pieces=tuple(flat.pieces(offset, weight.numel)))
             if offset + weight.numel <= flat.size and same_bytes(master, weight):
                 waiting.remove(weight)
                 offset += weight.numel
-                yield master
+                masters.append(master)
         if offset != flat.size:
             raise UnsupportedError("The master weights of this ZeRO-0 checkpoint cannot be named. Leave out --dtype.")
+        yield masters
 
 
 def _use_masters(checkpoint: Checkpoint, masters: Iterator[TensorSpec]) -> None:

@@ -11,6 +11,18 @@ from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.format.text import json_bytes
 
 GROUPS = "groups.json"
+# Stock checkpoints do not record the class of an optimizer or a scheduler.
+UNKNOWN_CLASS = ""
+_POSITION = "position:"
+
+
+def position_name(position: int) -> str:
+    """Stands for a parameter that stock code saved with no name. A resume gives it one."""
+    return f"{_POSITION}{position}"
+
+
+def is_position(name: str) -> bool:
+    return name.startswith(_POSITION)
 
 
 class GroupRecord(msgspec.Struct, frozen=True):

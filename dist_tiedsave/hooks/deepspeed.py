@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,12 @@ import torch
 from dist_tiedsave.compat import checkpoint_writers
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.foreign.stock_folder import deepspeed_tag, front_end_of
+from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
+from dist_tiedsave.hooks.stock_load import deepspeed_setup
 from dist_tiedsave.pipeline.aftercare import LATEST, Aftercare
 from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.reentry import users_code
@@ -28,13 +31,15 @@ from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
 from dist_tiedsave.training.engine_saves import engines_writing
-from dist_tiedsave.training.finding import find
+from dist_tiedsave.training.finding import Resumable, find
+from dist_tiedsave.training.from_stock import StockLoad, as_portable
 from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import choose_rung
 from dist_tiedsave.training.saver import HostFiles, Saver
+from dist_tiedsave.training.stateful import CLIENT_STATE, ClientState
+from dist_tiedsave.transfer.team import Team
 
-_CLIENT_STATE = "client_state"
 _WEIGHTS_FILE = "pytorch_model.bin"
 _STOCK_FILES = re.compile(r".*_(model|optim)_states\.pt")
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=False)
@@ -46,17 +51,6 @@ def take_over(engine: Any, saver: Saver) -> Handle:
         handle.patch(engine, name, getattr(ours, name))
     take_over_save_pretrained(handle, engine, saver.options)
     return handle
-
-
-@dataclass
-class _ClientState:
-    values: Any = field(default_factory=dict)
-
-    def state_dict(self) -> Any:
-        return self.values
-
-    def load_state_dict(self, values: Any) -> None:
-        self.values = values
 
 
 @dataclass
@@ -76,10 +70,10 @@ class _Registered:
     ) -> bool:
         engine, saver = self.engine, self.saver
         tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-        root, client = as_path(save_dir), _ClientState({} if client_state is None else client_state)
+        root, client = as_path(save_dir), ClientState({} if client_state is None else client_state)
         options = replace(saver.options, trainable_only=True) if exclude_frozen_parameters else saver.options
         with saver.exclusively("save_checkpoint"):
-            described = saver.describe(self._run({_CLIENT_STATE: client}), options)
+            described = saver.describe(self._run({CLIENT_STATE: client}), options)
             if reason := checkpoint_writers.state_of_its_own(engine):
                 described = replace(described, native=described.native or reason)
             with saver.begin("save_checkpoint", as_path(root / tag), described) as (draft, rung):
@@ -108,14 +102,13 @@ class _Registered:
         engine, root = self.engine, as_path(load_dir)
         flags = (load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn)
         with self.saver.exclusively("load_checkpoint"), self.saver.loading("load_checkpoint", root) as team:
-            path = None if engine.load_universal_checkpoint() else team.lead(lambda: _ours_in(root, tag))
-            if path is None:
+            found = self._find(team, root, tag, only_weights=load_module_only, has_own_loader=bool(custom_load_fn))
+            if found is None:
                 with team.foreign_reads():
                     return _stock_load(engine, load_dir, tag, flags)
-            found = find(team, root / path, Series(root, "global_step", MANIFEST))
             assert found.state
-            client = _ClientState()
-            run = self._run({_CLIENT_STATE: client} if _CLIENT_STATE in (found.state.objects or ()) else {})
+            client = ClientState(team.lead(lambda: _stock_client_state(found.path)) if found.translated else {})
+            run = self._run({CLIENT_STATE: client} if CLIENT_STATE in (found.state.objects or ()) else {})
             check_native(found, run, team.size)
             warn_if_weights_only(team, found)
             with tempfile.TemporaryDirectory() as scratch:
@@ -144,6 +137,19 @@ class _Registered:
             if not load_module_only:  # also where the optimizer state is left out
                 engine.global_steps, engine.global_samples = steps, samples or engine.global_samples
             return str(found.path), {"global_samples": engine.global_samples, **client.values}
+
+    def _find(
+        self, team: Team, root: Path, tag: object, *, only_weights: bool, has_own_loader: bool
+    ) -> Resumable | None:
+        """None if it is for the stock code to find or miss. Collective."""
+        if self.engine.load_universal_checkpoint():
+            return None
+        name = team.lead(lambda: _checkpoint_in(root, tag, stock_too=not has_own_loader))
+        if name is None:
+            return None
+        stock = StockLoad(deepspeed_setup(self.engine.config, "deepspeed", team.size), only_weights=only_weights)
+        found = as_portable(team, find(team, root / name, Series(root, "global_step", MANIFEST)), stock)
+        return found if found.state else None
 
     def save_16bit_model(
         self, save_dir: str, save_filename: str = _WEIGHTS_FILE, exclude_frozen_parameters: bool = False
@@ -174,15 +180,30 @@ class _Registered:
         return replace(roles.run_of({"model": self.engine}, "deepspeed"), objects=objects, names=None)
 
 
-def _ours_in(root: Path, tag: object) -> str | None:
-    """Where one of our checkpoints is, relative to `root`. None if it is for the stock code to find or miss.
-
-    A checkpoint of another front end has no tag, so `root` may be the checkpoint itself.
-    """
+def _checkpoint_in(root: Path, tag: object, *, stock_too: bool) -> str | None:
+    """Where the checkpoint is, relative to `root`. One of another front end has no tag, so it may be `root` itself."""
     if tag is None and disk.is_file(root / LATEST):
         tag = disk.read_bytes(root / LATEST).decode("utf-8-sig").strip()
     name = "." if tag is None else str(tag)
-    return name if disk.is_folder(root / name) and open_folder(root / name).has_run_state else None
+    if not disk.is_folder(root / name):
+        return None
+    if open_folder(root / name).has_run_state:
+        return name
+    if not stock_too:
+        return None
+    # Trainer and Accelerate keep the scheduler beside the folder of the tag.
+    if front_end_of(root) in ("trainer", "accelerate") and (tag is None or deepspeed_tag(root) == root / name):
+        return "."
+    return name if tag is not None and deepspeed_tag(root / name) == root / name else None
+
+
+def _stock_client_state(path: Path) -> dict[str, Any]:
+    """It is unpickled in full, as in stock."""
+    tag = deepspeed_tag(path)
+    if tag is None:
+        return {}
+    saved = _unpickle(disk.real_path(ZeroFiles(tag).first), mmap=True)
+    return client_state_in(saved)
 
 
 def _stock_load(engine: Any, load_dir: str, tag: object, flags: tuple[Any, ...]) -> tuple[str | None, Any]:

@@ -20,6 +20,7 @@ from dist_tiedsave.engines.load_hooks import Keys
 from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.background import wait_for_all
+from dist_tiedsave.pipeline.live_names import under_live_names
 from dist_tiedsave.pipeline.own_code import OwnCode
 from dist_tiedsave.pipeline.reader import CheckpointReader
 from dist_tiedsave.pipeline.reentry import not_reentrant
@@ -185,6 +186,7 @@ def match_model(
 ) -> None:
     """Adds a model to `load_plan`, or refuses it. Collective."""
     where = opened.source.path / folder
+    opened, layout = under_live_names(opened, model, layout, folder)
     if absent := [stem for stem in stems_in(folder, layout) if stem not in opened.listings]:
         raise MismatchError(f"{opened.source.path} has no {absent[0]}.safetensors. Is it a checkpoint of this model?")
     offer = _offer(opened, model, layout, folder)

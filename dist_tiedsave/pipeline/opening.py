@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError
+from dist_tiedsave.foreign.detect import WeightSource, find_sources
+from dist_tiedsave.foreign.read import read_source
+from dist_tiedsave.foreign.stock_run import ADAPTER
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.formats import refuse_file, refuse_folder
 from dist_tiedsave.pipeline.load import stems_in
+from dist_tiedsave.pipeline.pieces_reader import Pieces, PiecesReader, open_pieces, tensor_set
 from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint
 from dist_tiedsave.pipeline.weights import UNLISTED
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder
+from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.transfer.team import Team
 
 
 def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
-    """Collective."""
+    """Safetensors where there are any, and otherwise any format that the command line reads. Collective."""
     wanted = stems_in("", layout)
     is_file = team.lead(lambda: disk.is_file(source))
+    if other := team.lead(lambda: _in_another_format(source, wanted)):
+        return _open_other(team, other)
     if is_file and (source.suffix != ".safetensors" or len(wanted) > 1):
         refuse_file(source)
     stems = [source.stem] if is_file else wanted
@@ -34,3 +42,49 @@ def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
     if is_file:
         return replace(opened, listings={wanted[0]: opened.listings[source.stem]})
     return opened
+
+
+def open_engines_copy(team: Team, source: Path, opened: CheckpointReader) -> CheckpointReader | None:
+    """An engine's own files beside the weights that stock code saved, which are the ones that tend to be broken.
+
+    None if there are none that can be read. Collective.
+    """
+    if isinstance(opened, PiecesReader) or opened.manifest:
+        return None
+    other = team.lead(lambda: next((found for found in _sources_at(source) if found.is_engines), None))
+    result = other and open_pieces(team, other.root, lambda: _read(other))
+    return result[0] if isinstance(result, tuple) else None
+
+
+def _in_another_format(path: Path, wanted: list[str]) -> WeightSource | None:
+    if disk.is_folder(path) and all(map(open_folder(path).has_set, wanted)):
+        return None
+    return next((found for found in _sources_at(path) if found.kind != "safetensors"), None)
+
+
+def _sources_at(path: Path) -> list[WeightSource]:
+    """Where there are none, the caller can say better than the command line what this model needs."""
+    with suppress(TiedSaveError):
+        return find_sources(path)
+    return []
+
+
+def _open_other(team: Team, source: WeightSource) -> CheckpointReader:
+    result = open_pieces(team, source.root, lambda: _read(source))
+    if isinstance(result, TiedSaveError):
+        raise result
+    reader = result[0]
+    # On the lower rungs, stock code's files are part of one of our checkpoints.
+    if reader.manifest:
+        read = {name for listing in reader.listings.values() for name in listing.files}
+        checks = reader.source.checks({}, sorted(read))
+        for check, crc in zip(checks, reader.checksums(team, [check.extent for check in checks]), strict=True):
+            if crc != check.crc32:
+                raise DamagedError(check.failure(reader.source))
+    return reader
+
+
+def _read(source: WeightSource) -> Pieces[None]:
+    """The files do not say whether their names are those of a state dict or of an adapter's file."""
+    checkpoint = read_source(source, lazy=True)
+    return Pieces([tensor_set(stem, checkpoint) for stem in ("model", ADAPTER)], checkpoint.files, None)

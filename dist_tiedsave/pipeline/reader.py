@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from dist_tiedsave.storage import disk, local, mounts
 from dist_tiedsave.storage.checksums import Extent, sum_share
 from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
 from dist_tiedsave.storage.watch import Watch, saved_files
-from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, asking, serve
+from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, OpenReader, ReadInto, asking, serve
 from dist_tiedsave.transfer.team import Team
 
 
@@ -41,6 +41,11 @@ class CheckpointReader:
     def manifest(self) -> Manifest | None:
         return self.source.manifest
 
+    def open_reader(self) -> AbstractContextManager[ReadInto]:
+        """For one thread of a rank that sees the folder."""
+        assert self.folder
+        return Reader(self.folder)
+
     @contextmanager
     def fetcher(self, team: Team) -> Iterator[Fetcher]:
         """Collective."""
@@ -48,14 +53,13 @@ class CheckpointReader:
             with asking(team, 0) as fetcher:
                 yield fetcher
             return
-        open_reader = functools.partial(Reader, self.folder)
-        yield Fetcher(team, open_reader)
+        yield Fetcher(team, self.open_reader)
         if team.rank == 0 and self.unseeing:
-            serve(team, self.unseeing, open_reader)
+            serve(team, self.unseeing, self.open_reader)
 
     def checksums(self, team: Team, extents: Sequence[Extent]) -> list[int]:
         """The checksums of rank 0's copy. Collective."""
-        return team.xor(_share(team, self.folder, self.peers, extents) if 0 in self.peers else [0] * len(extents))
+        return team.xor(_share(team, self.open_reader, self.peers, extents) if 0 in self.peers else [0] * len(extents))
 
     def confirm_unchanged(self, team: Team) -> None:
         """Raises if another job has saved over the folder. Call it after the last read of any file. Collective."""
@@ -103,8 +107,9 @@ class CheckpointReader:
 
     @staticmethod
     def _names(folder: Folder) -> list[str]:
-        assert folder.manifest
-        names = {*folder.manifest.files, *disk.files_under(folder.path)} - set(folder.manifest.replaces)
+        names = set(disk.files_under(folder.path))
+        if folder.manifest:
+            names = {*names, *folder.manifest.files} - set(folder.manifest.replaces)
         return sorted(name for name in names if not name.startswith(".") and disk.is_file(folder.locate(name)))
 
 
@@ -145,7 +150,7 @@ def open_if_sound(
     watch = None
     if folder and peers and team.rank == peers[0]:
         watch = found.watch if team.rank == 0 else Watch(folder, found.files)
-    own = _share(team, folder, peers, extents) if peers else []
+    own = _share(team, functools.partial(Reader, folder), peers, extents) if folder and peers else []
     for ranks in list(copies):
         sums = team.xor(own if ranks == peers else [0] * len(checks))
         failed = next((check for check, crc in zip(checks, sums, strict=True) if check.crc32 != crc), None)
@@ -222,12 +227,11 @@ def _group(copies: list[Hashable], has_id: bool) -> list[tuple[int, ...]]:
     return [tuple(group) for group in ranks.values()]
 
 
-def _share(team: Team, folder: Folder | None, peers: Sequence[int], extents: Sequence[Extent]) -> list[int]:
-    assert folder
+def _share(team: Team, open_reader: OpenReader, peers: Sequence[int], extents: Sequence[Extent]) -> list[int]:
     results: list[list[int]] = []
 
     def work(thread: int) -> None:
-        with Reader(folder) as read_into:
+        with open_reader() as read_into:
             share = peers.index(team.rank) * READ_THREADS + thread
             results.append(sum_share(extents, share, len(peers) * READ_THREADS, read_into, team.tick))
 

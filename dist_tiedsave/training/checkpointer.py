@@ -28,6 +28,7 @@ from dist_tiedsave.training import rng, roles
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.finding import Resumable, find_if_any, warn_of_later_checkpoints
 from dist_tiedsave.training.fresh import AsBuilt
+from dist_tiedsave.training.from_stock import as_portable
 from dist_tiedsave.training.policy import Interval, Signals, checked_policy
 from dist_tiedsave.training.position import Position, position_loaders, position_of
 from dist_tiedsave.training.resume import check_native, restore, warn_if_weights_only
@@ -158,7 +159,9 @@ class Checkpointer:
         if found is None:
             for follower in self._follow_loaders():
                 follower.start_anew()
-        elif found.state is None:
+            return None
+        found = as_portable(team, found, None)
+        if found.state is None:
             raise NoCheckpointError(f"{found.path} holds weights alone, and no training state. Use load_model.")
         return found
 

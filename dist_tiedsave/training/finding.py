@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, abbreviate
 from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.core.names import numbered
+from dist_tiedsave.foreign.stock_folder import front_end_of
 from dist_tiedsave.format.manifest import MANIFEST
-from dist_tiedsave.format.optimizer_record import GROUPS
+from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE, RunState
 from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint, open_if_sound
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
+from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_optimizer_record, read_run_state
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, checkpoints_in, optimizer_was_deleted
 from dist_tiedsave.transfer.team import Team
 
 _TRAINERS_OPTIONAL = re.compile(r"scheduler\.pt|rng_state(_\d+)?\.pth")
+_STOCK_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|.*_states\.pt")
+
+
+@dataclass(frozen=True)
+class Translated:
+    """What a stock checkpoint would have in its small files, if it were ours."""
+
+    state: RunState
+    optimizers: list[OptimizerRecord]
+    schedulers: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Resumable:
     path: Path
     opened: CheckpointReader
-    # None for a folder that stock code wrote.
+    # None for a folder that stock code wrote, unless it has been `translated`.
     state: RunState | None
     optimizer_deleted: bool = False
     # Newer checkpoints that are damaged or unfinished.
     skipped: tuple[Path, ...] = ()
+    translated: Translated | None = None
 
     @property
     def weights_only(self) -> bool:
@@ -58,7 +74,20 @@ class Resumable:
         """Whether this is one of the files that no rank needs a copy of."""
         if self.state and self.state.stock_weights:
             return False
+        if self.translated and _STOCK_WEIGHTS.fullmatch(name):
+            return True  # a second copy, beside the engine's
         return any(name in listing.files for listing in self.opened.listings.values())
+
+    def optimizer_record(self, index: int, files: Path) -> OptimizerRecord:
+        if self.translated:
+            return self.translated.optimizers[index]
+        return read_optimizer_record(files / numbered("optimizer", index) / GROUPS)
+
+    def scheduler_state(self, index: int, files: Path, unpickle: Callable[[Path], Any]) -> Any:
+        assert self.state
+        if self.translated:
+            return copy.deepcopy(self.translated.schedulers[index])
+        return unpickle(disk.real_path(files) / self.state.scheduler_file(index))
 
 
 def find(team: Team, path: Path | None, series: Series) -> Resumable:
@@ -142,7 +171,7 @@ def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable
             folder = open_folder(path)
             state = read_run_state(folder)
             if state is None:
-                _check_stock_folder(folder, series)
+                _check_stock_folder(folder, series, by_name=by_name)
             return state, *_deleted_on_purpose(folder, state, by_name=by_name)
         except DamagedError as error:
             return error
@@ -177,19 +206,21 @@ def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool
     return "scheduler.pt" in gone, gone
 
 
-def _check_stock_folder(folder: Folder, series: Series) -> None:
+def _check_stock_folder(folder: Folder, series: Series, *, by_name: bool) -> None:
+    """One that another front end saved counts only if it is named."""
     if disk.exists(folder.path / "optimizer" / GROUPS):
         raise DamagedError(
             f"{folder.path / MANIFEST} is missing or was replaced, as by an export of other weights into that folder. "
             "Resume from another checkpoint, or take the weights with load_model. Give exports a folder of their own."
         )
-    if not disk.exists(folder.path / series.stock_marker):
+    front_end = front_end_of(folder.path) if by_name else None
+    if front_end is None and not disk.exists(folder.path / series.stock_marker):
         if inside := checkpoints_in(folder.path):
             names = abbreviate(path.relative_to(folder.path) for path in inside)
             raise NoCheckpointError(f"{folder.path} is the folder of a run. Give one of its checkpoints: {names}.")
         held = "holds weights alone: use load_model" if folder.has_set("model") else "was never finished"
         raise NoCheckpointError(f"{folder.path} has no {series.stock_marker} to resume from. It {held}.")
-    if series.stock_marker == TRAINER_STATE:
+    if front_end == "trainer" or (front_end is None and series.stock_marker == TRAINER_STATE):
         check_trainer_state(folder, None)
 
 

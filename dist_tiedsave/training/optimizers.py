@@ -23,15 +23,19 @@ from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError, Slot
-from dist_tiedsave.format.optimizer_record import GroupRecord, OptimizerRecord, ParameterRecord
+from dist_tiedsave.format.optimizer_record import UNKNOWN_CLASS, GroupRecord, OptimizerRecord, ParameterRecord
 from dist_tiedsave.pipeline.load import LoadPlan
 from dist_tiedsave.training.schedulers import SavedGroups, set_option
 from dist_tiedsave.training.tagged_json import decode, encode
 from dist_tiedsave.transfer.team import Team
 
-_MASTER = "master"
+MASTER = "master"
 # These choose a kernel or describe the live parameters. They are not part of the training.
-_NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+# The options by which kinds of optimizer differ. They stand in for a class that the checkpoint does not record.
+_TELLTALE = frozenset(
+    {"alpha", "betas", "d", "eps", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "relative_step", "rho"}
+)
 # What a scheduler adds to a group.
 _SCHEDULED = re.compile(r"(initial|max|min|swa)_lr|(base|max)_momentum")
 
@@ -93,7 +97,7 @@ def _read_state(optimizer: DescribedOptimizer, names: ParameterNames) -> dict[st
         tensors, scalars = {}, {}
         for key, value in optimizer.state_of(slot).items():
             what = f"{type(optimizer.basic).__name__}'s state {key!r}"
-            if not isinstance(key, str) or key == _MASTER:
+            if not isinstance(key, str) or key == MASTER:
                 raise NotPortableError(f"{what} has a name that cannot be used")
             if not isinstance(value, torch.Tensor) or key == "step" or (value.ndim == 0 and slot.like.ndim > 0):
                 scalars[key] = encode(value, what)
@@ -126,7 +130,7 @@ def _read_groups(optimizer: DescribedOptimizer, names: ParameterNames) -> list[G
         members.setdefault(slot.group, []).extend(names[tensor.key] for tensor in slot.members)
     return [
         GroupRecord(
-            {key: encode(value, f"the group option {key!r}") for key, value in group.items() if key not in _NOT_SAVED},
+            {key: encode(value, f"the group option {key!r}") for key, value in group.items() if key not in NOT_SAVED},
             sorted(members.get(index, []), key=natural),
         )
         for index, group in enumerate(optimizer.basic.param_groups)
@@ -169,7 +173,7 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
             for master in slot.members:
                 weight = names.weight.get(master.key)
                 if weight is None or weight.dtype != master.dtype:
-                    tensors.append(replace(master, name=f"{_MASTER}/{names[master.key]}"))
+                    tensors.append(replace(master, name=f"{MASTER}/{names[master.key]}"))
         live = optimizer.basic.state.get(slot.holder, {})
         state = portable.states.get(names[slot.members[0].key])
         if state is None:
@@ -183,10 +187,10 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
 
 def saved_masters(listing: Listing, names: ParameterNames) -> dict[Hashable, Stored]:
     return {
-        key: listing.tensors[f"{_MASTER}/{name}"]
+        key: listing.tensors[f"{MASTER}/{name}"]
         for key, aliases in names.all.items()
         for name in aliases
-        if f"{_MASTER}/{name}" in listing.tensors
+        if f"{MASTER}/{name}" in listing.tensors
     }
 
 
@@ -220,7 +224,7 @@ def match_optimizer(
     Unless it is `strict`, none of those is refused: a new parameter gets no state, and so does one of another shape.
     """
     kind = type(optimizer.basic).__name__
-    _check_class(type(optimizer.basic), record.class_name)
+    _check_class(optimizer.basic, record)
     group_of = {name: group for group in record.groups for name in group.params}
     saved_name = {key: next((n for n in aliases if n in group_of), None) for key, aliases in names.all.items()}
     _check_parameters(names, saved_name, record, strict=strict, warn=warn)
@@ -305,8 +309,14 @@ def _is_element_wise(name: str | None, shape: tuple[int, ...], record: Optimizer
     return state is None or all(listing.tensors[f"{key}/{name}"].shape == shape for key in state.tensors)
 
 
-def _check_class(live: type, saved_name: str) -> None:
+def _check_class(optimizer: Any, record: OptimizerRecord) -> None:
     """Only the names of torch's and DeepSpeed's own classes tell what state they keep."""
+    live, saved_name = type(optimizer), record.class_name
+    if saved_name == UNKNOWN_CLASS:
+        options = _TELLTALE.intersection(key for group in record.groups for key in group.options)
+        if options == _TELLTALE.intersection(key for group in optimizer.param_groups for key in group):
+            return
+        saved_name = f"an optimizer with the options [{', '.join(sorted(options))}]"
     is_known = live.__module__.startswith(("torch.optim.", "deepspeed."))
     if live.__name__ == saved_name or (is_known and _family(live.__name__) == _family(saved_name)):
         return

@@ -13,19 +13,18 @@ import torch
 
 from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate, as_ours
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
+from dist_tiedsave.format.optimizer_record import OptimizerRecord
 from dist_tiedsave.format.run_state import optimizer_stem
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline.load import LoadPlan, match_model
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.records import read_optimizer_record
 from dist_tiedsave.training import optimizers, schedulers, stateful
+from dist_tiedsave.training.by_position import with_names
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.optimizers import ParameterNames
 from dist_tiedsave.training.own_files import read_own_files
@@ -128,9 +127,8 @@ def restore(
     skip = {*skip, *run.fresh_models}
     _match_models(team, found, load_plan, models, with_masters, skip=skip, strict=strict, may_resize=not run.strict)
     saved_groups = _match_optimizers(team, run, load_plan, saved_optimizers)
-    small_files = disk.real_path(files)
     schedules = [
-        schedulers.match(schedule, unpickle(small_files / state.scheduler_file(index)), saved, saved_groups)
+        schedulers.match(schedule, found.scheduler_state(index, files, unpickle), saved, saved_groups)
         for index, (schedule, saved) in enumerate(zip(run.schedules or (), state.schedulers, strict=False))
         if index not in run.fresh_schedulers
     ]
@@ -155,7 +153,7 @@ def saved_progress(found: Resumable, files: Path) -> tuple[int, int]:
     state, steps, samples = found.state, 0, 0
     assert state
     if state.optimizers and state.native is None and not found.weights_only:
-        record = read_optimizer_record(files / "optimizer" / GROUPS)
+        record = found.optimizer_record(0, files)
         counters = optimizers.saved_counters(record)
         steps, samples = counters["global_steps"], counters.get("global_samples", 0)
     if state.global_step is not None:
@@ -220,9 +218,14 @@ def _saved_optimizers(found: Resumable, run: Run, models: list[DescribedModel], 
             if index in run.fresh_optimizers:
                 continue
             raise MismatchError(f"{found.path} has portable state, which cannot be loaded because {error}.") from error
-        record = read_optimizer_record(files / numbered("optimizer", index) / GROUPS)
-        listing = found.opened.listings[optimizer_stem(index)]
-        saved.append(_SavedOptimizer(index, optimizer, ParameterNames(models, optimizer), record, listing))
+        names = ParameterNames(models, optimizer)
+        record, listing = found.optimizer_record(index, files), found.opened.listings[optimizer_stem(index)]
+        try:
+            record, listing = with_names(record, listing, optimizer, names)
+        except MismatchError:
+            if index not in run.fresh_optimizers:
+                raise
+        saved.append(_SavedOptimizer(index, optimizer, names, record, listing))
     return saved
 
 
@@ -284,7 +287,7 @@ def _match_objects(
     team: Team, found: Resumable, run: Run, load_plan: LoadPlan, files: Path
 ) -> list[tuple[Any, Callable[[], Any]]]:
     state, manifest = found.state, found.opened.manifest
-    assert state and manifest
+    assert state
     saved = state.objects or []
     wanted = [name for name in run.objects if name not in run.fresh]
     absent = [name for name in wanted if name not in saved]
@@ -302,6 +305,7 @@ def _match_objects(
     load = functools.partial(torch.load, map_location="cpu", weights_only=not run.may_pickle)
     matched = []
     for name in (name for name in wanted if name in saved):
+        assert manifest
         own_frames = {rank for rank in range(1, state.ranks) if stateful.frame_file(name, rank) in manifest.files}
         if own_frames and state.ranks != team.size and team.rank == 0:
             logger.warning(

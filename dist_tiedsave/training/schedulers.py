@@ -17,12 +17,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from dist_tiedsave.compat.schedulers import last_rates, rates_by_formula
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.format.optimizer_record import UNKNOWN_CLASS
 from dist_tiedsave.format.run_state import SchedulerRecord
 from dist_tiedsave.training import rng
 
@@ -94,6 +96,9 @@ def match(
     """Refuses a scheduler that cannot take the saved one's place. `groups` is by the id of `param_groups`."""
     scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
     new_groups: tuple[int, ...] = ()
+    if saved.class_name == UNKNOWN_CLASS:
+        is_same = _public_keys(state) == _public_keys(scheduler.state_dict())
+        saved = msgspec.structs.replace(saved, class_name=name if is_same else "scheduler of another class")
     if name != saved.class_name:
         fault = _replay_fault(scheduler, saved.position // saved.pace * schedule.processes_per_step)
     else:
@@ -150,6 +155,12 @@ def restore(matched: MatchedSchedule, batch_size: int | None, *, say: bool) -> N
         can_move = hasattr(scheduler, "lr_lambdas")
         if can_move and stretched is not _Fit.NOWHERE and stretched >= as_saved:
             scheduler.last_epoch = rescaled
+            if not saved.curve and as_saved == stretched and len(set(_curve(scheduler, [rescaled, *_PROBES]))) > 1:
+                warn(
+                    "The checkpoint does not tell whether the script stretches its schedule by the number of "
+                    "processes. It is taken to, and goes on from position %d, not %d: check the learning rate.",
+                    rescaled, position,
+                )  # fmt: skip
             return
         if as_saved is _Fit.NOWHERE or (as_saved is _Fit.HERE and not can_move):
             warn(
@@ -231,6 +242,11 @@ def _regrouped(state: dict[str, Any], live: dict[str, Any], groups: SavedGroups)
         elif _PER_GROUP.fullmatch(key) and (len(values), len(now)) == (groups.count, len(groups.numbers)):
             result[key] = [now[i] if number is None else values[number] for i, number in enumerate(groups.numbers)]
     return result
+
+
+def _public_keys(state: dict[str, Any]) -> set[str]:
+    """Those that tell the class. Older releases of torch have `verbose` in all."""
+    return {key for key in state if not key.startswith("_") and key != "verbose"}
 
 
 def _shape_fault(state: dict[str, Any], live: dict[str, Any]) -> str | None:

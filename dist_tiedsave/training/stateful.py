@@ -15,7 +15,7 @@ import functools
 import io
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy
@@ -38,6 +38,8 @@ from dist_tiedsave.storage.checksums import crc32
 # A frame has (_REFERENCE, name, kind) for a tensor, and (_INLINE_ARRAY, tensor) for a numpy array that stays in it.
 _REFERENCE, _INLINE_ARRAY = "tiedsave.tensor", "tiedsave.array"
 _KINDS: dict[type, str] = {torch.Tensor: "tensor", torch.nn.Parameter: "parameter", numpy.ndarray: "array"}
+# The name among the objects of DeepSpeed's client_state.
+CLIENT_STATE = "client_state"
 
 Visit = Callable[[str, Any], Any]
 
@@ -56,6 +58,19 @@ class Captured:
     @property
     def is_sharded(self) -> bool:
         return any(tensor.sharding for tensor in self.tensors.values())
+
+
+@dataclass
+class ClientState:
+    """Makes DeepSpeed's client_state stateful."""
+
+    values: Any = field(default_factory=dict)
+
+    def state_dict(self) -> Any:
+        return self.values
+
+    def load_state_dict(self, values: Any) -> None:
+        self.values = values
 
 
 class TensorSummary(NamedTuple):

@@ -78,12 +78,16 @@ def start_process_group(engine):
     if engine in ("single", "ddp"):
         return PartialState(cpu=True)
     if engine in ZERO:
-        type(get_accelerator()).is_fp16_supported = lambda _: True
+        let_deepspeed_use_fp16()
         return PartialState(backend="gloo")
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     let_stock_fsdp1_save_on_cpu()
     return PartialState()
+
+
+def let_deepspeed_use_fp16():
+    type(get_accelerator()).is_fp16_supported = lambda _: True
 
 
 def let_stock_fsdp1_save_on_cpu():

@@ -72,6 +72,7 @@ def script(engine, *, model=models.llama, seed=0, optimizer=adamw, precision="no
     if engine != "single":
         dist.init_process_group("gloo")
     if engine in engines.ZERO:
+        engines.let_deepspeed_use_fp16()
         config = engines.zero_config(int(engine[-1]), precision, **config)
         live, built, _, scheduler = deepspeed.initialize(
             model=live, optimizer=optimizer(live), lr_scheduler=schedule, config=config

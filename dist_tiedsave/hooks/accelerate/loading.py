@@ -23,15 +23,22 @@ from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.device_rng import restore_own_generator
+from dist_tiedsave.hooks.stock_load import setup_of
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.series import RANK_FILES
 from dist_tiedsave.training.finding import Resumable
+from dist_tiedsave.training.from_stock import StockLoad
 from dist_tiedsave.training.position import Position, position_loaders, position_of
 from dist_tiedsave.training.resume import Restored, check_native, loading_more, restore, warn_if_weights_only
 from dist_tiedsave.training.rng import seed_new_rank
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.transfer.team import Team
+
+
+def stock_load(accelerator: Any, run: Run, kwargs: dict[str, Any]) -> StockLoad:
+    model = run.models[0] if run.models else None
+    return StockLoad(setup_of(accelerator, "accelerate"), model, only_weights=bool(kwargs.get("load_module_only")))
 
 
 def load_stock(accelerator: Any, found: Resumable, kwargs: dict[str, Any]) -> None:

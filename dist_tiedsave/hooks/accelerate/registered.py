@@ -19,7 +19,7 @@ from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.zero import find_engines, parallelism
 from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_in, series_of, users_hooks
-from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock
+from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock, stock_load
 from dist_tiedsave.hooks.accelerate.progress import Progress, ThenWatch
 from dist_tiedsave.hooks.accelerate.saving import Request, save_state
 from dist_tiedsave.hooks.handle import Handle
@@ -33,6 +33,7 @@ from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import rng
 from dist_tiedsave.training.finding import Resumable, find, find_if_any
 from dist_tiedsave.training.fresh import AsBuilt
+from dist_tiedsave.training.from_stock import as_portable
 from dist_tiedsave.training.position import Position, position_loaders
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import needs_all_ranks
@@ -184,6 +185,7 @@ class _Registered:
                 found = finder(team, path, series)
                 if found is None:
                     return None
+                found = as_portable(team, found, stock_load(accelerator, run, kwargs), models=len(run.models))
                 if found.state is not None:
                     position = load_ours(accelerator, team, found, run, kwargs, moves_loaders=moves_loaders)
                 self._go_on_numbering(team, numbered, found)

@@ -16,10 +16,13 @@ from dist_tiedsave.api import load_model
 from dist_tiedsave.compat.fsdp_optimizer_files import whole_optimizer_loads
 from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.compat.trainer import CUDA_RNG_KEY, rng_file, trainer_module
+from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE
 from dist_tiedsave.hooks.device_rng import restore_own_generator
+from dist_tiedsave.hooks.native import engine_name
+from dist_tiedsave.hooks.stock_load import setup_of
 from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.data import DataMixin
 from dist_tiedsave.hooks.trainer.triggers import Triggered
@@ -30,10 +33,11 @@ from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import read_trainer_progress
 from dist_tiedsave.training.finding import Resumable, find, find_if_any, find_weights
 from dist_tiedsave.training.fresh import AsBuilt
+from dist_tiedsave.training.from_stock import StockLoad, as_portable
 from dist_tiedsave.training.position import Position
 from dist_tiedsave.training.resume import check_native, loading_more, restore, saved_progress, warn_if_weights_only
 from dist_tiedsave.training.rng import seed_new_rank
-from dist_tiedsave.transfer.team import team_of_one
+from dist_tiedsave.transfer.team import Team, team_of_one
 
 _CALL = "resume_from_checkpoint"
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
@@ -72,8 +76,15 @@ class TrainerMixin(DataMixin):
         """The handle's resume(). Nothing can be loaded until train() has made the engine and the optimizer."""
         series, saver = self._tiedsave_series(), self._tiedsave.saver
         with saver.exclusively("resume"), saver.loading("resume", path or series.parent) as team:
-            found = self._tiedsave.found = find_if_any(team, path, series)
-            return Position() if found is None else team.lead(lambda: self._tiedsave_position(found))
+            self._tiedsave.found = find_if_any(team, path, series)
+            if self._tiedsave.found is None:
+                return Position()
+            found = self._tiedsave.found = self._tiedsave_as_portable(team, self._tiedsave.found)
+            return team.lead(lambda: self._tiedsave_position(found))
+
+    def _tiedsave_as_portable(self, team: Team, found: Resumable) -> Resumable:
+        setup = setup_of(self.accelerator, "trainer")
+        return as_portable(team, found, StockLoad(setup, settles_for_weights=setup.kind == "plain"))
 
     def _tiedsave_position(self, found: Resumable) -> Position:
         if found.state is None:
@@ -89,7 +100,7 @@ class TrainerMixin(DataMixin):
         series = self._tiedsave_series()
         with self._tiedsave.saver.loading(_CALL, path or series.parent) as team:
             if found is None or path not in (None, found.path):
-                found = find(team, path, series)
+                found = self._tiedsave_as_portable(team, find(team, path, series))
             if found.state is None:
                 if team.rank == 0:
                     self._tiedsave_warn_of_lost_optimizer(found.path)
@@ -201,7 +212,7 @@ class TrainerMixin(DataMixin):
                 super()._load_optimizer_and_scheduler(checkpoint)
             return
         if self._tiedsave_restores_weights() or state.per_rank:
-            self._tiedsave_restore(resuming, weights_only=False)
+            self._tiedsave_restore_what_fits(resuming)
         if state.stock_loads_optimizers and not resuming.found.weights_only:
             with (
                 self._tiedsave_stock_reads(),
@@ -210,13 +221,26 @@ class TrainerMixin(DataMixin):
             ):
                 super()._load_optimizer_and_scheduler(checkpoint)
 
-    def _tiedsave_restore(self, resuming: Resuming, *, weights_only: bool) -> None:
+    def _tiedsave_restore_what_fits(self, resuming: Resuming) -> None:
+        """With no engine, stock resumes its DeepSpeed checkpoints from the weights alone, whatever the optimizer."""
+        found, engine = resuming.found, engine_name(self.accelerator)
+        state = found.translated.state if found.translated else None
+        try:
+            self._tiedsave_restore(resuming, weights_only=False)
+        except MismatchError as error:
+            if not (state and state.saved_through == "trainer" and "DeepSpeed" in state.engine and engine == PLAIN):
+                raise
+            if self.args.process_index == 0:
+                logger.warning("The optimizer and the scheduler start anew, as they would in stock: %s", error)
+            self._tiedsave_restore(resuming, weights_only=True, lenient=True)
+
+    def _tiedsave_restore(self, resuming: Resuming, *, weights_only: bool, lenient: bool = False) -> None:
         saver, run = self._tiedsave.saver, self._tiedsave_run(weights_only=weights_only)
         # Without an engine, stock only warns of a buffer or a frozen weight that is new or gone. Where the optimizer
         # is loaded we can too, since its state refuses any such change among the weights that are trained.
-        is_lenient = run.engine == PLAIN and run.optimizers is not None and not resuming.found.weights_only
+        lenient |= run.engine == PLAIN and run.optimizers is not None and not resuming.found.weights_only
         with saver.exclusively(_CALL), saver.loading(_CALL, resuming.found.path) as team:
-            restore(team, resuming.found, run, Path(resuming.files), _unpickle, strict=not is_lenient)
+            restore(team, resuming.found, run, Path(resuming.files), _unpickle, strict=not lenient)
         resuming.is_restored = True
 
     def _load_scaler(self, checkpoint: str | None) -> None:

@@ -1,0 +1,77 @@
+"""Tells which stock code saved a checkpoint, and under which engine."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from dist_tiedsave.foreign.detect import find_sources
+from dist_tiedsave.format.run_state import TRAINER_STATE, FrontEnd
+from dist_tiedsave.storage import disk
+
+# FSDP's are named after its types of state dict.
+Kind = Literal["plain", "deepspeed", "FULL_STATE_DICT", "SHARDED_STATE_DICT", "per rank"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What decides, of a live run, whether its stock load takes a stock checkpoint."""
+
+    front_end: FrontEnd
+    kind: Kind
+    # The rest count only under DeepSpeed.
+    stage: int = 0
+    ranks: int = 1
+    precision: str = ""
+    # It reads what ds_to_universal.py has made of the files.
+    is_universal: bool = False
+
+
+def precision_of(config: Mapping[str, Any]) -> str:
+    """That of a DeepSpeed config."""
+    for name, key in (("bf16", "bf16"), ("bf16", "bfloat16"), ("fp16", "fp16")):
+        if config.get(key, {}).get("enabled") is True:
+            return name
+    return "fp32"
+
+
+def front_end_of(path: Path) -> FrontEnd | None:
+    """None if it is no finished checkpoint. Trainer and Accelerate write these files last."""
+    if disk.exists(path / TRAINER_STATE):
+        return "trainer"
+    if disk.exists(path / "random_states_0.pkl"):
+        return "accelerate"
+    if disk.exists(path / "training_args.bin") or disk.is_folder(path / "pytorch_model"):
+        return None
+    return "deepspeed" if deepspeed_tag(path) else None
+
+
+def deepspeed_tag(path: Path) -> Path | None:
+    """The folder of DeepSpeed's own files for the first model: `path` itself, or one inside it."""
+    if not disk.glob(path, "*_states.pt") and not disk.glob(path, "*/*_states.pt"):
+        return None
+    return next((source.path for source in find_sources(path) if source.kind == "deepspeed"), None)
+
+
+def kinds_in(path: Path) -> list[Kind]:
+    """The newest first. There are several where runs under different engines have saved into one folder."""
+    marks: dict[Kind, Path | None] = {
+        "deepspeed": deepspeed_tag(path),
+        "FULL_STATE_DICT": path / "pytorch_model_fsdp.bin",
+        "SHARDED_STATE_DICT": path / "pytorch_model_fsdp_0",
+        "per rank": next(iter(disk.glob(path, "pytorch_model_fsdp*_rank0.bin")), None),
+    }
+    if disk.exists(path / "optimizer.pt"):
+        marks["plain"] = path / "optimizer.pt"
+    elif not disk.exists(path / "pytorch_model_fsdp.bin"):
+        marks["plain"] = path / "optimizer.bin"
+    times = {kind: disk.status(mark).mtime_ns for kind, mark in marks.items() if mark and disk.exists(mark)}
+    return sorted(times, key=times.__getitem__, reverse=True) or ["plain"]
+
+
+def ranks_with_rng_files(path: Path, front_end: FrontEnd) -> int:
+    name = "random_states_{}.pkl" if front_end == "accelerate" else "rng_state_{}.pth"
+    return next(rank for rank in itertools.count(1) if not disk.exists(path / name.format(rank)))

@@ -1,0 +1,143 @@
+"""All the training state in a checkpoint of stock Accelerate, Trainer or DeepSpeed.
+
+Accelerate numbers its models, optimizers and schedulers. The others have one of each.
+
+| kind               | model 0                          | optimizer 0                   |
+|--------------------|----------------------------------|-------------------------------|
+| plain              | model.safetensors, or an adapter | optimizer.bin or optimizer.pt |
+| deepspeed          | the folder of a tag              | the same                      |
+| FULL_STATE_DICT    | pytorch_model_fsdp.bin           | optimizer.bin                 |
+| SHARDED_STATE_DICT | pytorch_model_fsdp_0/            | optimizer_0/                  |
+"""
+
+from __future__ import annotations
+
+import itertools
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.names import numbered
+from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.dcp import read_dcp, read_dcp_values
+from dist_tiedsave.foreign.optimizer_state import SavedOptimizer, from_state_dict
+from dist_tiedsave.foreign.pickles import load_pickle, read_pickles
+from dist_tiedsave.foreign.read import read_safetensors
+from dist_tiedsave.foreign.stock_folder import Kind, deepspeed_tag, ranks_with_rng_files
+from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in, read_zero_weights
+from dist_tiedsave.foreign.zero_optimizer import read_zero_optimizer
+from dist_tiedsave.format.run_state import PLAIN, FrontEnd
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.storage.records import read_trainer_progress
+
+ADAPTER = "adapter_model"
+
+
+@dataclass(frozen=True)
+class SavedScheduler:
+    state: dict[str, Any]
+    # Accelerate may step it once for each process. An engine's or Trainer's is stepped once.
+    is_accelerates: bool = False
+
+
+@dataclass
+class StockRun:
+    front_end: FrontEnd
+    ranks: int
+    engine: str = PLAIN
+    # Each model's weights, by the stem that they would have in one of our checkpoints of that model alone.
+    models: list[dict[str, Checkpoint]] = field(default_factory=list)
+    # Each optimizer, with the number of the model whose names it has.
+    optimizers: list[tuple[int, SavedOptimizer]] = field(default_factory=list)
+    schedulers: list[SavedScheduler] = field(default_factory=list)
+    # The optimizer steps done, where something other than the optimizer has counted them.
+    step: int | None = None
+    client_state: dict[str, Any] = field(default_factory=dict)
+
+
+def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -> StockRun:
+    """With `lazy`, a piece of torch.distributed.checkpoint is looked up only when it is used."""
+    if kind == "per rank":
+        raise UnsupportedError(f"{path} holds FSDP's per-rank files, which do not record where their pieces belong.")
+    run = StockRun(front_end, ranks_with_rng_files(path, front_end))
+    if front_end == "trainer":
+        run.step = read_trainer_progress(path)[0]
+    for file in _series(lambda n: path / f"{numbered('scheduler', n)}.{'pt' if front_end == 'trainer' else 'bin'}"):
+        run.schedulers.append(SavedScheduler(load_pickle(file), is_accelerates=front_end == "accelerate"))
+
+    if kind == "deepspeed":
+        _read_deepspeed(run, path)
+    elif kind == "SHARDED_STATE_DICT":
+        run.engine = "FSDP"
+        run.models = [{"model": read_dcp(f, lazy=lazy)} for f in _series(lambda n: path / f"pytorch_model_fsdp_{n}")]
+        for number, folder in enumerate(_series(lambda n: path / f"optimizer_{n}")):
+            values, files = read_dcp_values(folder, lazy=lazy)
+            run.optimizers.append((number, from_state_dict(values.get("optimizer"), folder, files)))
+    elif kind == "FULL_STATE_DICT":
+        run.engine = "FSDP"
+        files = list(_series(lambda n: path / f"{numbered('pytorch_model_fsdp', n)}.bin"))
+        run.models = [{"model": read_pickles(file)} for file in files]
+        run.optimizers = list(enumerate(_pickled_optimizers(path, "bin")))
+    else:
+        run.models = list(itertools.takewhile(bool, (plain_weights(path, n) for n in itertools.count())))
+        run.optimizers = [(0, saved) for saved in _pickled_optimizers(path, "pt" if front_end == "trainer" else "bin")]
+
+    scaler = load_pickle(path / "scaler.pt") if disk.exists(path / "scaler.pt") else {}
+    if run.optimizers and scaler.get("scale"):
+        run.optimizers[0][1].counters["cur_scale"] = scaler["scale"]
+    return run
+
+
+def plain_weights(path: Path, number: int) -> dict[str, Checkpoint]:
+    """Empty if that model has none here, as when a hook has saved it in a way of its own."""
+    folder, stem = open_folder(path), numbered("model", number)
+    # The second place is where our bare hook puts a further model.
+    for stored in (stem, *([f"{stem}/model"] if number else ())):
+        if folder.has_set(stored):
+            return {"model": read_safetensors(folder, folder.listing(stored))}
+    for name in (f"{numbered('pytorch_model', number)}.bin", f"{numbered('pytorch_model', number)}.bin.index.json"):
+        if disk.exists(path / name):
+            return {"model": read_pickles(path / name)}
+    if number:
+        return {}
+    adapters = {}
+    for subfolder in ("", *(file.parent.name for file in disk.glob(path, f"*/{ADAPTER}.*"))):
+        stem = posixpath.join(subfolder, ADAPTER)
+        if folder.has_set(stem):
+            adapters[stem] = read_safetensors(folder, folder.listing(stem))
+        elif disk.exists(path / f"{stem}.bin"):
+            adapters[stem] = read_pickles(path / f"{stem}.bin")
+    return adapters
+
+
+def _read_deepspeed(run: StockRun, path: Path) -> None:
+    first = deepspeed_tag(path)
+    assert first
+    further = _series(lambda n: path / f"pytorch_model_{n + 1}") if run.front_end == "accelerate" else ()
+    for number, tag in enumerate([first, *further]):
+        files = ZeroFiles(tag)
+        weights = read_zero_weights(files, masters=False)
+        run.models.append({"model": weights})
+        if optimizer := read_zero_optimizer(files, weights):
+            run.optimizers.append((number, optimizer))
+        if number == 0:
+            run.engine, run.ranks = f"DeepSpeed ZeRO-{files.stage}", files.ranks
+            run.client_state = client_state_in(files.state)
+            run.step = files.state["global_steps"] if run.step is None else run.step
+        # Stock Trainer also writes the engine's scheduler to a file, and so does Accelerate if it has wrapped it.
+        if (own := files.state.get("lr_scheduler")) is not None and not any(own == s.state for s in run.schedulers):
+            run.schedulers.append(SavedScheduler(own))
+
+
+def _pickled_optimizers(path: Path, suffix: str) -> Iterator[SavedOptimizer]:
+    for file in _series(lambda n: path / f"{numbered('optimizer', n)}.{suffix}"):
+        yield from_state_dict(load_pickle(file), file, [file])
+
+
+def _series(path_of: Callable[[int], Path]) -> Iterator[Path]:
+    """Stock numbers its files from 0, with no gaps."""
+    return itertools.takewhile(disk.exists, map(path_of, itertools.count()))

@@ -1,0 +1,149 @@
+"""The optimizer state in DeepSpeed's own checkpoints, stages 0 to 3."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError
+from dist_tiedsave.core.tensors import TensorSpec, whole
+from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.optimizer_state import (
+    SavedGroup,
+    SavedOptimizer,
+    from_state_dict,
+    options_of,
+    parameter_name,
+)
+from dist_tiedsave.foreign.zero import Flat, Shapes, ZeroFiles, cut_end_to_end, cut_evenly, malformed, stage0_masters
+
+_STEP_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_SCALE_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+# Takes each rank's stripe of one flat buffer, and gives the parameters' shares of it.
+Cut = Callable[[Sequence[torch.Tensor]], Iterable[TensorSpec]]
+
+
+def read_zero_optimizer(files: ZeroFiles, weights: Checkpoint) -> SavedOptimizer | None:
+    """None if the engine had no optimizer, or if all of its files were deleted."""
+    with malformed(files.folder):
+        if files.has_optimizer_files():
+            wrappers = files.optimizer_states
+            saved = _stage3(files) if files.stage == 3 else _stage2(files)
+        elif files.state.get("optimizer"):
+            wrappers = [files.state["optimizer"]]
+            saved = _stage0(files, weights)
+        else:
+            return None
+        saved.counters = {name: files.state[name] for name in _STEP_COUNTERS if name in files.state}
+        saved.counters |= _loss_scale(wrappers[0])
+        _give_each_its_groups_steps(saved)
+    return saved
+
+
+def _stage3(files: ZeroFiles) -> SavedOptimizer:
+    wrappers, all_shapes = files.optimizer_states, files.state["param_shapes"]
+    basics = [wrapper["optimizer_state_dict"] for wrapper in wrappers]
+    if sum(len(group["params"]) for group in basics[0]["param_groups"]) != len(all_shapes):
+        raise UnsupportedError(f"{files.folder} has optimizer state that was partly offloaded.")
+    cuts = [_cutting_evenly(shapes) for shapes in all_shapes]
+    return _of_flat_buffers(files, basics, [wrapper["fp32_flat_groups"] for wrapper in wrappers], cuts)
+
+
+def _stage2(files: ZeroFiles) -> SavedOptimizer:
+    """Also stage 1, and the bf16 optimizer."""
+    wrappers = files.optimizer_states
+    basics = [wrapper["base_optimizer_state"] for wrapper in wrappers]
+    if isinstance(basics[0], list):
+        raise UnsupportedError(f"{files.folder} was saved with elastic_checkpoint, which keeps no parameter groups.")
+    cuts = [_cutting_end_to_end(shapes, files.paddings(n)) for n, shapes in enumerate(files.state["param_shapes"])]
+    return _of_flat_buffers(files, basics, [wrapper["single_partition_of_fp32_groups"] for wrapper in wrappers], cuts)
+
+
+def _stage0(files: ZeroFiles, weights: Checkpoint) -> SavedOptimizer:
+    wrapper = files.state["optimizer"]
+    if "fp32_groups_flat" in wrapper:
+        shapes = [{master.name: master.shape for master in group} for group in stage0_masters(weights, files.state)]
+        cuts = [_cutting_end_to_end(group, None) for group in shapes]
+        return _of_flat_buffers(files, [wrapper["optimizer_state_dict"]], [wrapper["fp32_groups_flat"]], cuts)
+    if "fp32_groups" not in wrapper:
+        return from_state_dict(wrapper, files.first, [files.first])
+    saved = from_state_dict(wrapper["optimizer_state_dict"], files.first, [files.first])
+    for group, masters in zip(saved.groups, wrapper["fp32_groups"], strict=True):
+        saved.masters |= {name: whole(name, data.detach()) for name, data in zip(group.params, masters, strict=True)}
+    return saved
+
+
+def _cutting_evenly(shapes: Shapes) -> Cut:
+    return lambda stripes: cut_evenly(shapes, [Flat([stripe]) for stripe in stripes])
+
+
+def _cutting_end_to_end(shapes: Shapes, paddings: Sequence[int] | None) -> Cut:
+    return lambda stripes: cut_end_to_end(shapes, Flat(stripes), paddings)
+
+
+def _of_flat_buffers(
+    files: ZeroFiles, basics: Sequence[Any], masters: Sequence[Sequence[torch.Tensor]], cuts: Sequence[Cut]
+) -> SavedOptimizer:
+    """`basics` has each rank's state dict of the torch optimizer, whose parameters are the buffers of `masters`."""
+    saved = SavedOptimizer([], {}, [files.first, *(files.shards if files.has_optimizer_files() else ())])
+    buffers = iter(range(len(cuts)))
+    for group in basics[0]["param_groups"]:
+        saved.groups.append(SavedGroup(options_of(group), []))
+        for key in group["params"]:
+            number = next(buffers)
+            members = _named(cuts[number]([own[number] for own in masters]))
+            saved.groups[-1].params += members
+            saved.masters |= members
+            states = [basic["state"].get(key, {}) for basic in basics]
+            for name, state in _cut_state(files, states, cuts[number], members, len(masters[0][number])).items():
+                if state:
+                    saved.states[name] = state
+    return saved
+
+
+def _cut_state(
+    files: ZeroFiles, by_rank: Sequence[dict[str, Any]], cut: Cut, names: Iterable[str], size: int
+) -> dict[str, dict[str, Any]]:
+    """Each parameter's share of the state of one flat buffer, whose stripes have at least `size` elements."""
+    states: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for key, first in by_rank[0].items():
+        values = [state[key] for state in by_rank]
+        is_tensor = isinstance(first, torch.Tensor) and first.ndim > 0 and key != "step"
+        if is_tensor and first.is_floating_point() and first.ndim == 1 and len(first) >= size:
+            for name, tensor in _named(cut(values)).items():
+                states[name][key] = tensor
+        elif key == "step" and any(value != first for value in values):
+            raise DamagedError(
+                f"The shards in {files.folder} are from different steps.", remedy="Copy them again, from one save."
+            )
+        elif is_tensor or any(value != first for value in values):
+            raise UnsupportedError(f"{files.folder} has the optimizer state {key!r}, which is not element-wise.")
+        else:
+            for state in states.values():
+                state[key] = first
+    return states
+
+
+def _named(tensors: Iterable[TensorSpec]) -> dict[str, TensorSpec]:
+    return {parameter_name(tensor.name): replace(tensor, name=parameter_name(tensor.name)) for tensor in tensors}
+
+
+def _loss_scale(wrapper: dict[str, Any]) -> dict[str, Any]:
+    """A scale that is fixed belongs to the config, and not to the run."""
+    if not wrapper.get("dynamic_loss_scale"):
+        return {}
+    values = wrapper["loss_scaler"].state if "loss_scaler" in wrapper else wrapper
+    return {name: values[name] for name in _SCALE_COUNTERS if name in values}
+
+
+def _give_each_its_groups_steps(saved: SavedOptimizer) -> None:
+    """FusedAdam counts a group's steps on its last parameter alone. Unlike torch, it counts in an int."""
+    for group in saved.groups:
+        states = [saved.states[name] for name in group.params if type(saved.states.get(name, {}).get("step")) is int]
+        highest = max((state["step"] for state in states), default=0)
+        for state in states:
+            state["step"] = highest

@@ -1,0 +1,131 @@
+"""`dist-tiedsave consolidate --with-optimizer`: a stock checkpoint, as one of ours."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
+from dist_tiedsave.core.names import numbered
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
+from dist_tiedsave.foreign.stock_run import ADAPTER, StockRun, plain_weights, read_stock_run
+from dist_tiedsave.format.optimizer_record import GROUPS, is_position
+from dist_tiedsave.format.run_state import FrontEnd
+from dist_tiedsave.offline.convert import ConvertReport, _adapter_of, _copy_side_files, contents_of
+from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
+from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.pipeline.contents import Contents
+from dist_tiedsave.pipeline.draft import open_draft
+from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
+from dist_tiedsave.storage import disk, local
+from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.training import stateful
+from dist_tiedsave.training.finding import Translated
+from dist_tiedsave.training.run import model_folders
+from dist_tiedsave.training.translation import translate
+
+# The weights, the optimizer state and the schedulers, which are written anew, and what only their engine needs.
+_REPLACED = re.compile(
+    r"(pytorch_)?model(_\d+)?([-.].*|/.*)?|(.*/)?adapter_model\..*|pytorch_model_fsdp.*|global_step\d+.*"
+    r"|optimizer(_\d+)?(\.pt|\.bin|/.*)|scheduler(_\d+)?\.(pt|bin)|latest.*|zero_to_\w+\.py|\.?tiedsave.*"
+)
+
+
+def make_portable(path: Path, out: Path, options: Options, config_folder: Path | None) -> ConvertReport:
+    front_end = _checked_front_end(path, out, options, config_folder)
+    folders = [*([config_folder] if config_folder else []), path]
+    with unchanged(path) as confirm_unchanged:
+        run = read_stock_run(path, front_end, kinds_in(path)[0], lazy=False)
+        if not run.optimizers or not run.models:
+            lack = "weights under a stock name" if run.optimizers else "optimizer state"
+            raise UsageError(f"{path} has no {lack}. Leave out --with-optimizer.")
+        translated, optimizer_sets = translate(run, path)
+        config = None if disk.exists(path / "adapter_config.json") else read_config(folders)
+        contents, examined = _weights(run, path, config, options)
+        contents.sets += optimizer_sets
+        _add_records(contents, translated, run)
+
+        with begin_save("consolidate", out, options, alone=True) as save:
+            draft = open_draft(save)
+            if front_end != "deepspeed":  # whose folder may be a whole run's
+                _copy_hosts_files(path, draft.folder)
+            _copy_side_files(folders, draft.folder, config, examined, contents.sets[0])
+            written = write_tensors(plan_files(draft, contents))
+            confirm_unchanged()
+            report = commit(written)
+    notes = list(examined.notes)
+    if any(is_position(name) for record in translated.optimizers for name in record.params):
+        notes.append("The optimizer state has positions and no names. Resume it with the same parameter groups.")
+    return ConvertReport(str(path), str(out), report, notes=notes)
+
+
+def _checked_front_end(path: Path, out: Path, options: Options, config_folder: Path | None) -> FrontEnd:
+    if options.dtype is not None:
+        raise UsageError("A checkpoint to resume from keeps the dtypes that it was trained in. Leave out --dtype.")
+    if config_folder and not disk.exists(config_folder / "config.json"):
+        raise UsageError(f"{config_folder} has no config.json. Give --config the folder of the model.")
+    if open_folder(path).has_run_state:
+        raise UsageError(
+            f"{path} was saved by dist_tiedsave, and is as portable as it can be. Resume from it as it is."
+        )
+    front_end = front_end_of(path)
+    if front_end is None:
+        raise UsageError(
+            f"{path} is no finished checkpoint of save_state, Trainer or save_checkpoint. "
+            "Give the folder of one checkpoint, or leave out --with-optimizer."
+        )
+    if local.resolved(out).is_relative_to(local.resolved(path)):
+        raise UsageError(f"{out} is where the source lies, and the source is never changed. Choose another folder.")
+    return front_end
+
+
+def _weights(run: StockRun, path: Path, config: dict[str, Any] | None, options: Options) -> tuple[Contents, Examined]:
+    """Those of all models, and what was found of the first, which the config is of."""
+    contents, all_examined = Contents(), []
+    for folder, weights in zip(model_folders(len(run.models)), run.models, strict=True):
+        for stem, checkpoint in (weights if folder else _as_adapter_if_any(weights, path)).items():
+            examined = examine(checkpoint, None if folder else config)
+            if lost := [finding for finding in examined.findings if finding.kind in LOSSES]:
+                subjects = abbreviate(lost[0].subjects, 3)
+                raise DamagedError(f"{path}: {lost[0].problem} ({subjects}) {lost[0].cause} {lost[0].remedy}")
+            part = contents_of(examined, options, posixpath.basename(stem))
+            contents.sets += [replace(each, stem=posixpath.join(folder, stem)) for each in part.sets]
+            contents.configs += part.configs if examined.architecture else []
+            all_examined.append(examined)
+    return contents, all_examined[0]
+
+
+def _as_adapter_if_any(weights: dict[str, Checkpoint], path: Path) -> dict[str, Checkpoint]:
+    """Beside an engine's files, Trainer saves the adapter, which tells the names that PEFT will look for."""
+    beside = plain_weights(path, 0)
+    if "model" in weights and beside.keys() == {ADAPTER}:
+        return {ADAPTER: _adapter_of(weights["model"], list(beside[ADAPTER].tensors))}
+    return weights
+
+
+def _add_records(contents: Contents, translated: Translated, run: StockRun) -> None:
+    contents.state = state = translated.state
+    for index, record in enumerate(translated.optimizers):
+        contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
+    for index, scheduler in enumerate(translated.schedulers):
+        contents.files[state.scheduler_file(index)] = stateful.pickled(scheduler)
+    if run.client_state and run.front_end == "deepspeed":
+        client = stateful.capture(stateful.CLIENT_STATE, stateful.ClientState(run.client_state), may_pickle=False)
+        contents.sets.append(stateful.tensor_set(client))
+        contents.files[stateful.frame_file(client.name)] = stateful.frame_of(client, client.tensors.keys())
+        contents.state = msgspec.structs.replace(state, objects=[client.name])
+
+
+def _copy_hosts_files(path: Path, out: Path) -> None:
+    """The random states, Trainer's state, the registered objects and whatever hooks wrote."""
+    for name in disk.files_under(path):
+        if not _REPLACED.fullmatch(name):
+            disk.make_folder((out / name).parent)
+            disk.copy(path / name, out / name)
