@@ -15,16 +15,17 @@ from torch import nn
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.foreign.stock_folder import Kind, Setup, deepspeed_tag, front_end_of, kinds_in, precision_of
-from dist_tiedsave.foreign.stock_run import ADAPTER, plain_weights, read_stock_run
+from dist_tiedsave.foreign.stock_run import ADAPTER, SavedScheduler, plain_weights, read_stock_run
 from dist_tiedsave.foreign.zero import ZeroFiles
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import FrontEnd
 from dist_tiedsave.pipeline.pieces_reader import Pieces, open_pieces, tensor_set
 from dist_tiedsave.pipeline.reader import open_checkpoint
 from dist_tiedsave.storage import disk
+from dist_tiedsave.training import schedulers
 from dist_tiedsave.training.finding import Resumable, Translated
-from dist_tiedsave.training.run import model_folders
-from dist_tiedsave.training.translation import translate
+from dist_tiedsave.training.run import Run, model_folders
+from dist_tiedsave.training.translation import scheduler_record, translate
 from dist_tiedsave.transfer.team import Team
 
 
@@ -74,6 +75,20 @@ def as_portable(team: Team, found: Resumable, stock: StockLoad | None, *, models
         raise UnsupportedError(f"{path} holds no weights under a name that stock code gives them.")
     was_deleted = state.saved_through != "accelerate" and not state.optimizers and not state.only_model
     return replace(found, opened=opened, state=state, optimizer_deleted=was_deleted, translated=translated)
+
+
+def rescale_schedules(run: Run, steps: int, saved_ranks: int, *, say: bool) -> None:
+    """After Accelerate's own load, which takes no heed that it now steps a scheduler more or less often.
+
+    A scheduler is left as it is unless its position proves that it was stepped once for each of the saved ranks.
+    """
+    for schedule in run.schedules or ():
+        if schedule.wrapper is None or schedule.processes == saved_ranks:
+            continue
+        state = schedule.scheduler.state_dict()
+        saved = scheduler_record(SavedScheduler(state, is_accelerates=True), steps, saved_ranks)
+        if steps and saved.position == steps * saved_ranks:
+            schedulers.restore(schedulers.match(schedule, state, saved, {}), run.batch_size, say=say)
 
 
 def _origin_if_ours_to_load(path: Path, stock: StockLoad | None) -> tuple[FrontEnd, Kind] | None:

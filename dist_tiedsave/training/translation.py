@@ -51,7 +51,7 @@ def translate(run: StockRun, path: Path) -> tuple[Translated, list[TensorSet]]:
         native=None,
         models=[*model_folders(len(run.models))],
         optimizers=len(records),
-        schedulers=[_scheduler_record(scheduler, steps, run.ranks) for scheduler in schedulers],
+        schedulers=[scheduler_record(scheduler, steps, run.ranks) for scheduler in schedulers],
         only_model=not records if run.front_end == "trainer" else None,
         global_step=steps,
         front_end=run.front_end,
@@ -95,7 +95,7 @@ def _tensors(optimizer: SavedOptimizer, model: int, weights: Checkpoint | None) 
                 yield replace(value, name=f"{key}/{_name(name, model)}", kind="buffer")
 
 
-def _scheduler_record(scheduler: SavedScheduler, steps: int | None, ranks: int) -> SchedulerRecord:
+def scheduler_record(scheduler: SavedScheduler, steps: int | None, ranks: int) -> SchedulerRecord:
     state = scheduler.state
     position = int(state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else state.get("last_epoch", 0))
     here: list[float | None] = []

@@ -39,6 +39,10 @@ def lora(seed):
     return get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False))
 
 
+def one_group(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
 def split(name):
     """`fsdp2:sharded` is an engine with its type of state dict."""
     engine, _, kind = name.partition(":")
@@ -49,7 +53,9 @@ def accelerated(name, *, model=partly_frozen, optimizer=two_groups, precision="n
     engine, kind = split(name)
     length = LENGTH * int(os.environ.get("WORLD_SIZE", 1))
     fsdp = {"state_dict_type": kind}
-    return job(engine, precision, model=model, optimizer=optimizer, scheduler=linear_decay(length), fsdp=fsdp, **options)
+    return job(
+        engine, precision, model=model, optimizer=optimizer, scheduler=linear_decay(length), fsdp=fsdp, **options
+    )
 
 
 def through_accelerate(name, out, resume=None, **options):
@@ -99,10 +105,16 @@ def cases(usual, wider):
 @pytest.mark.parametrize(
     ("source", "target", "ranks"),
     cases(
-        [("zero3", "fsdp2", 3), ("zero2", "single", 1), ("fsdp2:sharded", "zero3", 3), ("ddp", "zero2", 3)],
+        [
+            ("zero3", "fsdp2", 3),
+            ("zero2", "single", 1),
+            ("fsdp2:sharded", "zero3", 3),
+            ("ddp", "zero2", 3),
+            ("ddp", "single", 1),
+        ],
         [
             *(("zero0", "zero3", 3), ("zero1", "zero1", 3), ("zero3", "zero3", 3), ("zero3", "ddp", 3)),
-            *(("fsdp1", "zero1", 3), ("fsdp1:sharded", "ddp", 3), ("fsdp2", "zero0", 3), ("ddp", "single", 1)),
+            *(("fsdp1", "zero1", 3), ("fsdp1:sharded", "ddp", 3), ("fsdp2", "zero0", 3)),
             *(("fsdp2", "fsdp1:sharded", 3), ("ddp", "fsdp1", 3), ("ddp", "fsdp2", 3), ("zero2", "fsdp1", 3)),
             *(("fsdp1", "fsdp2", 3), ("fsdp2:sharded", "fsdp1:sharded", 3), ("fsdp1:sharded", "fsdp2:sharded", 3)),
             ("fsdp2", "fsdp1", 3),
@@ -135,8 +147,8 @@ def test_trainer_goes_on(tmp_path, saved, source, target, ranks, model):
 @sweep
 @pytest.mark.parametrize(("source", "target"), [("zero3", "fsdp2"), ("ddp", "zero3"), ("fsdp2:sharded", "ddp")])
 def test_accelerate_goes_on_with_lora(tmp_path, saved, source, target):
-    checkpoint, unbroken = saved(through_accelerate, source, model=lora)
-    found = losses(through_accelerate, target, 3, tmp_path, checkpoint, model=lora)
+    checkpoint, unbroken = saved(through_accelerate, source, model=lora, optimizer=one_group)
+    found = losses(through_accelerate, target, 3, tmp_path, checkpoint, model=lora, optimizer=one_group)
     assert found == pytest.approx(unbroken, abs=1e-5)
 
 
@@ -234,11 +246,12 @@ def test_the_masters_are_those_of_our_own_save(tmp_path, source, precision):
     ),
 )
 def test_the_command_line_makes_it_portable(tmp_path, saved, loop, source, model):
-    checkpoint, unbroken = saved(loop, source, model=model)
+    options = {"optimizer": one_group} if (loop, model) == (through_accelerate, lora) else {}
+    checkpoint, unbroken = saved(loop, source, model=model, **options)
     out = tmp_path / "portable"
     cli("consolidate", checkpoint, out, "--with-optimizer")
     assert cli("verify", out)["findings"] == [] and cli("inspect", out)["resumes"]["step"] == SAVED
-    assert losses(loop, "zero2", 3, tmp_path, out, model=model) == pytest.approx(unbroken, abs=1e-5)
+    assert losses(loop, "zero2", 3, tmp_path, out, model=model, **options) == pytest.approx(unbroken, abs=1e-5)
     if loop is through_trainer and model is lora:
         assert PeftModel.from_pretrained(llama(0), out).peft_config["default"].r == 2
     elif loop is through_trainer and source != "fsdp2:sharded":
@@ -256,10 +269,6 @@ def test_the_command_line_refuses_what_it_cannot_make_portable(tmp_path, saved):
     assert "no finished checkpoint" in error(checkpoint.parent)
     shutil.copytree(checkpoint, tmp_path / "thin", ignore=shutil.ignore_patterns("optimizer.bin"))
     assert "no optimizer state" in error(tmp_path / "thin") and not (tmp_path / "out").exists()
-
-
-def one_group(model):
-    return torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
 def backwards(model):

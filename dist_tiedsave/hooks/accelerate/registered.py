@@ -18,6 +18,7 @@ from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.zero import find_engines, parallelism
+from dist_tiedsave.foreign.stock_folder import ranks_with_rng_files
 from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_in, series_of, users_hooks
 from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock, stock_load
 from dist_tiedsave.hooks.accelerate.progress import Progress, ThenWatch
@@ -33,7 +34,7 @@ from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import rng
 from dist_tiedsave.training.finding import Resumable, find, find_if_any
 from dist_tiedsave.training.fresh import AsBuilt
-from dist_tiedsave.training.from_stock import as_portable
+from dist_tiedsave.training.from_stock import as_portable, rescale_schedules
 from dist_tiedsave.training.position import Position, position_loaders
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import needs_all_ranks
@@ -207,11 +208,14 @@ class _Registered:
     ) -> Position:
         with team_of_one(self.saver.options.timeout).foreign_reads():
             load_stock(self.accelerator, found, kwargs)
+        steps = self.progress.counter.own_steps()
         with self.saver.loading(call, found.path) as team:
             found.opened.confirm_unchanged(team)
+            saved_ranks = team.lead(lambda: ranks_with_rng_files(found.path, "accelerate"))
+            rescale_schedules(run, steps, saved_ranks, say=team.rank == 0)
         if moves_loaders:
             position_loaders(found, found.path, run)
-        return Position(self.progress.counter.own_steps(), path=found.path)
+        return Position(steps, path=found.path)
 
     def save_model(
         self,
