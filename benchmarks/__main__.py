@@ -16,7 +16,7 @@ from benchmarks import consolidate, contenders, due, planner, report
 from benchmarks.measure import compare
 from tests.support import ranks
 
-PARTS = ["export", "state", "stall", "large", "consolidate", "planner", "due"]
+PARTS = ["export", "state", "stall", "large", "consolidate", "optimizer", "planner", "due"]
 RANKS = 1 if ON_GPU and torch.cuda.device_count() == 1 else 2
 QUICK = {"parts": ["export", "stall"], "rounds": 2, "scale": 0.4}
 
@@ -75,6 +75,9 @@ def main() -> None:
         if "consolidate" in args.parts:
             timings["consolidate"] = consolidate.measure(scratch, 1, 3)
             timings["consolidate, 4 times the size"] = consolidate.measure(scratch, 4, 3)
+        if "optimizer" in args.parts:
+            timings["--with-optimizer"] = consolidate.measure_with_optimizer(scratch, 1, 3)
+            timings["--with-optimizer, twice the layers"] = consolidate.measure_with_optimizer(scratch, 2, 3)
         if "due" in args.parts:
             results["due"] = due.measure(scratch)
     if "planner" in args.parts:

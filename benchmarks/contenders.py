@@ -17,7 +17,7 @@ from tests.support import engines
 OURS, FLOOR = "dist_tiedsave", "floor: own bytes"
 CHUNK = 8 << 20
 # Width and depth for about 230M parameters, and for multiples of that.
-SIZES = {0.01: (64, 2), 0.4: (768, 8), 1: (1024, 12), 4: (2048, 13), 10: (2560, 22)}
+SIZES = {0.01: (64, 2), 0.4: (768, 8), 1: (1024, 12), 2: (1024, 26), 4: (2048, 13), 10: (2560, 22)}
 
 
 def build(scale: float, dtype: torch.dtype) -> LlamaForCausalLM:

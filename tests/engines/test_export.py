@@ -259,14 +259,15 @@ def test_a_tie_that_prepare_broke_is_reported(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), weights(llama()))
 
 
-def test_stock_zero_files_are_not_called_damaged(tmp_path):
+def test_stock_zero_files_load(tmp_path):
     def work(rank):
         live = job("zero2", register=None)
         live.accelerator.save_state(tmp_path)
-        with pytest.raises(dts.UnsupportedError, match=r"holds a DeepSpeed ZeRO checkpoint.*consolidate"):
-            dts.load_model(live.model, tmp_path)
+        model = llama(1)
+        dts.load_model(model, tmp_path)
+        return weights(model)
 
-    run(work)
+    assert_same(run(work)[0], weights(llama()))
 
 
 def test_a_gathered_save_and_a_collective_one_are_told_apart(tmp_path):

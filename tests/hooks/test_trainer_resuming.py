@@ -101,7 +101,7 @@ def test_the_best_weights_load_after_a_deepspeed_resume_where_stock_wrote_them(t
     assert_same(best, weights(stock_model(LlamaForCausalLM, tmp_path / "checkpoint-2")))
 
     _, said = resumed("single", 1, tmp_path / "elsewhere", str(tmp_path / "checkpoint-3"))
-    assert len(said) == 1 and "DeepSpeed's own files" in said[0] and "so does the warm-up" in said[0]
+    assert not said
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("single", 1), ("zero2", 2)])

@@ -246,10 +246,11 @@ def test_a_sound_folder_in_another_format_is_not_called_damaged(tmp_path):
     torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path / "dcp")
     safetensors.torch.save_model(TiedNet(1), tmp_path / "named" / "net.safetensors")
     safetensors.torch.save_model(TiedNet(1), tmp_path / "adapter" / "adapter_model.safetensors")
+    for name in ("pickle", "pickle/pytorch_model.bin", "dcp"):
+        model = TiedNet()
+        dts.load_model(model, tmp_path / name)
+        assert_same(model.state_dict(), state)
     for name, error, message in (
-        ("pickle", dts.UnsupportedError, "holds a PyTorch pickle.*consolidate"),
-        ("pickle/pytorch_model.bin", dts.UsageError, "is a PyTorch pickle.*consolidate"),
-        ("dcp", dts.UnsupportedError, "holds a torch.distributed.checkpoint.*consolidate"),
         ("named", dts.UsageError, "it has net.safetensors. Give the path of the file"),
         ("adapter", dts.MismatchError, "holds a PEFT adapter"),
         ("empty", dts.DamagedError, "nor weights in another format"),

@@ -171,6 +171,10 @@ def exact_state(engine):
     """DeepSpeed's own view of the masters and the first moments, by name."""
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
+    if engine.zero_optimization_stage() < 3:
+        # DeepSpeed links its accessors after the first group's step, when the other groups have no state yet.
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
     params = [(name, param) for name, param in engine.module.named_parameters() if param.requires_grad]
     masters = {f"master/{name}": safe_get_full_fp32_param(param).clone() for name, param in params}
     return masters | {f"exp_avg/{name}": safe_get_full_optimizer_state(p, "exp_avg").clone() for name, p in params}
@@ -180,7 +184,7 @@ def exact_state(engine):
     ("source", "precision", "config"),
     cases(
         [("zero3", "bf16", {}), ("zero2", "fp16", {})],
-        [("zero1", "bf16", {}), ("zero1", "bf16", {"data_types": {"grad_accum_dtype": "fp32"}})],
+        [("zero1", "bf16", {})],
     ),
 )
 def test_an_engine_gets_the_exact_masters_the_loss_scale_and_its_client_state(tmp_path, source, precision, config):
@@ -213,14 +217,20 @@ def test_an_engine_gets_the_exact_masters_the_loss_scale_and_its_client_state(tm
 
 
 @sweep
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("source", ["zero0", "zero2"])
-def test_the_masters_are_those_of_our_own_save(tmp_path, source, precision):
-    """DeepSpeed's accessors do not reach stage 0, and are wrong under round_robin_gradients."""
+@pytest.mark.parametrize(
+    ("source", "precision", "config"),
+    [
+        *(("zero0", precision, {}) for precision in ("bf16", "fp16")),
+        *(("zero2", precision, {"zero": {"round_robin_gradients": True}}) for precision in ("bf16", "fp16")),
+        ("zero1", "bf16", {"data_types": {"grad_accum_dtype": "fp32"}}),
+    ],
+)
+def test_the_masters_are_those_of_our_own_save(tmp_path, source, precision, config):
+    """DeepSpeed's accessors miss stage 0 and its BF16 optimizer, and are wrong under round_robin_gradients."""
     options = {"model": partly_frozen, "optimizer": two_groups, "precision": precision}
 
     def first(rank):
-        live = script(source, zero={"round_robin_gradients": True}, **options)
+        live = script(source, **options, **config)
         live.train(BEFORE)
         live.model.save_checkpoint(tmp_path / "stock")
         dts.Checkpointer(tmp_path / "a", live.state()).save(SAVED)
@@ -341,7 +351,7 @@ def test_lost_or_mixed_shards_are_refused(tmp_path, saved):
     with pytest.raises(dts.DamagedError, match="from different steps"):
         checkpointer.resume(copy)
     shard.unlink()
-    with pytest.raises(dts.DamagedError, match="rank 1's share.*copy the files of every node"):
+    with pytest.raises(dts.DamagedError, match=r"rank 1's share.*copy the files of every node"):
         checkpointer.resume(copy)
     assert_same(weights(live.model), weights(partly_frozen(1)))
 
