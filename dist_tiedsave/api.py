@@ -62,8 +62,9 @@ def save_model(
 
 
 def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout: float = DEFAULT_TIMEOUT) -> Loaded:
-    """Fills a live model in place, sharded or not, from our folder, a stock safetensors one, or one file.
+    """Fills a live model in place, sharded or not, from a hub id, or any folder or file that the command line reads.
 
+    A model on the meta device is given memory, and its non-persistent buffers are rebuilt.
     Collective. Only rank 0 needs to see the files. A refused load leaves the model as it was.
     """
     done = load_weights(model, path, strict=strict, timeout=Options(timeout=timeout).timeout)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.base import check_mentions, loaded, need
+from dist_tiedsave.compat.base import check_class, check_mentions, instances, loaded, need
 
 _TENSOR = "torch.distributed.tensor"
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
+_FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param"
 
 
 def check() -> None:
@@ -18,6 +20,8 @@ def check() -> None:
     check_mentions("torch.distributed.tensor._api", "_local_tensor")
     check_mentions(_PLACEMENTS, "split_factor")
     fsdp2_classes()
+    check_class(_FSDP_PARAM, "FSDPParam", "reset_sharded_param")
+    check_mentions(_FSDP_PARAM, "sharded_param", "offload_to_cpu")
 
 
 def is_dtensor(value: object) -> bool:
@@ -47,3 +51,22 @@ def _is_strided(placement: Any) -> bool:
 def fsdp2_classes() -> tuple[type[Any], ...]:
     """What `fully_shard` mixes into a module's class."""
     return loaded("torch.distributed.fsdp", "FSDPModule")
+
+
+def fsdp2_records(ids: Collection[int]) -> dict[int, Any]:
+    """What FSDP2 keeps of each of these parameters, by its id. The module that it wrapped may be above the model."""
+    classes = loaded(_FSDP_PARAM, "FSDPParam")
+    if not classes or not ids:
+        return {}
+    found = instances(classes, lambda record: id(vars(record).get("sharded_param")) in ids)
+    return {id(record.sharded_param): record for record in found}
+
+
+def is_offloaded(record: Any) -> bool:
+    return bool(need(record, "offload_to_cpu", library="torch"))
+
+
+def notice_new_memory(record: Any) -> None:
+    """FSDP2 gathers from a flat view of the shard, which it pads and pins. This has it make that view again."""
+    with torch.no_grad():
+        need(record, "reset_sharded_param", library="torch")()

@@ -19,6 +19,7 @@ _FLAT_PARAM = f"{_FSDP}._flat_param"
 _IS_FLAT = Mark("_is_flat_param", _FLAT_PARAM)
 _FLATTENED = Mark("_fsdp_flattened", f"{_FSDP}._common_utils")
 _MANAGED = Mark("_is_fsdp_managed_module", f"{_FSDP}._dynamo_utils")
+_SYNCED = Mark("_fsdp_synced", f"{_FSDP}._init_utils")
 # Set at the first forward pass. Until then the flat parameter is itself the shard.
 _LOCAL_SHARD = Mark("_local_shard", _FLAT_PARAM)
 
@@ -44,7 +45,7 @@ def check() -> None:
     check_class(_FLAT_PARAM, "FlatParamHandle", "uses_sharded_strategy", "needs_unshard", "reshard")
     check_mentions(_FLAT_PARAM, "_param_infos", "_shared_param_infos", "_params", "_shapes", "_contiguities")
     check_mentions(_FLAT_PARAM, "_numels_with_padding", "_is_padding_mask", "_param_extensions", "_prefetched")
-    for mark in (_IS_FLAT, _FLATTENED, _MANAGED, _LOCAL_SHARD):
+    for mark in (_IS_FLAT, _FLATTENED, _MANAGED, _SYNCED, _LOCAL_SHARD):
         mark.check()
 
 
@@ -68,6 +69,11 @@ def is_flattened(value: object) -> bool:
 def is_managed(module: nn.Module) -> bool:
     """Whether FSDP, of either version, has taken the module."""
     return bool(_MANAGED.own(module))
+
+
+def was_broadcast(buffer: torch.Tensor) -> bool:
+    """Whether `sync_module_states` has written rank 0's values into it."""
+    return bool(_SYNCED.on(buffer))
 
 
 def has_parameters(unit: Any) -> bool:

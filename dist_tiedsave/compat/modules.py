@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from dist_tiedsave.compat.base import check_class, check_mentions, imported, loaded, need
@@ -22,6 +23,7 @@ FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 COMPILED_CALL = "_compiled_call_impl"
 _LOAD_PRE_HOOKS, _LOAD_POST_HOOKS = "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
 _LOAD = "_load_from_state_dict"
+_NON_PERSISTENT = "_non_persistent_buffers_set"
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Wrapper:
 
 
 def check() -> None:
-    check_mentions(_MODULE, PARAMETERS, BUFFERS, CHILDREN, *FORWARD_HOOKS)
+    check_mentions(_MODULE, PARAMETERS, BUFFERS, CHILDREN, _NON_PERSISTENT, *FORWARD_HOOKS)
     check_mentions(_MODULE, STATE_DICT_PRE_HOOKS, STATE_DICT_HOOKS, _LOAD_PRE_HOOKS, _LOAD_POST_HOOKS)
     check_class(_MODULE, "Module", _LOAD, COMPILED_CALL, "_version")
     check_class("torch.nn", "RNNBase", "_init_flat_weights")
@@ -63,6 +65,12 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return _table(module, BUFFERS)
+
+
+def non_persistent_buffers_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The module's own buffers that state_dict() leaves out."""
+    names = _need(module, _NON_PERSISTENT)
+    return {name: buffer for name, buffer in buffers_of(module).items() if name in names and buffer is not None}
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

@@ -26,7 +26,10 @@ def refuse_folder(folder: Folder, stem: str) -> NoReturn:
     if folder.has_set("adapter_model"):
         raise MismatchError(f"{lack}: it holds a PEFT adapter. Load it into a PEFT model with the adapters it had.")
     if folder.has_set("model"):
-        raise MismatchError(f"{lack}: it holds a whole model. Load it into the base model, before adding adapters.")
+        raise MismatchError(
+            f"{lack}: it holds a whole model. Load it into the base model: before adding adapters, or as "
+            "get_base_model()."
+        )
     if others:
         raise UsageError(f"{lack}, but it has {abbreviate(others)}. Give the path of the file to load.")
     if pickles := sorted(name for name in disk.names_in(path) if Path(name).suffix in (".pt", ".pth", ".ckpt")):

@@ -216,6 +216,18 @@ def match_model(
     load_plan.models.append(load)
 
 
+def names_not_offered(opened: CheckpointReader, model: DescribedModel, layout: Layout) -> set[str]:
+    """The live names that the files lack, or have in another shape. Local."""
+    opened, layout = under_live_names(opened, model, layout, "")
+    try:
+        offer = _offer(opened, model, layout, "") if opened.listings.keys() >= set(layout.stems()) else None
+    except MismatchError:
+        offer = None
+    if offer is None:
+        return set(model.tensors)
+    return {*(tie[0].name for tie in offer.missing), *offer.misshapen}
+
+
 def _forgive_shapes(team: Team, load_plan: LoadPlan, model: DescribedModel, offer: _Offer, code: OwnCode) -> None:
     misfits = [(source, tie) for source, tie in offer.misfits if not code.takes(tie[0].name)]
     grown = grown_with_vocabulary(model, misfits)

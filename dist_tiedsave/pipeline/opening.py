@@ -49,9 +49,11 @@ def open_engines_copy(team: Team, source: Path, opened: CheckpointReader) -> Che
 
     None if there are none that can be read. Collective.
     """
-    if isinstance(opened, PiecesReader) or opened.manifest:
+    if opened.manifest:
         return None
-    other = team.lead(lambda: next((found for found in _sources_at(source) if found.is_engines), None))
+    others = team.lead(lambda: [found for found in _sources_at(source) if found.kind != "safetensors"])
+    unopened = others[1:] if isinstance(opened, PiecesReader) else others
+    other = next((found for found in unopened if found.is_engines), None)
     result = other and open_pieces(team, other.root, lambda: _read(other))
     return result[0] if isinstance(result, tuple) else None
 

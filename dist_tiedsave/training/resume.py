@@ -22,6 +22,7 @@ from dist_tiedsave.format.run_state import optimizer_stem
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline.load import LoadPlan, match_model
 from dist_tiedsave.pipeline.reentry import users_code
+from dist_tiedsave.pipeline.unstored import complete_unstored
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training import optimizers, schedulers, stateful
 from dist_tiedsave.training.by_position import with_names
@@ -134,6 +135,7 @@ def restore(
     ]
     objects = _match_objects(team, found, run, load_plan, files)
 
+    complete_unstored(team, load_plan)
     load_plan.run(team, found.opened)
     for owner, load in own_loads:
         with team.foreign_reads(), loading_more(type(owner).__name__, "some or all of the weights"):

@@ -1,0 +1,49 @@
+"""The layers that PEFT puts into a base model, in place of the model's own. It imports no PEFT."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from dist_tiedsave.compat.modules import children_of
+
+# The children under which PEFT keeps the module that it has replaced.
+_INNER = ("base_layer", "original_module", "token_adapter")
+# A child with a trainable copy of that module for each adapter.
+COPIES = "modules_to_save"
+_LORA_MATRICES = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+
+
+def inner_name(module: nn.Module) -> str | None:
+    """The child that PEFT's layer has taken the place of. None for any other module."""
+    if not any(cls.__module__.startswith("peft.") for cls in type(module).__mro__):
+        return None
+    return next((name for name in _INNER if children_of(module).get(name) is not None), None)
+
+
+def is_in_a_layer(name: str) -> bool:
+    """Whether it names a tensor of a module that PEFT has replaced."""
+    return any(word in _INNER for word in name.split("."))
+
+
+def configs_of(model: nn.Module) -> Mapping[str, Any]:
+    """By adapter. PEFT leaves them on the model that it has put layers into."""
+    return vars(model).get("peft_config") or {}
+
+
+def is_plain_lora(config: Any) -> bool:
+    """Whether the adapter starts the same on any base. PiSSA's and its like are computed from the base's values."""
+    return config.peft_type == "LORA" and config.init_lora_weights in (True, "gaussian")
+
+
+def adapter_of_matrix(name: str) -> str | None:
+    """For "q_proj.lora_A.default.weight", that is "default". None for a tensor that is not one of LoRA's matrices."""
+    words = name.split(".")
+    return next((after for word, after in itertools.pairwise(words) if word in _LORA_MATRICES), None)
+
+
+def reset_lora(layer: Any, adapter: str, config: Any) -> None:
+    layer.reset_lora_parameters(adapter, config.init_lora_weights)
