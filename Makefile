@@ -1,7 +1,9 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
-# sentence-transformers 6 needs transformers 5, and PEFT 0.18 cannot build a LoRA layer beside this torchao.
-CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==6.3.0 torchao==0.18.0
+# These stay out of the older stacks. sentence-transformers 6 needs transformers 5, diffusers a huggingface_hub that
+# transformers 4 refuses, and PEFT 0.18 cannot build a LoRA layer beside this torchao.
+CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==6.3.0 torchao==0.18.0 \
+	diffusers==0.43.0
 STAGE ?= 3
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist worksteal
@@ -11,10 +13,10 @@ STACK ?= oldest
 STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/training/test_checkpointer.py \
 	tests/training/test_front_ends.py tests/training/test_stateful.py tests/hooks/test_deepspeed.py \
 	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py tests/hooks/test_trainer_data.py \
-	tests/training/test_data.py
+	tests/training/test_data.py tests/training/test_from_stock.py
 
 .PHONY: demo test lint test-stack test-stacks test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential \
-	sweep-preemption bench
+	sweep-preemption sweep-engines bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -56,7 +58,7 @@ test-gpu:
 
 # Each runs even if another fails.
 sweep:
-	$(MAKE) --keep-going sweep-architectures sweep-differential sweep-preemption ONLY=
+	$(MAKE) --keep-going sweep-architectures sweep-differential sweep-preemption sweep-engines ONLY=
 
 # ONLY takes class names.
 sweep-architectures: .venv/ready
@@ -69,6 +71,10 @@ sweep-differential: .venv/sweep-ready
 # Twenty signals for each engine and front end.
 sweep-preemption: .venv/ready
 	$(BIN)/python -m pytest -m sweep tests/launch/test_preemption.py
+
+# The tests of which `make test` runs only some engines.
+sweep-engines: .venv/ready
+	$(BIN)/python $(PYTEST) -m sweep --ignore tests/launch/test_preemption.py
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks
