@@ -17,6 +17,7 @@ def check_installed() -> None:
         conversions,
         deepspeed,
         deepspeed_optimizers,
+        diffusers,
         dtensor,
         fsdp1,
         modules,
@@ -30,5 +31,5 @@ def check_installed() -> None:
 
     for part in (modules, tensors, dtensor, fsdp1, parallel, offload, schedulers):
         part.check()
-    for part in (deepspeed, deepspeed_optimizers, transformers, conversions, peft):
+    for part in (deepspeed, deepspeed_optimizers, transformers, conversions, peft, diffusers):
         part.check()

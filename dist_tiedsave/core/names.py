@@ -12,6 +12,8 @@ from collections.abc import Iterable
 
 # The attributes under which DDP, DeepSpeed, FSDP1, activation checkpointing and torch.compile keep a module.
 WRAPPER_ATTRIBUTES = frozenset({"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+# The stem of a diffusers model's weights.
+DIFFUSION = "diffusion_pytorch_model"
 
 
 def natural(name: str) -> tuple[list[str], str]:
@@ -61,6 +63,19 @@ def index_file(stem: str) -> str:
 def belongs_to(stem: str, file: str) -> bool:
     """Whether `file` is one that a save of `stem` could have written, at any shard size."""
     return file == index_file(stem) or bool(re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors", file))
+
+
+def stem_of_file(file: str) -> str | None:
+    """The stem of a safetensors file, shard or index. None for any other file."""
+    if found := re.fullmatch(r"(.+)\.safetensors\.index(\..+)?\.json", file):
+        return found[1] + (found[2] or "")
+    found = re.fullmatch(r"(.+?)(-\d+-of-\d+)?\.safetensors", file)
+    return found[1] if found else None
+
+
+def is_diffusion(stem: str) -> bool:
+    """Whether it is diffusers' stem, with or without a variant. Its loader prefers an index to a single file."""
+    return posixpath.basename(stem).partition(".")[0] == DIFFUSION
 
 
 def numbered(name: str, index: int) -> str:

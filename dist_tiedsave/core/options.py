@@ -42,6 +42,8 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT
     progress: bool | None = None
     dtype: torch.dtype | None = None
+    # The save stands in for one whose model.safetensors stock code or the script may read, by the names in memory.
+    for_stock_loader: bool = False
     # Arguments of the stock save_pretrained methods, under their stock names.
     variant: str | None = None
     save_original_format: bool = True

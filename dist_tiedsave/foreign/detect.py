@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError
-from dist_tiedsave.core.names import belongs_to
+from dist_tiedsave.core.names import DIFFUSION, belongs_to, is_diffusion, stem_of_file
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import STAGING, open_folder
+from dist_tiedsave.storage.folder import STAGING, Folder, open_folder
 
 Kind = Literal["safetensors", "deepspeed", "dcp", "pickle"]
 TITLES = {
@@ -20,12 +20,18 @@ TITLES = {
     "dcp": "torch.distributed.checkpoint",
     "pickle": "PyTorch pickle",
 }
-_PICKLES = ("pytorch_model_fsdp.bin", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+PICKLES = (
+    "pytorch_model_fsdp.bin",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.bin",
+    f"{DIFFUSION}.bin.index.json",
+    f"{DIFFUSION}.bin",
+)
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _OTHER_FORMATS = (".gguf", ".onnx", ".h5", ".keras", ".msgpack", ".npz", ".pb", ".tflite", ".pdparams", ".nemo")
 _TRAINING_FILES = re.compile(r"optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict|\.")
 _FORMATS_READ = "These are: safetensors, DeepSpeed, torch.distributed.checkpoint and PyTorch state dicts."
-_SHARD_SUFFIX = re.compile(r"(-\d+-of-\d+)?\.safetensors$")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,11 @@ class WeightSource:
     file: str = ""
 
     @property
+    def is_diffusers(self) -> bool:
+        """Whether its files have the names that diffusers gives them."""
+        return is_diffusion(self.stem or stem_of_file(self.file) or self.path.name)
+
+    @property
     def is_engines(self) -> bool:
         return self.kind in ("deepspeed", "dcp") or self.path.name == "pytorch_model_fsdp.bin"
 
@@ -52,6 +63,8 @@ def find_sources(path: Path) -> list[WeightSource]:
         disk.require_file(path)
         if path.name.endswith(".safetensors"):
             return [WeightSource("safetensors", path.parent, path.parent, file=path.name)]
+        if stem := stem_of_file(path.name):  # an index, which picks one variant's shards
+            return [WeightSource("safetensors", path.parent, path.parent, stem)]
         if path.suffix in _PICKLE_SUFFIXES and not path.name.endswith("_states.pt"):
             return [WeightSource("pickle", path, path.parent)]
         if path.suffix in _OTHER_FORMATS:
@@ -59,8 +72,8 @@ def find_sources(path: Path) -> list[WeightSource]:
         raise UnsupportedError(f"{path} is not a whole checkpoint. Give its folder.")
     folder = open_folder(path)
     names = sorted({*disk.names_in(path), *(folder.manifest.files if folder.manifest else ())})
-    sources = [WeightSource("safetensors", path, path, stem) for stem in _stems(names, path)]
-    sources += [WeightSource("pickle", path / name, path) for name in _PICKLES if name in names][:1]
+    sources = [WeightSource("safetensors", path, path, stem) for stem in _stems(names, folder)]
+    sources += [WeightSource("pickle", path / name, path) for name in PICKLES if name in names][:1]
     if tag := _deepspeed_tag(path, names):
         sources.append(WeightSource("deepspeed", tag, path.parent if tag == path else path))
     for inner in (path, path / "pytorch_model_fsdp_0"):
@@ -72,13 +85,18 @@ def find_sources(path: Path) -> list[WeightSource]:
     return sources
 
 
-def _stems(names: list[str], path: Path) -> list[str]:
-    for stem in ("model", "adapter_model"):
+def _stems(names: list[str], folder: Folder) -> list[str]:
+    if folder.model_outranks_diffusion():
+        return ["model"]
+    for stem in (DIFFUSION, "model", "adapter_model"):
         if any(belongs_to(stem, name) for name in names):
             return [stem]
-    stems = sorted({_SHARD_SUFFIX.sub("", n) for n in names if n.endswith(".safetensors") and "/" not in n})
+    stems = sorted({stem_of_file(n) or n for n in names if n.endswith(".safetensors") and "/" not in n})
     if len(stems) > 1:
-        raise UnsupportedError(f"{path} holds several sets of weights: {', '.join(stems)}. Give one file.")
+        raise UnsupportedError(
+            f"{folder.path} holds several sets of weights: {', '.join(stems)}. "
+            "Give one file, or the index of its shards."
+        )
     return stems
 
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from dist_tiedsave.core.errors import DamagedError
-from dist_tiedsave.core.names import belongs_to, index_file, shard_files, single_file
+from dist_tiedsave.core.names import belongs_to, index_file, is_diffusion, shard_files, single_file
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.findings import Finding
@@ -116,11 +116,11 @@ def _check_neighbours(shards: Shards, listing: Listing, stem: str) -> None:
         return
     present = sorted(name for name in disk.names_in(folder.path) if belongs_to(stem, name))
     if stale := tuple(name for name in present if name != index and name not in listing.files):
-        problem = (
-            f"{single} hides the newer shards: from_pretrained reads it first."
-            if single in stale
-            else f"{len(stale)} files are not part of the weights."
-        )
+        problem = f"{len(stale)} files are not part of the weights."
+        if is_diffusion(stem) and index in present and listing.files == (single,):
+            problem = f"{index} hides the newer {single}: from_pretrained reads it first."
+        elif single in stale and not is_diffusion(stem):
+            problem = f"{single} hides the newer shards: from_pretrained reads it first."
         shards.findings.append(
             Finding("stale files", stale, problem, "An earlier save left them behind.", f"Delete them. Or: {_REPAIR}")
         )

@@ -25,8 +25,9 @@ from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.dcp import read_dcp, read_dcp_values
 from dist_tiedsave.foreign.optimizer_state import SavedOptimizer, from_state_dict
 from dist_tiedsave.foreign.pickles import load_pickle, read_pickles
-from dist_tiedsave.foreign.read import read_safetensors
+from dist_tiedsave.foreign.read import read_safetensors, read_source
 from dist_tiedsave.foreign.stock_folder import Kind, deepspeed_tag, ranks_with_rng_files
+from dist_tiedsave.foreign.subfolders import main_weights, sentence_modules
 from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in, read_zero_weights
 from dist_tiedsave.foreign.zero_optimizer import read_zero_optimizer
 from dist_tiedsave.format.run_state import PLAIN, FrontEnd
@@ -95,6 +96,8 @@ def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -
 def plain_weights(path: Path, number: int) -> dict[str, Checkpoint]:
     """Empty if that model has none here, as when a hook has saved it in a way of its own."""
     folder, stem = open_folder(path), numbered("model", number)
+    if not number and (modules := _sentence_weights(path)):
+        return modules
     # The second place is where our bare hook puts a further model.
     for stored in (stem, *([f"{stem}/model"] if number else ())):
         if folder.has_set(stored):
@@ -112,6 +115,16 @@ def plain_weights(path: Path, number: int) -> dict[str, Checkpoint]:
         elif disk.exists(path / f"{stem}.bin"):
             adapters[stem] = read_pickles(path / f"{stem}.bin")
     return adapters
+
+
+def _sentence_weights(path: Path) -> dict[str, Checkpoint]:
+    """sentence-transformers' Trainer saves each module into its own folder."""
+    weights = {}
+    for module in sentence_modules(path):
+        if source := main_weights(path / module.folder):
+            stem = ADAPTER if ADAPTER in (source.stem, source.path.stem) else "model"
+            weights[posixpath.join(module.folder, stem)] = read_source(source)
+    return weights
 
 
 def _read_deepspeed(run: StockRun, path: Path) -> None:

@@ -162,6 +162,7 @@ class _Registered:
         if save_filename not in (_WEIGHTS_FILE, "model.safetensors"):
             return bool(stock(save_dir, save_filename))  # ours would replace the model that the folder is of
         options = replace(self.saver.options, trainable_only=exclude_frozen_parameters)
+        options = replace(options, for_stock_loader=save_filename != _WEIGHTS_FILE)
         described = self.saver.describe(replace(self._run({}), optimizers=None, schedules=None), options)
         with begin_save("save_16bit_model", path, options, alone=False) as save:
             reason = choose_rung(save.team, described).stock_weights

@@ -9,30 +9,38 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dist_tiedsave.compat import peft, transformers
-from dist_tiedsave.layouts import is_peft
+from dist_tiedsave.compat import diffusers, peft, sentence_transformers, transformers
+from dist_tiedsave.layouts import is_sentence_model
 
 Writer = Callable[..., None]
+
+_LIBRARIES = (peft, transformers, diffusers, sentence_transformers)
 
 _lock = threading.Lock()
 # For each stock class, the models whose override is running, innermost last, each with its writer.
 _running: dict[type[Any], list[tuple[object, Writer]]] = {}
 
 
+def method_name(model: object) -> str:
+    """The method that we stand in for. sentence-transformers' save_pretrained only calls its `save`."""
+    return "save" if is_sentence_model(model) else "save_pretrained"
+
+
 def stock_class(model: object) -> type[Any]:
-    """The class whose save_pretrained we stand in for."""
-    (found,) = peft.model_classes() if is_peft(model) else transformers.model_classes()
-    return found
+    """The class that has that method. For a model of two libraries, the one whose method it would use."""
+    classes = [cls for library in _LIBRARIES for cls in library.model_classes()]
+    return next(cls for cls in type(model).__mro__ if cls in classes)
 
 
 def stock_method(model: object) -> Callable[..., Any]:
-    method: Callable[..., Any] = vars(stock_class(model))["save_pretrained"]
+    method: Callable[..., Any] = vars(stock_class(model))[method_name(model)]
     stock: Callable[..., Any] = getattr(method, "_tiedsave_stock", method)
     return stock
 
 
 def class_overrides(model: object) -> bool:
-    return inspect.getattr_static(type(model), "save_pretrained") is not vars(stock_class(model))["save_pretrained"]
+    name = method_name(model)
+    return inspect.getattr_static(type(model), name) is not vars(stock_class(model))[name]
 
 
 @contextmanager
@@ -42,7 +50,7 @@ def redirected(model: object, writer: Writer) -> Iterator[None]:
     super() looks only at classes, so the stock class has to change for the length of the call. Its other instances
     still get the stock code.
     """
-    cls, stock = stock_class(model), stock_method(model)
+    cls, name, stock = stock_class(model), method_name(model), stock_method(model)
     running, entry = _running.setdefault(cls, []), (model, writer)
 
     @functools.wraps(stock)
@@ -54,11 +62,11 @@ def redirected(model: object, writer: Writer) -> Iterator[None]:
     vars(dispatch)["_tiedsave_stock"] = stock
     with _lock:
         running.append(entry)
-        cls.save_pretrained = dispatch
+        setattr(cls, name, dispatch)
     try:
         yield
     finally:
         with _lock:
             running[:] = [other for other in running if other is not entry]
             if not running:
-                cls.save_pretrained = stock
+                setattr(cls, name, stock)

@@ -1,4 +1,4 @@
-"""save_pretrained, on registered instances."""
+"""save_pretrained, or a sentence-transformers model's `save`, on registered instances."""
 
 from __future__ import annotations
 
@@ -7,27 +7,30 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from dist_tiedsave.compat.sentence_transformers import write_model_card
 from dist_tiedsave.compat.transformers import has_distributed_config, quantizer, tensor_parallel_size
-from dist_tiedsave.core.errors import UsageError
-from dist_tiedsave.core.log import logger
-from dist_tiedsave.core.names import model_names_for
-from dist_tiedsave.core.options import Options
+from dist_tiedsave.core.errors import UnsupportedError, UsageError
+from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.core.names import DIFFUSION, index_file, model_names_for, single_file
+from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.engines.modules import unwrap
+from dist_tiedsave.hooks.deferred import DeferredExport, current_deferral
 from dist_tiedsave.hooks.handle import Handle
-from dist_tiedsave.hooks.overrides import class_overrides, redirected, stock_method
-from dist_tiedsave.layouts import has_adapters, is_peft, is_transformers, layout_for
+from dist_tiedsave.hooks.overrides import class_overrides, method_name, redirected, stock_method
+from dist_tiedsave.layouts import has_adapters, has_own_format, is_diffusers, is_sentence_model, layout_for
 from dist_tiedsave.layouts.plain import LayoutError
+from dist_tiedsave.layouts.sentence_transformers import SentenceLayout
 from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.storage import disk
@@ -35,54 +38,40 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.transfer.store import world
 
-_METHOD = "save_pretrained"
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
 # Given a true value, these ask for files that only stock code writes.
-_STOCK_ONLY = ("distributed_checkpoint", "path_initial_model_for_weight_conversion")
-
-
-@dataclass(frozen=True)
-class DeferredExport:
-    """A save_pretrained call that one rank could not serve. All ranks have to export `model` to `path`."""
-
-    model: nn.Module
-    path: Path
-    options: Options
-
-
-_deferred: ContextVar[list[DeferredExport] | None] = ContextVar("deferred_exports", default=None)
-
-
-@contextmanager
-def deferred_exports() -> Iterator[list[DeferredExport]]:
-    """Inside, in this thread, a save_pretrained that needs the other ranks only makes its folder and is listed."""
-    exports: list[DeferredExport] = []
-    token = _deferred.set(exports)
-    try:
-        yield exports
-    finally:
-        _deferred.reset(token)
+_STOCK_ONLY = ("distributed_checkpoint", "path_initial_model_for_weight_conversion", "use_flashpack")
 
 
 def overrides_save_pretrained(model: nn.Module) -> bool:
-    """Whether a transformers or PEFT model, wrapped or bare, has a save_pretrained of its own."""
+    """Whether a library's model, wrapped or bare, has a save_pretrained of its own."""
     model = unwrap(model)
-    if not (is_transformers(model) or is_peft(model)):
+    if not has_own_format(model):
         return False
-    return class_overrides(model) or _users_method(vars(model).get(_METHOD)) is not None
+    return class_overrides(model) or _users_method(vars(model).get(method_name(model))) is not None
 
 
 def take_over_save_pretrained(handle: Handle, model: nn.Module, options: Options) -> None:
     """Covers the models inside `model` too, such as the base that merge_and_unload() returns."""
     for module in model.modules():
-        if (is_transformers(module) or is_peft(module)) and not _is_taken(module, options):
-            ours = SavePretrained(module, options, vars(module).get(_METHOD))
-            vars(module)[_METHOD] = ours
+        if has_own_format(module) and not _is_taken(module, options):
+            ours = SavePretrained(module, options, vars(module).get(method_name(module)))
+            vars(module)[ours.__name__] = ours
             handle.on_remove(functools.partial(_give_back, weakref.ref(ours)))
 
 
+@contextmanager
+def stock_sentence_save(model: nn.Module) -> Iterator[None]:
+    """Gives the sentence-transformers models inside `model` their own `save` back, for the length of one call."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(ours := vars(module).get("save"), SavePretrained):
+                stack.enter_context(patched(module, save=ours.__wrapped__))
+        yield
+
+
 def _is_taken(module: nn.Module, options: Options) -> bool:
-    current = vars(module).get(_METHOD)
+    current = vars(module).get(method_name(module))
     return isinstance(current, SavePretrained) and current.model is module and current.options is options
 
 
@@ -90,11 +79,11 @@ def _give_back(reference: weakref.ref[SavePretrained]) -> None:
     ours = reference()
     if ours is None:
         return
-    attributes = vars(ours.model)
-    if attributes.get(_METHOD) is ours:
-        replaced = attributes.pop(_METHOD).replaced
+    attributes, name = vars(ours.model), ours.__name__
+    if attributes.get(name) is ours:
+        replaced = attributes.pop(name).replaced
         if replaced is not None:
-            attributes[_METHOD] = replaced
+            attributes[name] = replaced
 
 
 def _users_method(method: Callable[..., Any] | None) -> Callable[..., Any] | None:
@@ -112,13 +101,12 @@ class SavePretrained:
     call. So it holds the model's attributes, and leaves them when the model goes, which ends that cycle.
     """
 
-    __name__ = _METHOD
-
     def __init__(self, model: nn.Module, options: Options, replaced: Callable[..., Any] | None = None) -> None:
-        attributes = vars(model)
+        attributes, name = vars(model), method_name(model)
+        self.__name__ = name
         self.options, self.replaced = options, replaced
         self._class, self._attributes = type(model), attributes
-        self._model = weakref.ref(model, lambda _: attributes.pop(_METHOD, None))
+        self._model = weakref.ref(model, lambda _: attributes.pop(name, None))
 
     @property
     def model(self) -> nn.Module:
@@ -132,7 +120,7 @@ class SavePretrained:
     def __wrapped__(self) -> Callable[..., Any]:
         """For inspect.signature, by which scripts find out which arguments this release of transformers takes."""
         model: Any = self.model
-        return _users_method(self.replaced) or types.MethodType(type(model).save_pretrained, model)
+        return _users_method(self.replaced) or types.MethodType(getattr(type(model), self.__name__), model)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "options": self.options, "replaced": self.replaced}
@@ -145,7 +133,7 @@ class SavePretrained:
         writer = functools.partial(_write, model, self.options)
         override = _users_method(self.replaced)
         if override is None and class_overrides(model):
-            override = functools.partial(type(model).save_pretrained, model)
+            override = functools.partial(getattr(type(model), self.__name__), model)
         if override is None:
             return writer(*args, **kwargs)
         with redirected(model, writer):
@@ -158,13 +146,21 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
     signature = inspect.signature(stock)
     given = dict(signature.bind(model, *args, **kwargs).arguments)
     given |= given.pop("kwargs", {})
-    path = as_path(given["save_directory"])
+    directory = given["path" if is_sentence_model(model) else "save_directory"]
+    if directory is None and is_sentence_model(model):
+        return  # as in stock
+    path = as_path(directory)
+    if is_diffusers(model) and options.max_shard_size == DEFAULT_SHARD_SIZE:
+        # Many of the tools that take a diffusers model read only a single file.
+        options = replace(options, max_shard_size=signature.parameters["max_shard_size"].default)
     try:
-        reason = _stock_only(model, given, signature)
+        reason = _stock_only(model, options, given, signature)
         if reason is None:
             _export(model, path, _with_arguments(options, given), given)
             return
-    except LayoutError as error:
+    except UnsupportedError as error:
+        if not isinstance(error, LayoutError) and _takes_state_dict(model):
+            raise
         if is_sharded(model) and not _stock_is_collective(model) and not _is_whole(model, given.get("state_dict")):
             raise  # the stock code would write placeholders, or one rank's shards
         reason = str(error).rstrip(".")
@@ -175,14 +171,42 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
         stock(model, *args, **kwargs)
 
 
-def _stock_only(model: nn.Module, given: dict[str, Any], signature: inspect.Signature) -> str | None:
+def _takes_state_dict(model: nn.Module) -> bool:
+    """If its stock method takes none, a script cannot give it the gathered weights of a sharded model."""
+    return not (is_diffusers(model) or is_sentence_model(model))
+
+
+def _stock_only(model: nn.Module, options: Options, given: dict[str, Any], signature: inspect.Signature) -> str | None:
+    """Why this call has to go to the stock code, if it has to."""
+    wish = _stock_argument(given, signature)
+    if wish and not _takes_state_dict(model) and is_sharded(model) and not _has_all(model, options):
+        logger.warning("%s, but only our writer can gather a sharded model, and it writes safetensors.", wish)
+        wish = None
+    return wish or why_only_stock(model)
+
+
+def why_only_stock(model: nn.Module) -> str | None:
+    """Why only the stock method can write this model's files, whatever its arguments are."""
+    if is_sentence_model(model):
+        inside = (module for module in model.modules() if unwrap(module) is not unwrap(model))
+        if inner := next((type(unwrap(module)) for module in inside if overrides_save_pretrained(module)), None):
+            if not is_sharded(model):
+                return f"{inner.__name__} has a save_pretrained of its own"
+            warn_once(f"{inner.__name__}'s own save_pretrained does not run, because the model around it is sharded.")
+        return SentenceLayout(describe(model).skeleton(), layout_for).obstacle()
+    if quantizer(model) is None:
+        return None
+    if is_diffusers(model) and not is_sharded(model):
+        return "diffusers has quantized the model"  # and only it knows which of its quantizers can be saved
+    return layout_for(describe(model).skeleton()).refusal()
+
+
+def _stock_argument(given: dict[str, Any], signature: inspect.Signature) -> str | None:
     if given.get("safe_serialization") is False and "safe_serialization" in signature.parameters:
         return "safe_serialization=False was given"
     if name := next((name for name in _STOCK_ONLY if given.get(name)), None):
         return f"{name} was given"
-    if quantizer(model) is None:
-        return None
-    return layout_for(describe(model).skeleton()).refusal()
+    return None
 
 
 def _with_arguments(options: Options, given: dict[str, Any]) -> Options:
@@ -198,23 +222,31 @@ def _export(model: nn.Module, path: Path, options: Options, given: dict[str, Any
     this rank has all that the files need   rank 0, as inside GatheredParameters
     inside deferred_exports()               nobody yet
     stock's call is collective too          all ranks
+    stock's call takes no state dict        all ranks, since there is no other way to make that call work
     otherwise                               nobody: rank 0 raises
     """
     rank, size = world()
     writes, state_dict = given.get("is_main_process", rank == 0), given.get("state_dict")
-    deferred = _deferred.get()
-    if is_sharded(model) and (deferred is not None or (state_dict is None and size > 1)):
+    deferral, add_files = current_deferral(), _model_card_writer(model, given)
+    if deferral and not deferral.takes_all and (state_dict is not None or _stock_is_collective(model)):
+        deferral = None
+    if is_sharded(model) and (deferral is not None or (state_dict is None and size > 1)):
         values = _needed_values(model, options, state_dict)
         if values and all(value is not None for value in values.values()):
             # Only rank 0 is sure to have them, and scripts leave is_main_process at True on all ranks.
             state_dict, writes = values, writes and (rank == 0 or state_dict is not None)
-        elif deferred is not None:
+        elif deferral is not None:
             if writes:
                 disk.make_folder(path)
-                deferred.append(DeferredExport(model, path, options))
+                if add_files:
+                    add_files(path)
+                deferral.exports.append(DeferredExport(model, path, options))
             return
         elif _stock_is_collective(model):
             writes = rank == 0
+        elif not _takes_state_dict(model):
+            # The script may call it on the main process only. Then it is told so, and does not wait as long as the job.
+            writes, options = rank == 0, replace(options, timeout=float(options.timeout))
         elif rank == 0 and writes:
             raise UsageError(
                 "save_pretrained cannot gather a sharded model, because it cannot know whether the other ranks will "
@@ -226,13 +258,21 @@ def _export(model: nn.Module, path: Path, options: Options, given: dict[str, Any
     # FSDP gives the other ranks an empty dict, and scripts pass is_main_process=True on all of them.
     if rank and state_dict is not None and not state_dict:
         writes = False
-    report = export(model, path, options, state_dict, writes=writes)
+    report = export(model, path, options, state_dict, writes=writes, add_files=add_files)
     if given.get("push_to_hub") and writes:
-        _push(path, report.files, given)
+        _push(path, report.files, DIFFUSION if is_diffusers(model) else "model", given)
+
+
+def _model_card_writer(model: nn.Module, given: dict[str, Any]) -> Callable[[Path], None] | None:
+    if not is_sentence_model(model) or not given.get("create_model_card", True):
+        return None
+    return functools.partial(write_model_card, model, name=given.get("model_name"), may_run=not is_sharded(model))
 
 
 def _stock_is_collective(model: Any) -> bool:
     """Scripts call save_pretrained on every rank where it gathers: PEFT any DTensor, transformers its own shards."""
+    if not _takes_state_dict(model):
+        return False
     if has_adapters(model):
         return any(map(is_dtensor, model.parameters()))
     return has_distributed_config(model) or tensor_parallel_size(model) > 1
@@ -254,6 +294,10 @@ def _needed_values(model: nn.Module, options: Options, state_dict: Mapping[str, 
     }
 
 
+def _has_all(model: nn.Module, options: Options) -> bool:
+    return all(value is not None for value in _needed_values(model, options, None).values())
+
+
 def _is_whole(model: nn.Module, state_dict: Mapping[str, Any] | None) -> bool:
     if not state_dict:
         return False
@@ -269,7 +313,7 @@ def _is_part(value: Any, tensor: TensorSpec | None) -> bool:
     return tensor is not None and tensor.is_parameter and (value.is_meta or value.numel() != tensor.numel)
 
 
-def _push(folder: Path, files: tuple[str, ...], given: dict[str, Any]) -> None:
+def _push(folder: Path, files: tuple[str, ...], stem: str, given: dict[str, Any]) -> None:
     from huggingface_hub import HfApi
 
     api = HfApi(token=given.get("token"))
@@ -279,7 +323,9 @@ def _push(folder: Path, files: tuple[str, ...], given: dict[str, Any]) -> None:
         folder_path=folder,
         allow_patterns=list(files),
         # A single file from an earlier push would hide new shards.
-        delete_patterns=["model*.safetensors", "model.safetensors.index.json"] if not given.get("variant") else None,
+        delete_patterns=None
+        if given.get("variant")
+        else [single_file(stem), f"{stem}-*.safetensors", index_file(stem)],
         commit_message=given.get("commit_message"),
         create_pr=given.get("create_pr", False),
     )

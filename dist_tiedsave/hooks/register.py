@@ -17,7 +17,7 @@ from dist_tiedsave.hooks import deepspeed
 from dist_tiedsave.hooks.accelerate import registered
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
-from dist_tiedsave.layouts import is_peft, is_transformers
+from dist_tiedsave.layouts import has_own_format
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.training.policy import Interval, Policy, Signals, checked_policy
 from dist_tiedsave.training.saver import Saver
@@ -42,8 +42,9 @@ def register(
     ties: str = "once",
     progress: bool | None = None,
 ) -> Handle:
-    """Takes over the saving and loading of one Accelerator, Trainer, DeepSpeed engine or transformers model.
+    """Takes over the saving and loading of one Accelerator, Trainer, DeepSpeed engine or model.
 
+    A model is one of transformers, PEFT, diffusers or sentence-transformers, or a module that has such inside it.
     Call it on every rank, before or after prepare(). It is not collective. A second call replaces the first.
     """
     options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
@@ -64,12 +65,12 @@ def register(
         )
     if isinstance(target, engine_classes()):
         return deepspeed.take_over(target, saver)
-    if isinstance(target, nn.Module) and any(is_transformers(m) or is_peft(m) for m in target.modules()):
+    if isinstance(target, nn.Module) and any(map(has_own_format, target.modules())):
         handle = Handle(target)
         take_over_save_pretrained(handle, target, options)
         return handle
     raise UsageError(
-        f"register takes an Accelerator, a Trainer, a DeepSpeed engine or a transformers model, and got "
-        f"{type(target).__name__}. "
+        "register takes an Accelerator, a Trainer, a DeepSpeed engine or a transformers, diffusers or "
+        f"sentence-transformers model, and got {type(target).__name__}. "
         "To save any other module, call save_model(model, path)."
     )

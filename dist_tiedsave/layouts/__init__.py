@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from torch import nn
 
+from dist_tiedsave.compat.diffusers import has_config
+from dist_tiedsave.compat.diffusers import model_classes as diffusers_classes
 from dist_tiedsave.compat.peft import model_classes as peft_classes
+from dist_tiedsave.compat.sentence_transformers import model_classes as sentence_classes
 from dist_tiedsave.compat.transformers import has_added_adapter
 from dist_tiedsave.compat.transformers import model_classes as transformers_classes
+from dist_tiedsave.layouts.diffusers import DiffusersLayout
 from dist_tiedsave.layouts.plain import Layout
+from dist_tiedsave.layouts.sentence_transformers import SentenceLayout
 
 
 def layout_for(skeleton: nn.Module) -> Layout:
@@ -20,6 +25,10 @@ def layout_for(skeleton: nn.Module) -> Layout:
         from dist_tiedsave.layouts.transformers import TransformersLayout
 
         return TransformersLayout(skeleton)
+    if is_diffusers(skeleton):
+        return DiffusersLayout(skeleton)
+    if is_sentence_model(skeleton):
+        return SentenceLayout(skeleton, layout_for)
     return Layout(skeleton)
 
 
@@ -31,6 +40,19 @@ def is_peft(module: object) -> bool:
     return isinstance(module, peft_classes())
 
 
+def is_diffusers(module: object) -> bool:
+    return isinstance(module, diffusers_classes()) and has_config(module)
+
+
+def is_sentence_model(module: object) -> bool:
+    return isinstance(module, sentence_classes())
+
+
+def has_own_format(module: object) -> bool:
+    """Whether it is a model of a library whose files we write."""
+    return is_transformers(module) or is_peft(module) or is_diffusers(module) or is_sentence_model(module)
+
+
 def has_adapters(module: object) -> bool:
     """A PEFT model, or a transformers model after add_adapter(). Both save their adapters alone."""
-    return is_peft(module) or has_added_adapter(module)
+    return is_peft(module) or (is_transformers(module) and has_added_adapter(module))

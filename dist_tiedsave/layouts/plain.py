@@ -13,7 +13,7 @@ from torch import nn
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.core.tensors import Source, TensorSet, TensorSpec
+from dist_tiedsave.core.tensors import Source, TensorSet, TensorSpec, Values
 from dist_tiedsave.core.ties import Tie
 
 # Runs something on rank 0 and gives its result to all ranks.
@@ -52,6 +52,12 @@ class Arranged:
     amendments: Callable[[Mapping[str, int]], Mapping[str, Amendment]] = lambda checksums: {}
     # Those of `left_out` that are frozen, but that building the model again would not bring back.
     needed_to_resume: Collection[str] = ()
+    # The models inside this one that have configs of their own, by folder. Their sets are among `sets`.
+    inside: Mapping[str, Arranged] = field(default_factory=dict)
+    # As `write_files`, for code that needs the values of the tensors in `whole`. It runs first, and our sets replace
+    # what it writes under their names.
+    write_with: Callable[[Path, Values], None] | None = None
+    whole: Sequence[TensorSpec] = ()
 
 
 @dataclass(frozen=True)
@@ -106,8 +112,20 @@ class Layout:
         return Arranged([keep_once(ties, options, embeddings)])
 
     def stems(self) -> list[str]:
-        """The sets to load from."""
+        """The sets to load from, unless the files say otherwise. `model` alone stands for all of the weights."""
         return ["model"]
+
+    def known_stems(self) -> list[str]:
+        """The sets to look for."""
+        return self.stems()
+
+    def stems_among(self, stored: Collection[str]) -> list[str]:
+        """The sets to load from, given those that are `stored`. If these do not serve, the ones that are needed."""
+        return self.stems()
+
+    def optional(self, live: Collection[str]) -> set[str]:
+        """The names that the class does not need to find in its files."""
+        return set()
 
     def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
         stored = listings["model"].by_any_name()

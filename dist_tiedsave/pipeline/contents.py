@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,14 @@ class ModelConfigs:
     stem: str
     arranged: Arranged
 
+    def with_inner(self) -> list[ModelConfigs]:
+        """These, and those of the models inside this one."""
+        found = [self]
+        for name, inner in self.arranged.inside.items():
+            folder = posixpath.join(self.folder, name)
+            found.append(ModelConfigs(folder, posixpath.join(folder, inner.sets[0].stem), inner))
+        return found
+
 
 @dataclass
 class Contents:
@@ -33,6 +42,9 @@ class Contents:
     state: RunState | None = None
     # The names in a stock checkpoint. Such files in the target go, where they can be proved to be one's.
     replaces: re.Pattern[str] | None = None
+
+    def all_configs(self) -> list[ModelConfigs]:
+        return [configs for outer in self.configs for configs in outer.with_inner()]
 
     def add(self, other: Contents) -> None:
         self.sets += other.sets

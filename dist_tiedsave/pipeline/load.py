@@ -25,6 +25,7 @@ from dist_tiedsave.pipeline.own_code import OwnCode
 from dist_tiedsave.pipeline.reader import CheckpointReader
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.resized import grown_with_vocabulary
+from dist_tiedsave.pipeline.stored_sets import opened_stems
 from dist_tiedsave.pipeline.weights import UNLISTED
 from dist_tiedsave.storage.checksums import Extent
 from dist_tiedsave.transfer.host import wait_for_devices
@@ -187,7 +188,8 @@ def match_model(
     """Adds a model to `load_plan`, or refuses it. Collective."""
     where = opened.source.path / folder
     opened, layout = under_live_names(opened, model, layout, folder)
-    if absent := [stem for stem in stems_in(folder, layout) if stem not in opened.listings]:
+    stems = [posixpath.join(folder, stem) for stem in opened_stems(opened.listings, folder, layout)]
+    if absent := [stem for stem in stems if stem not in opened.listings]:
         raise MismatchError(f"{opened.source.path} has no {absent[0]}.safetensors. Is it a checkpoint of this model?")
     offer = _offer(opened, model, layout, folder)
     code = OwnCode(team, model, offer.fits)
@@ -248,7 +250,8 @@ def _forgive_shapes(team: Team, load_plan: LoadPlan, model: DescribedModel, offe
 
 
 def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, folder: str) -> _Offer:
-    listings = {stem: opened.listings[posixpath.join(folder, stem)] for stem in layout.stems()}
+    stems = opened_stems(opened.listings, folder, layout)
+    listings = {stem: opened.listings[posixpath.join(folder, stem)] for stem in stems}
     matched = layout.match(listings, model.tensors)
     sources, offer = dict(matched.sources), _Offer(unexpected=list(matched.unexpected), unnamed=matched.unnamed)
     stored = {name: source for listing in listings.values() for name, source in listing.by_any_name().items()}

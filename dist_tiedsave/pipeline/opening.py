@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError
+from dist_tiedsave.core.names import stem_of_file
 from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.read import read_source
 from dist_tiedsave.foreign.stock_run import ADAPTER
@@ -15,6 +16,7 @@ from dist_tiedsave.pipeline.formats import refuse_file, refuse_folder
 from dist_tiedsave.pipeline.load import stems_in
 from dist_tiedsave.pipeline.pieces_reader import Pieces, PiecesReader, open_pieces, tensor_set
 from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint
+from dist_tiedsave.pipeline.stored_sets import stems_to_open
 from dist_tiedsave.pipeline.weights import UNLISTED
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
@@ -25,13 +27,15 @@ def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
     """Safetensors where there are any, and otherwise any format that the command line reads. Collective."""
     wanted = stems_in("", layout)
     is_file = team.lead(lambda: disk.is_file(source))
-    if other := team.lead(lambda: _in_another_format(source, wanted)):
+    if other := team.lead(lambda: _in_another_format(source, layout)):
         return _open_other(team, other)
-    if is_file and (source.suffix != ".safetensors" or len(wanted) > 1):
+    # An index stands for its shards, and so picks one variant among several.
+    named = (source.stem if source.suffix == ".safetensors" else stem_of_file(source.name)) or ""
+    if is_file and (not named or len(wanted) > 1):
         refuse_file(source)
-    stems = [source.stem] if is_file else wanted
 
     def present(folder: Folder) -> list[str]:
+        stems = [named] if is_file else stems_to_open(folder, layout)
         if absent := [stem for stem in stems if not folder.has_set(stem)]:
             refuse_folder(folder, absent[0])
         if folder.manifest and UNLISTED in folder.manifest.sets and not is_file:
@@ -40,7 +44,7 @@ def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
 
     opened = open_checkpoint(team, source.parent if is_file else source, present)
     if is_file:
-        return replace(opened, listings={wanted[0]: opened.listings[source.stem]})
+        return replace(opened, listings={wanted[0]: opened.listings[named]})
     return opened
 
 
@@ -58,9 +62,11 @@ def open_engines_copy(team: Team, source: Path, opened: CheckpointReader) -> Che
     return result[0] if isinstance(result, tuple) else None
 
 
-def _in_another_format(path: Path, wanted: list[str]) -> WeightSource | None:
-    if disk.is_folder(path) and all(map(open_folder(path).has_set, wanted)):
-        return None
+def _in_another_format(path: Path, layout: Layout) -> WeightSource | None:
+    if disk.is_folder(path):
+        folder = open_folder(path)
+        if all(map(folder.has_set, stems_to_open(folder, layout))):
+            return None
     return next((found for found in _sources_at(path) if found.kind != "safetensors"), None)
 
 

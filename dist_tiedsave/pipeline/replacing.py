@@ -19,6 +19,7 @@ from dist_tiedsave.storage.obsolete import obsolete_files
 
 _EDITABLE = (".json", ".md", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model")
 _OURS = ("groups.json",)
+_ADAPTER = "adapter_model"
 
 
 def is_editable(name: str) -> bool:
@@ -70,8 +71,8 @@ def over_earlier(new: Manifest, contents: Contents, target: Path) -> Manifest:
 
 def _has_same_weights(old: Manifest, new: Manifest) -> bool:
     """Weights that stock code wrote have no checksum for each tensor, so they never count as the same."""
-    in_both = stock.stems_of(old) & stock.stems_of(new)
-    return all(s in old.sets and s in new.sets and old.sets[s].crc32 == new.sets[s].crc32 for s in in_both)
+    in_both = {stem: stem for stem in stock.stems_of(old) & stock.stems_of(new)} | stock.twins(old, new)
+    return all(a in old.sets and b in new.sets and old.sets[a].crc32 == new.sets[b].crc32 for a, b in in_both.items())
 
 
 def _refuse_obstacles(new: Manifest, target: Path, obsolete: Collection[str]) -> None:
@@ -95,7 +96,7 @@ def _warn_of_other_weights(new: Manifest, target: Path, obsolete: Collection[str
     left = sorted(name for name in disk.names_in(target) if name not in obsolete and name not in new.files)
     for stem in stock.CONFIGS:
         name = next((name for name in left if stock.holds_weights_of(stem, name)), None)
-        if name and stem in stems:
+        if name and (stem in stems or _ADAPTER not in {stem, *stems}):
             warn_once(
                 f"{target / name} is from an earlier save, and is kept. Delete it if its weights are out of date."
             )

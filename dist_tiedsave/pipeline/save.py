@@ -26,7 +26,7 @@ from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord
 from dist_tiedsave.pipeline.aftercare import Aftercare, copy_and_prune
 from dist_tiedsave.pipeline.background import Background, wait_for_all
-from dist_tiedsave.pipeline.contents import Checksums, Contents, Report
+from dist_tiedsave.pipeline.contents import Checksums, Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.draft import Draft, Save
 from dist_tiedsave.pipeline.inventory import flush_others, make_manifest
 from dist_tiedsave.pipeline.progress import progress_bar
@@ -35,6 +35,7 @@ from dist_tiedsave.pipeline.replacing import over_earlier
 from dist_tiedsave.pipeline.tensor_files import write_files, write_indexes
 from dist_tiedsave.storage import disk
 from dist_tiedsave.transfer.host import snapshot, wait_for_devices
+from dist_tiedsave.transfer.scatter import whole_on_every_rank
 from dist_tiedsave.transfer.team import meet
 
 
@@ -92,6 +93,8 @@ def plan_files(draft: Draft, contents: Contents) -> Planned:
     team.agree(plan.outline())
     draft.collect()
     locations = team.gather(draft.place(tuple(plan.groups().values())))
+    for configs in contents.configs:
+        _write_with_values(draft, configs)
     if team.rank == 0:
         _write_small_files(draft, contents, plan)
     routes = team.lead(lambda: make_routes(plan, locations, options.writers))
@@ -106,7 +109,7 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
         checksums = write_files(team, plan, planned.routes, draft.folder, progress)
     if team.rank == 0:
         write_indexes(plan, draft.folder)
-        for configs in planned.contents.configs:
+        for configs in planned.contents.all_configs():
             for name, amend in configs.arranged.amendments(checksums[configs.stem]).items():
                 path = draft.folder / configs.folder / name
                 disk.write_bytes(path, amend(disk.read_bytes(path)))
@@ -167,6 +170,18 @@ def begin_rehearsal(call: str, path: Path, options: Options) -> Iterator[Save]:
             raise _Rehearsed
 
 
+def _write_with_values(draft: Draft, configs: ModelConfigs) -> None:
+    """Runs the part of a model's own saving code that needs some of its tensors whole. Collective."""
+    arranged = configs.arranged
+    if arranged.write_with is None:
+        return
+    tensors = {tensor.key: tensor for tensor in arranged.whole}
+    values = {key: whole_on_every_rank(draft.team, tensor) for key, tensor in tensors.items()}
+    if draft.team.rank == 0:
+        with draft.foreign_writes() as folder:
+            arranged.write_with(folder / configs.folder, {t.name: values[t.key] for t in arranged.whole})
+
+
 def _write_small_files(draft: Draft, contents: Contents, plan: Plan) -> None:
     # A user's hook may have saved the same weights here already.
     for name in disk.files_under(draft.folder):
@@ -177,5 +192,5 @@ def _write_small_files(draft: Draft, contents: Contents, plan: Plan) -> None:
     for name, data in contents.files.items():
         disk.write_bytes(draft.folder / name, data)
     with draft.foreign_writes() as folder:
-        for configs in contents.configs:
+        for configs in contents.all_configs():
             configs.arranged.write_files(folder / configs.folder)

@@ -11,7 +11,7 @@ from io import RawIOBase
 from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, abbreviate
-from dist_tiedsave.core.names import index_file, single_file
+from dist_tiedsave.core.names import DIFFUSION, index_file, is_diffusion, single_file
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.format.header import is_partial, ties_in
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
@@ -70,14 +70,24 @@ class Folder:
             return True
         return any(disk.lexists(self.locate(name)) for name in (single_file(stem), index_file(stem)))
 
+    def model_outranks_diffusion(self) -> bool:
+        """Whether the set `model` counts, although the folder has a set under diffusers' name too.
+
+        Accelerate and release 0.1.0 save a diffusers model as `model`, also into the folder that it came from, where
+        the older weights then stay. So diffusers' set comes first only if the manifest lists it.
+        """
+        is_listed = self.manifest is not None and DIFFUSION in self.manifest.sets
+        return not is_listed and self.has_set("model") and self.has_set(DIFFUSION)
+
     def listing(self, stem: str) -> Listing:
         """Reads the headers of a set, found as the stock loader finds it unless the manifest lists it."""
         record = self.manifest.sets.get(stem) if self.manifest else None
         index: dict[str, str] = {}
+        prefers_index = is_diffusion(stem) and disk.lexists(self.locate(index_file(stem)))
         if record:
             files = record.files
             self.check_sizes([name for name in files if name != index_file(stem)])
-        elif disk.lexists(self.locate(single_file(stem))):
+        elif disk.lexists(self.locate(single_file(stem))) and not prefers_index:
             files = [single_file(stem)]
         else:
             index = read_index(self.locate(index_file(stem)))

@@ -22,12 +22,14 @@ def obsolete_files(
     """What must not stay beside `new`. That includes files of the same name, which `new` overwrites.
 
     new is          what is obsolete
-    any save        safetensors shards and indexes of the weights that it writes
+    any save        safetensors shards and indexes of the weights that it writes, and our earlier twin of them
     `partial`       the configs of the full weights that it replaces
     training state  the checkpoint before: ours by its manifest, and stock's by `stock_names`
     """
     path = earlier.path
     names = {name for stem in stock.stems_of(new) for name in _beside(path, stem) if belongs_to(stem, name)}
+    if earlier.manifest:
+        names.update(name for stem in stock.twins(earlier.manifest, new) for name in earlier.manifest.sets[stem].files)
     for stem in partial:
         if _has_full_weights(earlier, stem):
             names |= _configs_of(stem)

@@ -7,12 +7,16 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from dist_tiedsave.core.names import belongs_to, numbered
+from dist_tiedsave.core.names import DIFFUSION, belongs_to, numbered
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.storage import disk
 
 # The stems under which stock code saves weights, each with the configs that tell a loader what those are.
-CONFIGS = {"model": ("config.json", "generation_config.json"), "adapter_model": ("adapter_config.json",)}
+CONFIGS = {
+    "model": ("config.json", "generation_config.json"),
+    "adapter_model": ("adapter_config.json",),
+    DIFFUSION: ("config.json",),
+}
 
 # Stock Accelerate and Trainer write one of these into every checkpoint to resume from, after the optimizer.
 _RNG_FILES = ("random_states_0.pkl", "rng_state.pth", "rng_state_0.pth")
@@ -43,6 +47,22 @@ def stems_of(manifest: Manifest) -> set[str]:
     """The stems of a checkpoint's sets, and of the weights that stock code wrote into it."""
     by_stock = (stem for stem in CONFIGS if any(holds_weights_of(stem, name) for name in manifest.files))
     return {*manifest.sets, *by_stock}
+
+
+def twins(first: Manifest, second: Manifest) -> dict[str, str]:
+    """Each set `model` of `first` that is of the same model as diffusers' set in `second`, with that set's stem.
+
+    Release 0.1.0 wrote a diffusers model under that name, and a save for Accelerate's own loader writes both.
+    """
+    found = {}
+    for stem, record in second.sets.items():
+        folder, base = posixpath.split(stem)
+        twin = posixpath.join(folder, "model")
+        if base == DIFFUSION and twin in first.sets:
+            ours, theirs = record.crc32.keys(), first.sets[twin].crc32.keys()
+            if ours <= theirs or theirs <= ours:  # either may be without the frozen parameters
+                found[twin] = stem
+    return found
 
 
 def has_stock_checkpoint(path: Path, manifest: Manifest | None) -> bool:
@@ -107,14 +127,15 @@ def superseded(manifest: Manifest, written: Collection[str]) -> list[str]:
 
     stock wrote             what is superseded
     training state          every set, with the optimizers' groups
-    weights alone           the set of those weights
+    weights alone           the set of those weights, and its twin
     anything else           nothing
     """
     is_training_state = any(name in written for name in (*_RNG_FILES, *_OPTIMIZER_FILES))
-    names = []
-    for stem in stems_of(manifest):
-        if is_training_state or any(holds_weights_of(stem, name) for name in written):
-            names += [name for name in manifest.files if holds_weights_of(stem, name)]
+    stems = {s for s in stems_of(manifest) if is_training_state or any(holds_weights_of(s, name) for name in written)}
+    for pair in twins(manifest, manifest).items():
+        if stems.intersection(pair):
+            stems.update(pair)
+    names = [name for name in manifest.files if any(holds_weights_of(stem, name) for stem in stems)]
     if is_training_state:
         names += [name for name in manifest.files if _OUR_SIDE_FILES.fullmatch(name)]
     return sorted(name for name in names if name not in written)

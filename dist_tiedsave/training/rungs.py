@@ -125,6 +125,9 @@ def choose_rung(team: Team, described: DescribedRun) -> Rung:
     team.agree({"the number of models, optimizers and schedulers": str(counts)})
     reasons = team.decide((described.native, described.stock_weights), _first_of_each)
     native, stock_weights = reasons
+    if native is not None and run.engine == PLAIN and run.has_stock_save:
+        # Stock code can resume from such a checkpoint, and then reads our weights.
+        described = replace(described, options=replace(described.options, for_stock_loader=True))
 
     weights: list[ModelFiles] = []
     if stock_weights is None:

@@ -17,6 +17,7 @@ from transformers import LlamaForCausalLM, PreTrainedModel
 
 import dist_tiedsave as dts
 from dist_tiedsave.hooks import pretrained
+from dist_tiedsave.hooks.deferred import deferred_exports
 from dist_tiedsave.pipeline.export import export
 from tests.support import engines, models, peft_methods
 from tests.support.models import assert_same, llama, stock_model, stock_read, weights
@@ -166,7 +167,7 @@ def test_calls_that_need_the_other_ranks_can_be_deferred(tmp_path):
         model = job("zero3", model=lambda seed: build(WithNote)).model.module
         whole = engines.gathered(model)
         given = {"none": None, "empty": {}, "placeholders": model.state_dict(), "whole": whole}
-        with pretrained.deferred_exports() as exports:
+        with deferred_exports() as exports:
             for name, state_dict in given.items():
                 model.save_pretrained(tmp_path / name, state_dict=state_dict, is_main_process=rank == 0)
                 torch.distributed.barrier()

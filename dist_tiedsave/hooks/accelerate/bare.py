@@ -54,7 +54,7 @@ def save_hook(accelerator: Any, **options: Any) -> SaveHook:
     """A hook for `accelerator.register_save_state_pre_hook`. It takes the options of `save_model`."""
     if unknown := sorted(options.keys() - set(_OPTIONS)):
         raise UsageError(f"save_hook has no option {unknown[0]}. It takes {', '.join(_OPTIONS)}.")
-    return SaveHook(accelerator, Options(**options))
+    return SaveHook(accelerator, Options(**options, for_stock_loader=True))
 
 
 def load_hook(accelerator: Any) -> LoadHook:

@@ -231,7 +231,8 @@ class _Registered:
             with self._overwriting(path):
                 stock(save_directory, max_shard_size or _STOCK_SHARD_SIZE, False)
             return
-        options = replace(self.saver.options, max_shard_size=max_shard_size or self.saver.options.max_shard_size)
+        shard_size = max_shard_size or self.saver.options.max_shard_size
+        options = replace(self.saver.options, max_shard_size=shard_size, for_stock_loader=True)
         leads_node = accelerator.is_local_main_process if accelerator.project_configuration.save_on_each_node else None
         try:
             export(model, path, options, leads_node=leads_node)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,14 @@ import torch
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import UsageError, our_errors
 from dist_tiedsave.core.names import numbered
-from dist_tiedsave.engines.model import DescribedModel
+from dist_tiedsave.engines.model import DescribedModel, is_sharded
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import guests, rank_files
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
+from dist_tiedsave.hooks.deferred import deferred_exports, listed_by_rank_0
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.series import Series
@@ -114,7 +116,8 @@ def _write_host_files(request: Request, draft: Draft, rung: Rung, invitation: In
         else:
             with engines_writing(run.models, run.engine) if rung.native else nullcontext():
                 call_stock(accelerator, folder, hidden, request.engine_kwargs)
-            hooks.call(held(accelerator, "models"), weights_for_hooks(accelerator, run), str(folder))
+            with _exports_by_all_ranks(accelerator, draft):
+                hooks.call(held(accelerator, "models"), weights_for_hooks(accelerator, run), str(folder))
         if draft.team.rank == 0:
             _write_stock_pickles(rung, folder)
     if rung.stock_weights:
@@ -122,6 +125,21 @@ def _write_host_files(request: Request, draft: Draft, rung: Rung, invitation: In
         kept = [model for model, place in zip(models, hooks.folders, strict=True) if place is not None]
         check_stock_weights(draft, {numbered("model", i): model for i, model in enumerate(kept)}, rung.stock_weights)
     return hooks
+
+
+@contextmanager
+def _exports_by_all_ranks(accelerator: Any, draft: Draft) -> Iterator[None]:
+    """Around the user's hooks. Those of diffusers' scripts call save_pretrained on the main process only."""
+    models = list(held(accelerator, "models"))  # a hook may pop them
+    # Whether this rank has hooks says nothing of the others: a script may register them on one alone.
+    if draft.team.size == 1 or not any(map(is_sharded, models)):
+        yield
+        return
+    with deferred_exports(takes_all=False) as deferred:
+        yield
+    draft.team.barrier()  # an export is a collective of its own, which no rank should enter unless all will
+    for module, path, options in listed_by_rank_0(draft.team, deferred, models):
+        export(module, path, options)
 
 
 def _write_stock_pickles(rung: Rung, folder: Path) -> None:

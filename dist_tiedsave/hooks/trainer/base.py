@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from dist_tiedsave.format.run_state import TRAINER_STATE
+from dist_tiedsave.hooks.deferred import DeferredExport
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.native import engine_name
-from dist_tiedsave.hooks.pretrained import DeferredExport
 from dist_tiedsave.hooks.trainer.course import Course
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage.disk import as_path

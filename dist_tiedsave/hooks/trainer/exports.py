@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
+from dist_tiedsave.compat.sentence_transformers import is_librarys, write_model_card
 from dist_tiedsave.compat.trainer import uses_safetensors
-from dist_tiedsave.core.errors import TiedSaveError, UsageError
+from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.model import is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.zero import parallelism
+from dist_tiedsave.hooks.deferred import DeferredExport, deferred_exports, listed_by_rank_0
 from dist_tiedsave.hooks.native import engine_name, stock_save_pretrained
-from dist_tiedsave.hooks.pretrained import (
-    DeferredExport,
-    deferred_exports,
-    overrides_save_pretrained,
-    take_over_save_pretrained,
-)
-from dist_tiedsave.hooks.trainer.base import TrainerBase
+from dist_tiedsave.hooks.pretrained import overrides_save_pretrained, stock_sentence_save, take_over_save_pretrained
+from dist_tiedsave.hooks.trainer.sentence_transformers import SentenceMixin
+from dist_tiedsave.layouts import is_sentence_model
 from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.pipeline.stock_weights import step_down
 from dist_tiedsave.storage import disk
@@ -34,7 +34,7 @@ from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.transfer.team import meet
 
 
-class ExportMixin(TrainerBase):
+class ExportMixin(SentenceMixin):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
         checkpointing = settings.checkpointing
@@ -43,6 +43,8 @@ class ExportMixin(TrainerBase):
             self._tiedsave_stock_save_model(path, is_all_there_is=self.args.save_only_model)
         elif self._tiedsave_stock_skips_save() and not checkpointing:
             self._tiedsave_export(self.model_wrapped, path, None)
+        elif self._tiedsave_writes_sentence_model():
+            ExportMixin._save(self, output_dir)
         elif self._tiedsave_saves_in_own_way():
             self._tiedsave_own_save_model(path)
         else:
@@ -68,15 +70,19 @@ class ExportMixin(TrainerBase):
         elif self.args.should_save:
             # Stock calls the subclass's _save on this rank alone, or with weights that only this rank has.
             if state_dict or not is_sharded(model):
-                options = settings.saver.options
+                options = self._tiedsave_export_options()
                 export(model, path, options, state_dict or None, writes=True, add_files=self._tiedsave_side_files)
             else:
                 disk.make_folder(path)
                 self._tiedsave_side_files(path)
                 settings.deferred.append(DeferredExport(model, path, settings.saver.options))
 
+    def _tiedsave_export_options(self) -> Options:
+        """transformers' Trainer writes any model that is not its own as model.safetensors, by the names in memory."""
+        return replace(self._tiedsave.saver.options, for_stock_loader=not is_librarys(self, "_load_from_checkpoint"))
+
     def _tiedsave_export(self, model: Any, path: Path, state_dict: Any) -> None:
-        options, leads_node = self._tiedsave.saver.options, self._tiedsave_leads_node()
+        options, leads_node = self._tiedsave_export_options(), self._tiedsave_leads_node()
         try:
             export(model, path, options, state_dict, leads_node=leads_node, add_files=self._tiedsave_side_files)
         except TiedSaveError as error:
@@ -104,6 +110,7 @@ class ExportMixin(TrainerBase):
                 stack.enter_context(patched(engine, save_checkpoint=_save_nothing))
             stack.enter_context(patched(self._tiedsave, stock_saves_weights=True))
             stack.enter_context(stock_save_pretrained(self.model))
+            stack.enter_context(stock_sentence_save(self.model))
             super().save_model(str(folder), _internal_call=True)
 
     def _tiedsave_own_save_model(self, path: Path) -> None:
@@ -124,28 +131,18 @@ class ExportMixin(TrainerBase):
 
     def _tiedsave_run_deferred(self, deferred: list[DeferredExport], path: Path) -> None:
         """Every rank makes the exports that rank 0 has listed. Collective."""
-        checkpointing, modules = self._tiedsave.checkpointing, dict(self.model_wrapped.named_modules())
-
-        def by_name() -> list[tuple[str, Path, Any]]:
-            names = {id(module): name for name, module in modules.items()}
-            if stranger := next((item for item in deferred if id(item.model) not in names), None):
-                raise UsageError(
-                    f"save_pretrained was called on a sharded {type(stranger.model).__name__} that is not part of "
-                    "the Trainer's model. Call dist_tiedsave.save_model on every rank in its place."
-                )
-            return [(names[id(item.model)], item.path, item.options) for item in deferred]
-
+        checkpointing, models = self._tiedsave.checkpointing, [self.model_wrapped]
         if checkpointing:
-            exports = checkpointing.draft.team.lead(by_name)
+            exports = listed_by_rank_0(checkpointing.draft.team, deferred, models)
         else:
             with meet("save_model", path.name, self._tiedsave.saver.options.timeout, alone=False) as team:
-                exports = team.lead(by_name)
-        for name, target, options in exports:
-            is_whole = unwrap(modules[name]) is unwrap(self.model_wrapped)
+                exports = listed_by_rank_0(team, deferred, models)
+        for module, target, options in exports:
+            is_whole = unwrap(module) is unwrap(self.model_wrapped)
             if checkpointing and is_whole and target == checkpointing.draft.staging.folder:
                 checkpointing.folder = ""
             else:
-                export(modules[name], target, options)
+                export(module, target, options)
 
     def _tiedsave_stock_skips_save(self) -> bool:
         """With FSDP's sharded state dicts, stock save_model writes nothing, and never calls a subclass's _save."""
@@ -167,6 +164,8 @@ class ExportMixin(TrainerBase):
             processor = getattr(self.data_collator, "tokenizer", None)
         if processor is not None:
             processor.save_pretrained(str(folder))
+        if is_sentence_model(model := unwrap(self.model)) and is_librarys(self, "_save"):
+            write_model_card(model, disk.real_path(folder), None, may_run=not is_sharded(self.model_wrapped))
         torch.save(self.args, disk.real_path(folder / "training_args.bin"))
 
 
