@@ -62,6 +62,7 @@ def summary(found: Summary) -> Iterator[str]:
     )
     yield from _rows("dtypes", [f"{dtype}: {count:,}" for dtype, count in found.dtypes.items()])
     yield from _rows("files", [f"{name} ({size(nbytes)})" for name, nbytes in found.files.items()])
+    yield from _rows("beside it", found.other_weights)
     unrecorded = "none recorded" + ("; the config says tied" if found.config_says_tied else "")
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.ties.items()] or [unrecorded])
     if state := found.resumes:
@@ -75,7 +76,8 @@ def summary(found: Summary) -> Iterator[str]:
 
 
 def _optimizer(state: Resumes) -> str:
-    return f"{', '.join(state.optimizer_classes) or 'in its own files'}, {size(state.optimizer_bytes)}"
+    classes = [name or "class not recorded" for name in state.optimizer_classes]
+    return f"{', '.join(classes) or 'in its own files'}, {size(state.optimizer_bytes)}"
 
 
 def run_summary(found: RunSummary) -> Iterator[str]:
@@ -107,6 +109,8 @@ def verdict(found: Verdict) -> Iterator[str]:
     yield from _rows("checksums", ["checked" if found.checksums else "none to check"])
     yield from _rows("model", [found.architecture] if found.architecture else [])
     yield from _rows("ties", [f"{alias} = {source}: {state}" for alias, source, state in found.ties] or ["none"])
+    others = [f"{name} ({model})" if model else name for name, model in found.also_checked.items()]
+    yield from _rows("also checked", others)
     yield from _rows("notes", found.notes)
     for finding in found.findings:
         yield from _finding(finding)

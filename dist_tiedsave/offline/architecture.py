@@ -1,4 +1,4 @@
-"""The model that a config describes, built on the meta device from transformers' own classes only."""
+"""The model that a config describes, built on the meta device from its library's own classes only."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.stored import Stored, dtype_name
 from dist_tiedsave.core.tensors import Source, TensorSpec
 from dist_tiedsave.engines.model import DescribedModel, describe
+from dist_tiedsave.layouts.diffusers import DiffusersLayout
 
 # Settings that would fetch or run code from elsewhere, and that change no name or shape.
 _UNTRUSTED = ("auto_map", "trust_remote_code", "use_pretrained_backbone", "custom_pipelines")
+_QUANTIZED = "the model is quantized, so its files have other names and shapes than its class"
 
 
 class NoArchitectureError(Exception):
@@ -27,7 +29,7 @@ class NoArchitectureError(Exception):
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    # A TransformersLayout, which is imported only where transformers is installed.
+    # A DiffusersLayout, or a TransformersLayout, which is imported only where transformers is installed.
     layout: Any
     tensors: dict[str, TensorSpec]
     # Each alias that the config declares, with its source.
@@ -50,7 +52,13 @@ class Architecture:
         return [n for n in self.tensors if n not in optional and self.declared.get(n, n) not in restored]
 
 
+def is_diffusers_config(config: dict[str, Any] | None) -> bool:
+    return config is not None and "_class_name" in config and "architectures" not in config
+
+
 def find_architecture(config: dict[str, Any], tensors: Mapping[str, TensorSpec]) -> Architecture:
+    if is_diffusers_config(config):
+        return _diffusers_architecture(config)
     if importlib.util.find_spec("transformers") is None:
         raise NoArchitectureError("transformers is not installed")
     import transformers
@@ -60,7 +68,7 @@ def find_architecture(config: dict[str, Any], tensors: Mapping[str, TensorSpec])
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise NoArchitectureError(f"transformers has no model type {model_type!r}, and remote code is never run")
     if config.get("quantization_config"):
-        raise NoArchitectureError("the model is quantized, so its files have other names and shapes than its class")
+        raise NoArchitectureError(_QUANTIZED)
     named = [name.removeprefix("FSDP") for name in config.get("architectures") or () if isinstance(name, str)]
     known = [name for name in named if hasattr(transformers, name)]
     if named and not known:
@@ -76,6 +84,29 @@ def find_architecture(config: dict[str, Any], tensors: Mapping[str, TensorSpec])
     if not built:
         raise NoArchitectureError(failure)
     return min(built, key=lambda architecture: _misfit(architecture, tensors)) if len(built) > 1 else built[0]
+
+
+def _diffusers_architecture(config: dict[str, Any]) -> Architecture:
+    if importlib.util.find_spec("diffusers") is None:
+        raise NoArchitectureError("diffusers is not installed")
+    if config.get("quantization_config"):
+        raise NoArchitectureError(_QUANTIZED)
+    name = str(config["_class_name"]).removeprefix("FSDP")
+    try:
+        import diffusers
+
+        diffusers.logging.set_verbosity_error()
+        cls: Any = getattr(diffusers, name, None)
+        if diffusers.ModelMixin not in getattr(cls, "__mro__", ()):
+            raise NoArchitectureError(f"diffusers has no model {name}, and remote code is never run")
+        with warnings.catch_warnings(), torch.device("meta"):
+            warnings.simplefilter("ignore")
+            model = describe(cls.from_config(_trusted(config)))
+    except (NoArchitectureError, VersionError):
+        raise
+    except Exception as error:  # a stranger's config can make a constructor raise anything
+        raise NoArchitectureError(f"{name} cannot be built from it ({type(error).__name__}: {error})") from error
+    return Architecture(name, DiffusersLayout(model.skeleton()), model.tensors, {})
 
 
 def _classes_of(model_type: str) -> Iterator[str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,32 +14,48 @@ from typing import Any
 import torch
 
 from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
+from dist_tiedsave.core.names import DIFFUSION
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import dtype_name
-from dist_tiedsave.core.tensors import TensorSet, TensorSpec
+from dist_tiedsave.core.tensors import TensorSet
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.findings import Finding
-from dist_tiedsave.foreign.read import master_stems, our_masters, read_safetensors, read_source, wrong_checksums
-from dist_tiedsave.foreign.shards import survey
+from dist_tiedsave.foreign.read import read_source
+from dist_tiedsave.foreign.subfolders import (
+    MODULES,
+    SentenceModule,
+    inside_folder,
+    main_weights,
+    sentence_modules,
+    variants_beside,
+)
 from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.layouts.plain import Arranged, keep_once
-from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
+from dist_tiedsave.offline import submodules
+from dist_tiedsave.offline.examine import LOSSES, Examined, read_config
+from dist_tiedsave.offline.sentence import has_all_modules, sentence_outputs
+from dist_tiedsave.offline.sources import (
+    ADAPTER,
+    OpenSource,
+    Output,
+    examine_part,
+    holds_adapter,
+    open_source,
+)
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.draft import open_draft
-from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.weights import cast
 from dist_tiedsave.storage import disk, local
-from dist_tiedsave.storage.folder import open_folder, open_leniently
+from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.stock import CONFIGS
 from dist_tiedsave.transfer.team import Team
 
 _COMES_ALONG = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|py|md)|tokenizer.*")
 _STAYS_BEHIND = re.compile(r"tiedsave.*|trainer_state\.json|zero_to_.*|.*\.index\b.*|\..*")
-_ADAPTER = "adapter_model"
 
 
 @dataclass
@@ -63,62 +81,127 @@ def convert(
 ) -> ConvertReport:
     """Without `mend`, anything lost is an error and nothing is written."""
     with unchanged(path) as confirm_unchanged:
-        return _convert(path, out, options, config_folder, confirm_unchanged, mend=mend)
+        sources = find_sources(path)
+        source = _choose_source(path, sources, mend=mend)
+        _check_folders(path, source, out, config_folder, mend=mend)
+        wide = options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize
+        elsewhere = next((str(other.path) for other in sources if other.is_engines and other is not source), "")
+        read = replace(open_source(source, wide), elsewhere=elsewhere)
+
+        folders = [*([config_folder] if config_folder else []), source.root]
+        # One file is taken by itself, whatever lies beside it.
+        may_have_modules = submodule is None and (config_folder is not None or disk.is_folder(path))
+        modules = sentence_modules(folders[0]) if may_have_modules else []
+        if modules and (folders[0] == source.root or has_all_modules(read, modules)):
+            models = list(sentence_outputs(read, sources[0], folders, modules))
+        else:
+            models, modules = [_one_model(read, sources[0], folders, submodule)], []
+        findings = read.findings + [inside_folder(found, m.folder) for m in models for found in m.examined.findings]
+        lost = [finding for finding in findings if finding.kind in LOSSES]
+        doubts = lost + [finding for finding in read.findings if finding.kind != "unsettled"]
+        if (doubts and not mend) or not any(model.examined.ties or model.examined.others for model in models):
+            first = doubts[0] if doubts else Finding("", (), "It holds no tensors.", "", "")
+            raise DamagedError(
+                f"{source.path}: {first.problem} ({abbreviate(first.subjects, 3)}) {first.cause} {first.remedy}"
+            )
+
+        with begin_save("consolidate", out, options, alone=True) as save:
+            draft, contents = open_draft(save), Contents()
+            _copy_module_files(folders[0], draft.folder, modules)
+            for model in models:
+                own = _contents_in_folder(model, options)
+                copy_side_files(
+                    model.side_folders, draft.folder / model.folder, model.config, model.examined, own.sets[0]
+                )
+                contents.add(own)
+            if submodule is not None:
+                _remove_files_of_the_whole(draft.folder, models[0])
+            elif not modules:
+                disk.delete(draft.folder / MODULES)  # it would list modules that are not here
+            written = write_tensors(plan_files(draft, contents))
+            confirm_unchanged()
+            report = commit(written)
+    mended = [finding for finding in findings if finding not in lost]
+    return ConvertReport(str(source.path), str(out), report, mended, lost, _notes(read, models, modules), elsewhere)
 
 
-def _convert(
-    path: Path,
-    out: Path,
-    options: Options,
-    config_folder: Path | None,
-    confirm_unchanged: Callable[[], None],
-    *,
-    mend: bool,
-) -> ConvertReport:
-    sources = find_sources(path)
-    source = sources[0]
-    # What a stock saver wrote beside the engine's files is the very thing that tends to be broken.
-    if not mend and not (disk.is_folder(path) and open_folder(path).manifest and not _is_native(path)):
-        source = next((other for other in sources if other.is_engines), source)
+def _choose_source(path: Path, sources: list[WeightSource], *, mend: bool) -> WeightSource:
+    """What a stock saver wrote beside the engine's files is the very thing that tends to be broken."""
+    if mend or (disk.is_folder(path) and open_folder(path).manifest and not _is_native(path)):
+        return sources[0]
+    return next((source for source in sources if source.is_engines), sources[0])
+
+
+def _check_folders(path: Path, source: WeightSource, out: Path, config_folder: Path | None, *, mend: bool) -> None:
     target = local.resolved(out)
     inside = mend and target.is_relative_to(local.resolved(path))
     if inside or target in (local.resolved(source.root), local.resolved(source.path)):
         raise UsageError(f"{out} is where the source lies, and the source is never changed. Choose another folder.")
-    folders = [*([config_folder] if config_folder else []), source.root]
-    if config_folder and not disk.exists(config_folder / "config.json"):
+    if config_folder and not any(disk.exists(config_folder / name) for name in ("config.json", MODULES)):
         raise UsageError(f"{config_folder} has no config.json. Give --config the folder of the model.")
 
-    wide = options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize
-    checkpoint, file_findings, masters = _read(source, wide)
-    _require_checksums(checkpoint, source, wide)
-    is_adapter = sources[0].stem == _ADAPTER or sources[0].path.name == f"{_ADAPTER}.bin"
-    if is_adapter and source is not sources[0]:
-        checkpoint = _adapter_of(checkpoint, list(read_source(sources[0]).tensors))
-    config = None if is_adapter else read_config(folders)
-    elsewhere = next((str(other.path) for other in sources if other.is_engines and other is not source), "")
-    examined = examine(checkpoint, config, elsewhere=elsewhere)
-    if masters:
-        examined = _with_masters(examined, masters)
-    lost = [finding for finding in examined.findings if finding.kind in LOSSES]
-    doubts = lost + [finding for finding in file_findings if finding.kind != "unsettled"]
-    if (doubts and not mend) or not (examined.ties or examined.others):
-        first = doubts[0] if doubts else Finding("", (), "It holds no tensors.", "", "")
-        raise DamagedError(
-            f"{source.path}: {first.problem} ({abbreviate(first.subjects, 3)}) {first.cause} {first.remedy}"
-        )
 
-    contents = contents_of(examined, options, _ADAPTER if is_adapter else "model")
-    with begin_save("consolidate", out, options, alone=True) as save:
-        draft = open_draft(save)
-        _copy_side_files(folders, draft.folder, config, examined, contents.sets[0])
-        written = write_tensors(plan_files(draft, contents))
-        confirm_unchanged()
-        report = commit(written)
-    mended = [finding for finding in file_findings + examined.findings if finding not in lost]
-    notes = examined.notes + [f"{name} is missing. The weights did not need it." for name in checkpoint.absent]
-    if config is None and not is_adapter and not examined.partial:
+def _one_model(read: OpenSource, stock: WeightSource, folders: list[Path], submodule: str | None) -> Output:
+    """`stock` is what from_pretrained would read, which may be beside what is `read`."""
+    checkpoint = read.checkpoint
+    if submodule is not None:
+        return _submodule(read, folders, submodules.prefix_of(submodule, checkpoint))
+    if holds_adapter(stock):
+        if read.source is not stock:
+            checkpoint = adapter_of(checkpoint, list(read_source(stock).tensors))
+        return Output("", folders, None, examine_part(read, checkpoint, None, read.masters), ADAPTER)
+
+    config = read_config(folders)
+    examined = examine_part(read, checkpoint, config, read.masters)
+    if any(finding.kind == "missing" for finding in examined.findings) and (prefix := _only_prefix(checkpoint, config)):
+        return _under_prefix(read, folders, prefix, submodules.OwnConfig(config))
+    examined.is_diffusers |= stock.is_diffusers
+    return Output("", folders, config, examined, "model")
+
+
+def _submodule(read: OpenSource, folders: list[Path], prefix: str) -> Output:
+    """Its config is the first of: that of --config, that in a subfolder of its name, and what the whole's tells."""
+    if len(folders) == 1:
+        own_folder = read.source.root / prefix.rstrip(".")
+        if not disk.is_file(own_folder / "config.json"):
+            own = submodules.config_of_submodule(read.checkpoint, prefix, read_config(folders))
+            return _under_prefix(read, folders, prefix, own)
+        folders = [own_folder]
+    return _under_prefix(read, folders, prefix, submodules.OwnConfig(read_config(folders)))
+
+
+def _under_prefix(read: OpenSource, folders: list[Path], prefix: str, own: submodules.OwnConfig) -> Output:
+    checkpoint, masters = submodules.take(read.checkpoint, prefix), submodules.under(prefix, read.masters)
+    examined = examine_part(read, checkpoint, own.config, masters, own.never_built)
+    notes = [f"The model was taken from under {prefix.rstrip('.')}."]
+    if outside := submodules.names_outside(read.checkpoint, prefix):
+        notes.append(f"{len(outside)} tensors outside it are left out: {abbreviate(outside, 3)}.")
+    if own.never_built:
+        notes.append(f"It was built without {abbreviate(own.never_built, 3)}, which from_pretrained will make anew.")
+    examined.notes[:0] = notes
+    return Output("", folders, own.config, examined, "model")
+
+
+def _only_prefix(checkpoint: Checkpoint, config: dict[str, Any] | None) -> str:
+    """The prefix under which the config's model is, or "" where the names prove none."""
+    prefixes = submodules.find_prefixes(checkpoint, config)
+    if len(prefixes) > 1:
+        raise UsageError(
+            f"The config's model is there {len(prefixes)} times: as {abbreviate(p.rstrip('.') for p in prefixes)}. "
+            "Choose one with `dist-tiedsave consolidate --submodule NAME`."
+        )
+    return prefixes[0] if prefixes else ""
+
+
+def _notes(read: OpenSource, models: Sequence[Output], modules: Sequence[SentenceModule]) -> list[str]:
+    notes = [note for model in models for note in model.examined.notes]
+    notes += [f"{name} is missing. The weights did not need it." for name in read.checkpoint.absent]
+    first = models[0]
+    if first.config is None and first.stem != ADAPTER and not first.examined.partial and not modules:
         notes.append("from_pretrained needs a config: give one with --config.")
-    return ConvertReport(str(source.path), str(out), report, mended, lost, notes, elsewhere)
+    if read.source.stem and (variants := variants_beside(read.source)):
+        notes.append(f"These variants were not copied: {abbreviate(variants)}. Give the file or the index of each.")
+    return notes
 
 
 def contents_of(examined: Examined, options: Options, stem: str = "model") -> Contents:
@@ -129,13 +212,23 @@ def contents_of(examined: Examined, options: Options, stem: str = "model") -> Co
         # With no class to ask, a stock loader may not restore an alias, so every name is written.
         arranged = Arranged([keep_once(ties, replace(options, ties="copy"))])
     (tensor_set,) = arranged.sets
+    if examined.is_diffusers and stem == "model":
+        stem = DIFFUSION
     tensors = (*tensor_set.tensors, *(cast(tensor, options.dtype) for tensor in examined.others))
-    partial = examined.partial and stem != _ADAPTER
-    tensor_set = replace(tensor_set, stem=stem, tensors=tensors, splittable=stem != _ADAPTER, partial=partial)
+    partial = examined.partial and stem != ADAPTER
+    tensor_set = replace(tensor_set, stem=stem, tensors=tensors, splittable=stem != ADAPTER, partial=partial)
     if partial:
         return Contents([tensor_set])
     # The configs are copied from the source, so the layout only amends them.
     return Contents([tensor_set], [ModelConfigs("", stem, Arranged([], amendments=arranged.amendments))])
+
+
+def _contents_in_folder(model: Output, options: Options) -> Contents:
+    contents = contents_of(model.examined, options, model.stem)
+    (weights,) = contents.sets
+    stem = posixpath.join(model.folder, weights.stem)
+    weights = replace(weights, stem=stem, splittable=weights.splittable and model.splittable)
+    return Contents([weights], [replace(configs, folder=model.folder, stem=stem) for configs in contents.configs])
 
 
 def _is_native(path: Path) -> bool:
@@ -145,44 +238,7 @@ def _is_native(path: Path) -> bool:
     return False
 
 
-def _read(source: WeightSource, wide: bool) -> tuple[Checkpoint, list[Finding], dict[str, TensorSpec]]:
-    if source.kind != "safetensors":
-        return read_source(source, masters=wide), [], {}
-    shards = survey(source)
-    folder, listing = shards.folder, shards.require()
-    return read_safetensors(folder, listing), shards.findings, our_masters(folder) if wide else {}
-
-
-def _require_checksums(checkpoint: Checkpoint, source: WeightSource, wide: bool) -> None:
-    """The output gets checksums of its own, which must not vouch for damaged bytes."""
-    folder = open_leniently(source.root)
-    if folder.manifest is None or source.file:
-        return
-    stems = [source.stem, *(master_stems(folder) if wide else ())] if source.stem in folder.manifest.sets else []
-    # The weights that stock code wrote into one of our checkpoints are in no set.
-    others = [name for name in folder.other_files() if folder.locate(name) in checkpoint.files]
-    folder.check_sizes(others)
-    with progress_bar("Checksums", sum(map(disk.size_of, checkpoint.files)), None) as progress:
-        if wrong := wrong_checksums(folder, stems, others, progress):
-            raise DamagedError(f"{folder.path}: {wrong[0].problem} {wrong[0].remedy}")
-
-
-def _with_masters(examined: Examined, masters: dict[str, TensorSpec]) -> Examined:
-    """Masters have the names in memory, so they also stand in for the parts that a fused tensor was split into."""
-    ties, others = [], examined.others
-    for tie in examined.ties:
-        master = next((masters[tensor.name] for tensor in tie if tensor.name in masters), None)
-        ties.append([replace(tensor, pieces=master.pieces) for tensor in tie] if master else tie)
-    if examined.architecture:
-        sources, _ = examined.architecture.sources({tensor.name: tensor for tensor in others})
-        fused = {name: source for name, source in sources.items() if name in masters and hasattr(source, "conversion")}
-        ties += [[replace(masters[name], name=name)] for name in fused]
-        parts = {part for source in fused.values() for part in source.conversion.inputs}
-        others = [tensor for tensor in others if tensor.name not in parts]
-    return replace(examined, ties=ties, others=others)
-
-
-def _adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
+def adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
     """An engine's tensors under the names of the adapter file beside them, which may hold only placeholders."""
     by_name = {re.sub(r"(\.modules_to_save)?\.default\b", "", name): t for name, t in checkpoint.tensors.items()}
     if absent := [name for name in names if name not in by_name]:
@@ -190,31 +246,41 @@ def _adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
     return replace(checkpoint, tensors={name: replace(by_name[name], name=name) for name in names}, partial=False)
 
 
-def _copy_side_files(
+def _copy_small_files(folder: Path, out: Path) -> None:
+    opened = open_folder(folder)
+    listed = opened.manifest.files if opened.manifest else {}
+    for name in {*disk.names_in(folder), *listed}:
+        path = opened.locate(name)
+        if (
+            "/" not in name
+            and _COMES_ALONG.fullmatch(name)
+            and not _STAYS_BEHIND.fullmatch(name)
+            and disk.is_file(path)
+        ):
+            disk.copy(path, out / name)
+            if name.endswith(".json") and disk.read_bytes(path).startswith(b"\xef\xbb\xbf"):
+                # transformers cannot read a byte-order mark.
+                disk.write_bytes(out / name, disk.read_bytes(path)[3:])
+
+
+def copy_side_files(
     folders: Sequence[Path], out: Path, config: dict[str, Any] | None, examined: Examined, weights: TensorSet
 ) -> None:
-    for folder in reversed(folders):
-        opened = open_folder(folder)
-        listed = opened.manifest.files if opened.manifest else {}
-        for name in {*disk.names_in(folder), *listed}:
-            path = opened.locate(name)
-            if (
-                "/" not in name
-                and _COMES_ALONG.fullmatch(name)
-                and not _STAYS_BEHIND.fullmatch(name)
-                and disk.is_file(path)
-            ):
-                disk.copy(path, out / name)
-                if name.endswith(".json") and disk.read_bytes(path).startswith(b"\xef\xbb\xbf"):
-                    # transformers cannot read a byte-order mark.
-                    disk.write_bytes(out / name, disk.read_bytes(path)[3:])
+    for folder in filter(disk.is_folder, reversed(folders)):
+        _copy_small_files(folder, out)
     if weights.partial:
         # With a config beside it, from_pretrained would fill the frozen weights with noise and carry on.
         for name in CONFIGS["model"]:
             disk.delete(out / name)
     if config is None or weights.partial:
         return
-    config = disk.read_json(out / "config.json")
+    config = copy.deepcopy(config)
+    if examined.is_diffusers:
+        # Its config has no dtype. A save under FSDP2 has put a prefix before the name of its class.
+        if examined.architecture:
+            config["_class_name"] = examined.architecture.name
+        disk.write_bytes(out / "config.json", json_bytes(config))
+        return
     if examined.architecture:
         config["architectures"] = [examined.architecture.name]
     floats = [
@@ -223,6 +289,27 @@ def _copy_side_files(
     if floats and not config.get("quantization_config"):
         _set_dtype(config, dtype_name(max(floats, key=lambda tensor: tensor.numel).dtype), top=True)
     disk.write_bytes(out / "config.json", json_bytes(config))
+
+
+def _copy_module_files(root: Path, out: Path, modules: Sequence[SentenceModule]) -> None:
+    """The small files of each module, and all files of one that may keep weights in a format of its own."""
+    for module in modules:
+        home = root / module.folder
+        disk.make_folder(out / module.folder)
+        if module.folder and disk.is_folder(home) and main_weights(home) is None:
+            for name in (name for name in disk.names_in(home) if disk.is_file(home / name)):
+                disk.copy(home / name, out / module.folder / name)
+        elif disk.is_folder(home):
+            _copy_small_files(home, out / module.folder)
+    if modules:
+        _copy_small_files(root, out)
+
+
+def _remove_files_of_the_whole(out: Path, model: Output) -> None:
+    """These would have a loader take a submodule for the model that it was part of."""
+    stale = [MODULES, "config_sentence_transformers.json", *CONFIGS[ADAPTER]]
+    for name in stale if model.config else (*stale, *CONFIGS["model"]):
+        disk.delete(out / name)
 
 
 def _set_dtype(config: dict[str, Any], dtype: str, *, top: bool = False) -> None:

@@ -15,12 +15,14 @@ from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import Conversion, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, read
-from dist_tiedsave.foreign.detect import find_sources
+from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.read import read_source
+from dist_tiedsave.foreign.subfolders import main_weights, sentence_modules
 from dist_tiedsave.offline.convert import contents_of
 from dist_tiedsave.offline.examine import examine, read_config
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
+from dist_tiedsave.storage import disk
 
 
 @dataclass(frozen=True)
@@ -48,25 +50,36 @@ def diff(path_a: Path, path_b: Path) -> Comparison:
 
 
 def _diff(path_a: Path, path_b: Path) -> Comparison:
-    sources = [find_sources(path)[0] for path in (path_a, path_b)]
-    sides = []
-    for source, other in (sources, sources[::-1]):
-        checkpoint = read_source(source)
-        examined = examine(checkpoint, read_config([source.root, other.root]))
-        tensors = {t.name: t for t in contents_of(examined, Options(ties="copy")).sets[0].tensors}
-        empty = (name for finding in examined.findings if finding.kind == "placeholder" for name in finding.subjects)
-        sides.append(tensors | {name: TensorSpec(name, torch.float32, (0,)) for name in empty})
-    a, b = sides
+    source_a, source_b = (find_sources(path)[0] for path in (path_a, path_b))
+    a, b = _side(path_a, source_a, source_b), _side(path_b, source_b, source_a)
     shared = sorted(a.keys() & b.keys(), key=natural)
     result = Comparison(len(shared), sorted(a.keys() - b.keys(), key=natural), sorted(b.keys() - a.keys(), key=natural))
     with progress_bar("Comparing", sum(a[name].nbytes for name in shared), None) as progress:
         for name in shared:
             if difference := _compare(_with_values(a[name]), _with_values(b[name])):
-                result.differences.append(difference)
+                result.differences.append(replace(difference, name=name))
             progress(a[name].nbytes)
     _convert.cache_clear()
     result.differences.sort(key=lambda found: -math.inf if found.largest is None else -found.largest)
     return result
+
+
+def _side(path: Path, source: WeightSource, other: WeightSource) -> dict[str, TensorSpec]:
+    """The tensors of a sentence-transformers model's other modules are named as in `2_Dense/linear.weight`."""
+    tensors = _as_in_stock_files(source, [source.root, other.root])
+    if disk.is_folder(path) and not source.is_engines:
+        for module in sentence_modules(path):
+            if module.folder and (own := main_weights(path / module.folder)):
+                for name, tensor in _as_in_stock_files(own, [own.root]).items():
+                    tensors[f"{module.folder}/{name}"] = tensor
+    return tensors
+
+
+def _as_in_stock_files(source: WeightSource, config_folders: list[Path]) -> dict[str, TensorSpec]:
+    examined = examine(read_source(source), read_config(config_folders))
+    tensors = {t.name: t for t in contents_of(examined, Options(ties="copy")).sets[0].tensors}
+    empty = (name for finding in examined.findings if finding.kind == "placeholder" for name in finding.subjects)
+    return tensors | {name: TensorSpec(name, torch.float32, (0,)) for name in empty}
 
 
 def _with_values(tensor: TensorSpec) -> TensorSpec:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from dist_tiedsave.core.tensors import Source, TensorSpec
 from dist_tiedsave.core.ties import Tie, confirm_ties, identity
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.findings import Finding
-from dist_tiedsave.offline.architecture import Architecture, NoArchitectureError, find_architecture
+from dist_tiedsave.offline.architecture import Architecture, NoArchitectureError, find_architecture, is_diffusers_config
 from dist_tiedsave.storage import disk
 
 _REPAIR = "Run `dist-tiedsave repair`."
@@ -33,6 +33,8 @@ class Examined:
     notes: list[str] = field(default_factory=list)
     # Frozen parameters were left out, so it is not a whole model.
     partial: bool = False
+    # It is a diffusers model, whose files have other names.
+    is_diffusers: bool = False
     # Each alias that was checked, with its source and what was found.
     checked: list[tuple[str, str, str]] = field(default_factory=list)
 
@@ -42,9 +44,14 @@ def read_config(folders: Sequence[Path]) -> dict[str, Any] | None:
     return next((disk.read_json(path) for path in paths if disk.exists(path)), None)
 
 
-def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere: str = "") -> Examined:
-    """`elsewhere` names another copy of the weights, from which lost ones could be had."""
-    result = Examined(partial=checkpoint.partial)
+def examine(
+    checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere: str = "", never_built: Sequence[str] = ()
+) -> Examined:
+    """`elsewhere` names another copy of the weights, from which lost ones could be had.
+
+    `never_built` are tensors of the config's class that this model was made without.
+    """
+    result = Examined(partial=checkpoint.partial, is_diffusers=is_diffusers_config(config))
     rescue = (
         f"Rebuild the model with `dist-tiedsave consolidate`, from {elsewhere}."
         if elsewhere
@@ -75,7 +82,7 @@ def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere:
                 result.notes.append(f"{model} has no use for {len(unexpected)} tensors, such as {unexpected[0]}.")
             present = _name_and_tie(result.architecture, tensors, sources, checkpoint.left_out, result)
             empty = [name for name in empty if name not in present]
-            misfits = list(_misfits(result.architecture, sources, empty, rescue))
+            misfits = list(_misfits(result.architecture, sources, [*empty, *never_built], rescue))
             result.partial &= any(finding.kind == "missing" for finding in misfits)
             result.findings += [finding for finding in misfits if not (result.partial and finding.kind == "missing")]
     else:
@@ -91,14 +98,22 @@ def examine(checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere:
     return result
 
 
-def _without_prefixes(tensors: dict[str, TensorSpec], result: Examined) -> dict[str, TensorSpec]:
-    """A layer can really be called `module`, so that is removed only from the front of every name."""
+def plain_names(tensors: Iterable[str]) -> dict[str, str]:
+    """Each name, with what it is without the prefixes of DDP and the like. If two would be the same, none changes.
+
+    A layer can really be called `module`, so that is removed only from the front of every name.
+    """
     marks = WRAPPER_ATTRIBUTES - {"module"}
     names = {name: ".".join(part for part in name.split(".") if part not in marks) for name in tensors}
     while names and all(name.startswith("module.") for name in names.values()):
         names = {old: new.removeprefix("module.") for old, new in names.items()}
+    return names if len(set(names.values())) == len(names) else {name: name for name in names}
+
+
+def _without_prefixes(tensors: dict[str, TensorSpec], result: Examined) -> dict[str, TensorSpec]:
+    names = plain_names(tensors)
     changed = tuple(old for old, new in names.items() if old != new)
-    if not changed or len(set(names.values())) < len(names):
+    if not changed:
         return tensors
     problem = f"{len(changed)} names have a wrapper's prefix, so loaders will not find them."
     cause = "The state dict was taken from DDP, FSDP, torch.compile or activation checkpointing, not from the model."
@@ -155,10 +170,10 @@ def _name_and_tie(
 
 
 def _misfits(
-    architecture: Architecture, sources: dict[str, Source], empty: list[str], rescue: str
+    architecture: Architecture, sources: dict[str, Source], excused: list[str], rescue: str
 ) -> Iterator[Finding]:
     expected = architecture.tensors
-    if missing := tuple(name for name in architecture.missing(sources) if name not in empty):
+    if missing := tuple(name for name in architecture.missing(sources) if name not in excused):
         problem = f"{len(missing)} of {architecture.name}'s {len(expected)} tensors are missing."
         cause = (
             'The saver took tensors that share memory for one, and said "Removed shared tensor": ZeRO 1 and 2 keep '

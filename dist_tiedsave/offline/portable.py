@@ -18,7 +18,7 @@ from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
 from dist_tiedsave.foreign.stock_run import ADAPTER, StockRun, plain_weights, read_stock_run
 from dist_tiedsave.format.optimizer_record import GROUPS, is_position
 from dist_tiedsave.format.run_state import FrontEnd
-from dist_tiedsave.offline.convert import ConvertReport, _adapter_of, _copy_side_files, contents_of
+from dist_tiedsave.offline.convert import ConvertReport, adapter_of, contents_of, copy_side_files
 from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.contents import Contents
@@ -56,7 +56,7 @@ def make_portable(path: Path, out: Path, options: Options, config_folder: Path |
             draft = open_draft(save)
             if front_end != "deepspeed":  # whose folder may be a whole run's
                 _copy_hosts_files(path, draft.folder)
-            _copy_side_files(folders, draft.folder, config, examined, contents.sets[0])
+            copy_side_files(folders, draft.folder, config, examined, contents.sets[0])
             written = write_tensors(plan_files(draft, contents))
             confirm_unchanged()
             report = commit(written)
@@ -91,12 +91,16 @@ def _weights(run: StockRun, path: Path, config: dict[str, Any] | None, options: 
     contents, all_examined = Contents(), []
     for folder, weights in zip(model_folders(len(run.models)), run.models, strict=True):
         for stem, checkpoint in (weights if folder else _as_adapter_if_any(weights, path)).items():
-            examined = examine(checkpoint, None if folder else config)
+            examined = examine(checkpoint, None if folder or posixpath.dirname(stem) else config)
             if lost := [finding for finding in examined.findings if finding.kind in LOSSES]:
                 subjects = abbreviate(lost[0].subjects, 3)
                 raise DamagedError(f"{path}: {lost[0].problem} ({subjects}) {lost[0].cause} {lost[0].remedy}")
             part = contents_of(examined, options, posixpath.basename(stem))
-            contents.sets += [replace(each, stem=posixpath.join(folder, stem)) for each in part.sets]
+            home = posixpath.join(folder, posixpath.dirname(stem))
+            for each in part.sets:
+                # Only the model at the root of its folder may be read from shards.
+                splittable = each.splittable and not posixpath.dirname(stem)
+                contents.sets.append(replace(each, stem=posixpath.join(home, each.stem), splittable=splittable))
             contents.configs += part.configs if examined.architecture else []
             all_examined.append(examined)
     return contents, all_examined[0]
@@ -106,7 +110,7 @@ def _as_adapter_if_any(weights: dict[str, Checkpoint], path: Path) -> dict[str, 
     """Beside an engine's files, Trainer saves the adapter, which tells the names that PEFT will look for."""
     beside = plain_weights(path, 0)
     if "model" in weights and beside.keys() == {ADAPTER}:
-        return {ADAPTER: _adapter_of(weights["model"], list(beside[ADAPTER].tensors))}
+        return {ADAPTER: adapter_of(weights["model"], list(beside[ADAPTER].tensors))}
     return weights
 
 

@@ -9,16 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError
+from dist_tiedsave.core.errors import DamagedError, TiedSaveError
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.foreign.detect import TITLES, WeightSource, find_sources
 from dist_tiedsave.foreign.shards import survey
+from dist_tiedsave.foreign.subfolders import MODULES, all_weights, title_of
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder, open_folder
+from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 from dist_tiedsave.storage.records import parse_run_state, read_optimizer_record
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, optimizer_was_deleted
 
@@ -57,6 +58,8 @@ class Summary:
     ties: dict[str, str] = field(default_factory=dict)
     resumes: Resumes | None = None
     also_holds: list[str] = field(default_factory=list)
+    # Variants, and the weights in subfolders. They are not counted above.
+    other_weights: list[str] = field(default_factory=list)
 
     def count(self, tensors: Iterable[tuple[str, tuple[int, ...], int]], files: Iterable[Path]) -> None:
         dtypes: Counter[str] = Counter()
@@ -69,12 +72,20 @@ class Summary:
 
 
 def summarize(path: Path) -> Summary:
+    try:
+        sources = find_sources(path)
+    except TiedSaveError:
+        # A pipeline and a Router have no weights at the root, and the hooks of diffusers' scripts leave none there.
+        lists_parts = any(disk.is_file(path / name) for name in ("model_index.json", MODULES))
+        inner = next(all_weights(path), None) if lists_parts or open_leniently(path).has_run_state else None
+        if inner is None:
+            raise
+        return _summarize(path, inner, [])
     with unchanged(path):
-        return _summarize(path)
+        return _summarize(path, sources[0], sources[1:])
 
 
-def _summarize(path: Path) -> Summary:
-    source, *others = find_sources(path)
+def _summarize(path: Path, source: WeightSource, others: list[WeightSource]) -> Summary:
     summary = Summary(str(path), TITLES[source.kind], also_holds=[f"{TITLES[o.kind]} in {o.path.name}" for o in others])
     if disk.exists(source.root / "config.json"):
         config = disk.read_json(source.root / "config.json")
@@ -84,12 +95,19 @@ def _summarize(path: Path) -> Summary:
         summary.config_says_tied = None if flag is None else bool(flag)
         if version := config.get("transformers_version"):
             summary.written_by = f"transformers {version}, by its config"
+        if "_class_name" in config and summary.architecture is None:
+            summary.architecture = str(config["_class_name"])
+        if version := config.get("_diffusers_version"):
+            summary.written_by = f"diffusers {version}, by its config"
     if source.kind == "safetensors":
         _from_headers(source, summary)
     else:
         _from_pickles(source, summary)
-    if disk.is_folder(path) or source.file:
-        _from_manifest(open_folder(source.root), summary)
+    if disk.is_folder(path):
+        summary.other_weights = [title_of(other, path) for other in all_weights(path) if other != source]
+    if disk.is_folder(path) or source.kind == "safetensors":
+        is_inside = source.root.is_relative_to(path)
+        _from_manifest(open_folder(path if is_inside else source.root), summary)
     return summary
 
 

@@ -8,23 +8,28 @@ from pathlib import Path
 
 import torch
 
-from dist_tiedsave.core.errors import DamagedError, UnsupportedError
-from dist_tiedsave.core.names import index_file
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError, abbreviate
+from dist_tiedsave.core.names import DIFFUSION, index_file, stem_of_file
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import chunks, read
-from dist_tiedsave.foreign.detect import TITLES, find_sources
+from dist_tiedsave.foreign.detect import TITLES, WeightSource, find_sources
 from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.foreign.read import read_safetensors, read_source, wrong_checksums
-from dist_tiedsave.foreign.shards import damage, survey
+from dist_tiedsave.foreign.shards import Shards, damage, survey
+from dist_tiedsave.foreign.subfolders import all_weights, inside_folder, title_of
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.offline.examine import Examined, examine, read_config
+from dist_tiedsave.offline.submodules import find_prefixes, take
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.series import check_run_state
+
+_NO_MAIN_WEIGHTS = "a folder of several sets of weights"
+_ABOUT_FILES = ("damaged file", "checksum")
 
 
 @dataclass
@@ -36,29 +41,56 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     ties: list[tuple[str, str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The weights beside the main ones, each with the class that it was held against, if any.
+    also_checked: dict[str, str | None] = field(default_factory=dict)
 
 
 def verify(path: Path) -> Verdict:
+    try:
+        source, *others = find_sources(path)
+    except (UsageError, UnsupportedError):
+        # A pipeline, or a checkpoint whose hooks took every model, has all of its weights in subfolders.
+        if not disk.is_folder(path) or next(all_weights(path), None) is None or _has_lost_its_own(path):
+            raise
+        verdict = Verdict(str(path), _NO_MAIN_WEIGHTS, notes=["Only the weights that are listed here were read."])
+        _check_folder(path, verdict)
+        _check_other_weights(path, None, "", verdict)
+        return verdict
+
+    elsewhere = next((str(other.path) for other in others if other.is_engines), "")
     with unchanged(path):
-        return _verify(path)
+        verdict = Verdict(str(path), TITLES[source.kind])
+        shards = survey(source) if source.kind == "safetensors" else None
+        verdict.findings += shards.findings if shards else []
+        if disk.is_folder(path):
+            _check_folder(path, verdict)
+        _check_weights(source, shards, elsewhere, verdict)
+        if disk.is_folder(path):
+            _check_other_weights(path, source, str(source.path) if source.is_engines else elsewhere, verdict)
+    return verdict
 
 
-def _verify(path: Path) -> Verdict:
-    source, *others = find_sources(path)
-    verdict = Verdict(str(path), TITLES[source.kind])
-    is_whole_model = source.stem != "adapter_model" and source.path.name != "adapter_model.bin"
-    shards = survey(source) if source.kind == "safetensors" else None
-    if shards:
-        verdict.findings += shards.findings
-    if disk.is_folder(path) and (folder := open_folder(path)).manifest:
+def _has_lost_its_own(path: Path) -> bool:
+    """Whether a config at the root says that weights belong there, and none are."""
+    return disk.is_file(path / "config.json") and not any(map(stem_of_file, disk.names_in(path)))
+
+
+def _check_folder(path: Path, verdict: Verdict) -> None:
+    folder = open_folder(path)
+    if folder.manifest:
         verdict.checksums = True
         reported = {finding.subjects[0] for finding in verdict.findings}
         verdict.findings += [finding for finding in _against_manifest(folder) if finding.subjects[0] not in reported]
-    if disk.is_folder(path):
-        verdict.findings += _bad_run_state(open_folder(path))
+    verdict.findings += _bad_run_state(folder)
+
+
+def _check_weights(
+    source: WeightSource, shards: Shards | None, elsewhere: str, verdict: Verdict, *, has_config: bool = True
+) -> None:
+    is_whole_model = has_config and source.stem != "adapter_model" and source.path.name != "adapter_model.bin"
     if shards:
         if shards.listing is None:
-            return verdict
+            return
         checkpoint = read_safetensors(shards.folder, shards.listing)
         if shards.listing.partial or "-of-" in source.file:
             is_whole_model = False
@@ -71,13 +103,51 @@ def _verify(path: Path) -> Verdict:
             Finding("missing file", tuple(checkpoint.absent), problem, cause, "Copy in every node's files.")
         )
 
-    elsewhere = next((str(other.path) for other in others if other.is_engines), "")
-    examined = examine(checkpoint, read_config([source.root]) if is_whole_model else None, elsewhere=elsewhere)
+    config = read_config([source.root]) if is_whole_model else None
+    examined = examine(checkpoint, config, elsewhere=elsewhere)
+    if any(finding.kind == "missing" for finding in examined.findings) and (found := find_prefixes(checkpoint, config)):
+        examined = examine(take(checkpoint, found[0]), config, elsewhere=elsewhere)
+        verdict.findings.append(_wrapped(found))
     verdict.architecture = examined.architecture.name if examined.architecture else None
     verdict.findings += examined.findings
     verdict.findings += _bad_values([*(tie[0] for tie in examined.ties), *examined.others], examined)
     verdict.ties, verdict.notes = examined.checked, examined.notes
-    return verdict
+
+
+def _wrapped(prefixes: list[str]) -> Finding:
+    names = tuple(prefix.rstrip(".") for prefix in prefixes)
+    problem = f"The config's model is under {abbreviate(names)}, where its loader will not find it."
+    remedy = f"Run `dist-tiedsave consolidate{' --submodule NAME' if len(names) > 1 else ''}`."
+    return Finding("prefix", names, problem, "The state dict was taken from a module around the model.", remedy)
+
+
+def _check_other_weights(root: Path, main: WeightSource | None, elsewhere: str, verdict: Verdict) -> None:
+    """A checksum shows only that a hook's files are as it wrote them. It may have written placeholders."""
+    outer = open_folder(root)
+    if outer.staged:
+        return  # its files are not in place yet, which is a finding already
+    listed, checked = outer.manifest.files if outer.manifest else {}, {root}
+    for source in (source for source in all_weights(root) if source != main):
+        folder, title = "/".join(source.root.relative_to(root).parts), title_of(source, root)
+        own = Verdict(title, TITLES[source.kind])
+        try:
+            shards = survey(source) if source.kind == "safetensors" else None
+            own.findings += shards.findings if shards else []
+            if source.root not in checked and f"{folder}/{MANIFEST}" not in listed:
+                _check_folder(source.root, own)
+            checked.add(source.root)
+            # The config beside it is of the weights that have a usual name, and not of an EMA or a LoRA.
+            has_config = source.stem.partition(".")[0] in ("", "model", DIFFUSION)
+            _check_weights(source, shards, elsewhere, own, has_config=has_config)
+        except DamagedError as error:
+            own.findings.append(damage(source.stem or source.path.name, error))
+        except UnsupportedError as error:
+            verdict.notes.append(f"{title} was not checked: {error}")
+            continue
+        verdict.also_checked[title] = own.architecture
+        reported = {finding.subjects[0] for finding in verdict.findings if finding.kind in _ABOUT_FILES}
+        findings = (inside_folder(finding, folder, title) for finding in own.findings)
+        verdict.findings += [finding for finding in findings if finding.subjects[0] not in reported]
 
 
 def _against_manifest(folder: Folder) -> Iterator[Finding]:

@@ -80,7 +80,9 @@ def test_a_pickle_never_runs(tmp_path, name):
         (tmp_path / name).write_bytes(pickle.dumps(payload["evil"]))
     else:
         torch.save(payload, tmp_path / name, _use_new_zipfile_serialization=name != "legacy.bin")
-    assert name in cli("verify", tmp_path / name if name == "legacy.bin" else tmp_path, status=2)["error"]
+    # DeepSpeed's files hold a script's own objects too, so there any class gets an inert stand-in.
+    message = "not laid out as DeepSpeed checkpoints are" if name.startswith("mp_rank") else name
+    assert message in cli("verify", tmp_path / name if name == "legacy.bin" else tmp_path, status=2)["error"]
     assert not (tmp_path / "ran").exists()
 
 
@@ -192,5 +194,5 @@ OTHER_FORMATS = {
 def test_a_sound_folder_in_another_format_is_not_called_damaged(tmp_path, name):
     write, message = OTHER_FORMATS[name]
     write(tmp_path / name)
-    found = cli("verify", tmp_path, status=2)
+    found = cli("inspect" if "/" in name else "verify", tmp_path, status=2)  # verify looks into subfolders
     assert found["kind"] != "DamagedError" and message in found["error"]
