@@ -12,11 +12,11 @@ from tests.support.environment import ON_GPU
 # isort: split
 import torch
 
-from benchmarks import consolidate, contenders, due, planner, report
+from benchmarks import consolidate, contenders, due, merge, planner, report
 from benchmarks.measure import compare
 from tests.support import ranks
 
-PARTS = ["export", "state", "stall", "large", "consolidate", "optimizer", "planner", "due"]
+PARTS = ["export", "state", "stall", "large", "consolidate", "optimizer", "merge", "planner", "due"]
 RANKS = 1 if ON_GPU and torch.cuda.device_count() == 1 else 2
 QUICK = {"parts": ["export", "stall"], "rounds": 2, "scale": 0.4}
 
@@ -78,6 +78,9 @@ def main() -> None:
         if "optimizer" in args.parts:
             timings["--with-optimizer"] = consolidate.measure_with_optimizer(scratch, 1, 3)
             timings["--with-optimizer, twice the layers"] = consolidate.measure_with_optimizer(scratch, 2, 3)
+        if "merge" in args.parts:
+            timings["merge"] = merge.measure(scratch, args.scale, 1, 3)
+            timings["merge, 4 times the layers"] = merge.measure(scratch, args.scale, 4, 3)
         if "due" in args.parts:
             results["due"] = due.measure(scratch)
     if "planner" in args.parts:

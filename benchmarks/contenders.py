@@ -20,8 +20,9 @@ CHUNK = 8 << 20
 SIZES = {0.01: (64, 2), 0.4: (768, 8), 1: (1024, 12), 2: (1024, 26), 4: (2048, 13), 10: (2560, 22)}
 
 
-def build(scale: float, dtype: torch.dtype) -> LlamaForCausalLM:
+def build(scale: float, dtype: torch.dtype, deeper: int = 1) -> LlamaForCausalLM:
     width, depth = SIZES[scale]
+    depth *= deeper
     sizes = {"hidden_size": width, "intermediate_size": 4 * width - 64, "num_attention_heads": width // 64}
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=depth, tie_word_embeddings=True)).to(dtype)

@@ -50,14 +50,16 @@ def save_model(
     ties: str = "once",
     writers: int | str = "auto",
     trainable_only: bool = False,
+    merge: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     progress: bool | None = None,
 ) -> Report:
     """Exports a module, wrapped or bare, as a folder that the stock loader opens.
 
+    With `merge`, a PEFT model is written as its base with the active adapters merged in. The live model stays as it is.
     Collective if the weights are sharded. Otherwise rank 0 saves alone, and the others do nothing.
     """
-    options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress, dtype)
+    options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress, dtype, merge=merge)
     return export(model, disk.as_path(path), options, state_dict)
 
 

@@ -48,6 +48,12 @@ def has_added_adapter(module: object) -> bool:
     return bool(_set_on(module, "_hf_peft_config_loaded"))
 
 
+def forget_adapters(module: object) -> None:
+    """For a skeleton whose adapters are being merged, so that it is laid out as a whole model."""
+    for name in ("_hf_peft_config_loaded", "peft_config"):
+        vars(module).pop(name, None)
+
+
 def not_saved(model: Any) -> Collection[str]:
     """The names that the model leaves out of its files."""
     return tuple(_need(model, "_keys_to_ignore_on_save") or ())
@@ -83,6 +89,11 @@ def misplaced_generation_settings(config: Any) -> dict[str, Any]:
 def quantizer(model: object) -> Any:
     """None unless from_pretrained has quantized the model."""
     return _QUANTIZER.own(model)
+
+
+def forget_quantization(model: Any) -> None:
+    """For a skeleton whose weights are being dequantized. It changes the config, which must be the skeleton's own."""
+    _need(quantizer(model), "remove_quantization_config")(model)
 
 
 def writes_its_own_weights(quantizer: object) -> bool:

@@ -50,6 +50,8 @@ class Options:
     save_peft_format: bool = True
     selected_adapters: tuple[str, ...] | None = None
     save_embedding_layers: bool | str = "auto"
+    # Only for an export: a PEFT model is written with its active adapters merged.
+    merge: bool = False
 
     def __post_init__(self) -> None:
         parse_size(self.max_shard_size)
@@ -61,6 +63,12 @@ class Options:
             raise UsageError(f"timeout={self.timeout!r} is not a positive number of seconds.")
         if self.dtype is not None and not getattr(self.dtype, "is_floating_point", False):
             raise UsageError(f"dtype={self.dtype!r} is not a floating-point torch.dtype, such as torch.bfloat16.")
+        if type(self.merge) is not bool:
+            raise UsageError(
+                f"merge={self.merge!r} is not True or False. To choose an adapter, call set_adapter first."
+            )
+        if self.merge and self.trainable_only:
+            raise UsageError("merge=True writes the whole model, and trainable_only=True a part. Leave one out.")
         if self.variant is not None and not re.fullmatch(r"[\w.-]+", self.variant):
             raise UsageError(f"variant={self.variant!r} cannot be part of a file name. Use letters and digits.")
 

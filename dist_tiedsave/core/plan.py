@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from dist_tiedsave.core.chains import join_chains
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import natural, shard_files
 from dist_tiedsave.core.placement import Replicated, Sharded, Unrecognised
@@ -88,7 +89,8 @@ class Plan:
 def make_plan(sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
     files = []
     for tensor_set in sets:
-        shards = _split(_ordered(tensor_set.tensors), max_shard_size if tensor_set.splittable else None)
+        tensors = _ordered(join_chains(tensor_set.tensors))
+        shards = _split(tensors, max_shard_size if tensor_set.splittable else None)
         for name, shard in zip(shard_files(tensor_set.stem, len(shards)), shards, strict=True):
             files.append(File(name, lay_out(shard), tensor_set))
     plan = Plan(tuple(sets), tuple(files))

@@ -54,6 +54,12 @@ class TensorSpec:
     kind: Literal["parameter", "packed", "buffer", "derived"] = "parameter"
     trainable: bool = False
     conversion: Conversion[TensorSpec] | None = None
+    # Its name among the conversion's results, for a tensor that may be renamed on its way to a file.
+    output: str | None = None
+
+    @property
+    def name_in_conversion(self) -> str:
+        return self.output or self.name
 
     @property
     def numel(self) -> int:
@@ -140,6 +146,17 @@ Source = Stored | Converted
 def whole(name: str, data: torch.Tensor) -> TensorSpec:
     pieces = (Piece(Span(0, data.numel()), data),) if data.numel() else ()
     return TensorSpec(name, data.dtype, tuple(data.shape), pieces, REPLICATED)
+
+
+def cast(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
+    """Only floating-point parameters are cast. 8-bit and packed ones have scales that a cast would part them from."""
+    is_plain = tensor.kind == "parameter" and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+    return replace(tensor, dtype=dtype) if dtype and is_plain else tensor
+
+
+def widen(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
+    """As `cast`, but only to a dtype with more bits."""
+    return cast(tensor, dtype) if dtype and dtype.itemsize > tensor.dtype.itemsize else tensor
 
 
 def in_stripe(

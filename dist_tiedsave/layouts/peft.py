@@ -102,8 +102,10 @@ class PeftLayout(Layout):
         for adapter, stem in zip(self._folders(), self.stems(), strict=True):
             stored = {name.removeprefix(prefix): source for name, source in listings[stem].by_any_name().items()}
             survey = surveyor.survey(adapter, False)
-            # A file may have the embeddings or not.
-            live_names = {**surveyor.survey(adapter, True).direct, **survey.direct}
+            live_names = dict(survey.direct)
+            # A file may have the embeddings too. PEFT takes a second to survey a deep model, so ask only then.
+            if stored.keys() - survey.direct.keys():
+                live_names = {**surveyor.survey(adapter, True).direct, **survey.direct}
             required.update(survey.direct.values())
             elsewhere = surveyor.held_elsewhere(adapter) if survey.computed else {}
             unnamed += _unnamed_pairs(elsewhere, stored)

@@ -17,7 +17,7 @@ from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
 from dist_tiedsave.core.names import DIFFUSION
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import dtype_name
-from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.core.tensors import TensorSet, cast
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.findings import Finding
@@ -47,7 +47,6 @@ from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
-from dist_tiedsave.pipeline.weights import cast
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import parse_run_state

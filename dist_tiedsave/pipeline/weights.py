@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from dist_tiedsave.compat.deepspeed import full_numel, is_partitioned
-from dist_tiedsave.core.errors import UnsupportedError, UsageError
+from dist_tiedsave.compat.peft import is_adapted_layer
+from dist_tiedsave.core.errors import UnsupportedError, UsageError, abbreviate
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.core.tensors import TensorSet, TensorSpec
+from dist_tiedsave.core.tensors import TensorSet, TensorSpec, cast
 from dist_tiedsave.core.ties import Tie, confirm_ties, find_ties, identity
 from dist_tiedsave.engines.model import DescribedModel, describe_values
 from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.layouts import layout_for
+from dist_tiedsave.layouts import is_peft, layout_for
 from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, keep_once
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs
 from dist_tiedsave.transfer.team import Team
@@ -46,13 +47,17 @@ def choose_weights(
     optimized: Collection[Hashable] = (),
 ) -> Weights:
     """The tensors to write, in the dtypes to write. Local."""
-    layout = layout_for(model.skeleton())
+    layout = _merged_layout(model) if options.merge else layout_for(model.skeleton())
     if state_dict is not None:
         tensors = _from_state_dict(model, state_dict)
     else:
         tensors = list(model.tensors.values())
         if options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize:
             tensors = _from_masters(model, tensors)
+    if options.merge:
+        if absent := model.tensors.keys() - {tensor.name for tensor in tensors}:
+            raise UsageError(f"merge=True needs every tensor, and state_dict= lacks {abbreviate(sorted(absent), 3)}.")
+        return Weights(model, layout, tensors, state_dict is not None)  # the layout casts, once it has merged
     kept = tensors
     # An adapter is already without its base, and PEFT has to see all names to choose it.
     if options.trainable_only and layout.stems() == ["model"]:
@@ -63,6 +68,16 @@ def choose_weights(
         )
     kept = [cast(tensor, options.dtype) for tensor in kept]
     return Weights(model, layout, kept, state_dict is not None, len(kept) < len(tensors))
+
+
+def _merged_layout(model: DescribedModel) -> Layout:
+    if not any(is_peft(module) or is_adapted_layer(module) for module in model.bare.modules()):
+        raise UsageError(f"This {type(model.bare).__name__} has no PEFT adapter to merge. Leave out merge=True.")
+    from dist_tiedsave.pipeline.merging import MergedLayout
+
+    values = [*model.bare.named_parameters(remove_duplicate=False), *model.bare.named_buffers(remove_duplicate=False)]
+    unlisted = {n: replace(model.objects[id(value)], name=n) for n, value in values if n not in model.tensors}
+    return MergedLayout(model.skeleton(), unlisted)
 
 
 @dataclass(frozen=True)
@@ -121,12 +136,6 @@ def _ties(team: Team, weights: Weights) -> list[Tie]:
     order = {name: index for index, name in enumerate(claimed)}
     tensors = sorted(weights.tensors, key=lambda tensor: order.get(tensor.name, len(order)))
     return confirm_ties(tensors, claimed, lambda same: team.decide(same, all))
-
-
-def cast(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
-    """Only floating-point parameters are cast. 8-bit and packed ones have scales that a cast would part them from."""
-    is_plain = tensor.kind == "parameter" and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
-    return replace(tensor, dtype=dtype) if dtype and is_plain else tensor
 
 
 def _from_masters(model: DescribedModel, tensors: list[TensorSpec]) -> list[TensorSpec]:

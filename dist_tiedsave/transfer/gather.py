@@ -245,7 +245,7 @@ def _write_outputs(window: Window, inputs: Values, sink: Sink, copier: Copier, s
     assert window.conversion
     outputs = window.conversion.run(inputs)
     for entry in window.outputs:
-        planned, made = entry.tensor, whole(entry.tensor.name, outputs[entry.tensor.name].detach())
+        planned, made = entry.tensor, whole(entry.tensor.name, outputs[entry.tensor.name_in_conversion].detach())
         if made.shape != planned.shape:
             raise UnsupportedError(f"Converting {planned.name} gave shape {made.shape}, not {planned.shape}.")
         for low, high in chunks(planned):
