@@ -181,6 +181,9 @@ def train(engine, out, seed, *, resume=None, register=(), **options):
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     model = sentence_model(seed)
+    if engine == "fsdp2":
+        # Accelerate shards a child with "Norm" in its name by itself, which fully_shard cannot do to these modules.
+        model = SentenceTransformer(modules=list(model)[:3], device="cpu", local_files_only=True)
     texts = {column: [f"w{3 + row} w{start + row}" for row in range(8)] for column, start in (("a", 12), ("b", 22))}
     rows, arguments = Dataset.from_dict(texts), engines.trainer_arguments(engine)
     if engine in engines.ZERO:
