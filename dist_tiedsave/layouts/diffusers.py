@@ -10,7 +10,7 @@ from pathlib import Path
 from dist_tiedsave.compat import diffusers as upstream
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.names import DIFFUSION
-from dist_tiedsave.core.options import Options, parse_size
+from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.tensors import Source, TensorSet, TensorSpec
 from dist_tiedsave.core.ties import Tie
@@ -28,10 +28,10 @@ class DiffusersLayout(Layout):
         # from_pretrained restores no alias, so every name is written.
         weights = TensorSet(stem_of(DIFFUSION, options), tuple(tensor for tie in ties for tensor in tie))
         sets = [weights]
-        # Accelerate finds shards by their index, whatever its name, but a single file only as model.safetensors.
-        fits_one_file = sum(tensor.nbytes for tensor in weights.tensors) <= parse_size(options.max_shard_size)
-        if options.for_stock_loader and fits_one_file:
-            sets.append(TensorSet("model", tuple(replace(tensor) for tensor in weights.tensors)))
+        if options.for_stock_loader:
+            # Trainer looks for `model`. Only that set is split, since Accelerate refuses a folder with two indexes.
+            copies = tuple(replace(tensor) for tensor in weights.tensors)
+            sets = [replace(weights, splittable=False), TensorSet("model", copies)]
         return Arranged(sets, write_files=self._write_config)
 
     def _write_config(self, folder: Path) -> None:

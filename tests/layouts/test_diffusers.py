@@ -9,6 +9,7 @@ import torch
 from accelerate import load_checkpoint_in_model
 from peft import LoraConfig
 from torch import nn
+from transformers import Trainer, TrainingArguments
 
 import dist_tiedsave as dts
 from tests.support import engines, ranks, wrapped
@@ -242,8 +243,35 @@ def test_stock_accelerate_still_reads_what_it_could_before(tmp_path):
         assert_same(weights(model), saved)
     for name in ("native", "bare", "single", "shards", "portable"):
         assert_same(weights(open_diffusers(UNet2DModel, tmp_path / name)), saved)
-    dts.save_model(unet(2), tmp_path / "single")
-    assert names_in(tmp_path / "single") == ["config.json", SINGLE]
+    assert (tmp_path / "shards/model.safetensors.index.json").exists()
+    for name in ("single", "shards"):
+        dts.save_model(unet(2), tmp_path / name)
+        assert names_in(tmp_path / name) == ["config.json", SINGLE]
+
+
+def test_an_unregistered_trainer_resumes_from_a_model_that_needs_several_files(tmp_path):
+    class Denoiser(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return wrapped.loss_of(model, model)
+
+    def work(rank):
+        engines.start_process_group("single")
+        options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "remove_unused_columns": False}
+        args = TrainingArguments(str(tmp_path), **engines.trainer_arguments("single"), **options)
+        first, second = (Denoiser(unet(seed), args, train_dataset=[{"row": 0}]) for seed in (0, 1))
+        with dts.register(first, native=True, max_shard_size=5000):
+            first.train()
+            first.save_model(str(tmp_path / "final"))
+        second.args.save_strategy = "no"
+        second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+        assert_same(weights(second.model), weights(first.model))
+        return weights(first.model)
+
+    (expected,) = run(work, 1)
+    for folder in (tmp_path / "checkpoint-2", tmp_path / "final"):
+        assert (folder / "model.safetensors.index.json").exists()
+        assert_same(weights(open_diffusers(UNet2DModel, folder)), expected)
+        cli("verify", folder)
 
 
 def add_script_hooks(accelerator):
