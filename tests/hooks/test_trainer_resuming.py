@@ -66,7 +66,7 @@ def test_a_trainer_state_that_was_edited_by_hand_resumes(tmp_path, finished):
     path.write_bytes(edited.replace("\n", "\r\n").encode())
     found, said = resumed("single", 1, tmp_path / "run", str(path.parent))
     assert_same(found, finished[1])
-    assert len(said) == 1 and "The schedule is not the one that was saved" in said[0]  # max_steps is another
+    assert not said
 
 
 def test_a_resume_by_name_from_a_checkpoint_whose_optimizer_was_deleted(tmp_path, finished):

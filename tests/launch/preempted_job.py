@@ -5,6 +5,7 @@ Its arguments are the front end, the engine, a folder and the number of epochs. 
 folder when it starts, and at each batch.
 """
 
+import faulthandler
 import signal
 import sys
 import time
@@ -67,6 +68,7 @@ def with_trainer(engine, folder, epochs, note):
 def main():
     front_end, engine, folder, epochs = sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork has torchrun's own handler
+    faulthandler.register(signal.SIGUSR2)  # the test asks where a job hangs
 
     def note():
         if torch.distributed.get_rank() == 0:

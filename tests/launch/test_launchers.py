@@ -57,6 +57,7 @@ def test_one_run_goes_through_ddp_then_one_deepspeed_process_then_zero3(tmp_path
 
 
 @pytest.mark.launch
+@pytest.mark.sweep
 def test_a_run_goes_from_the_fsdp1_config_to_the_fsdp2_one(tmp_path):
     for index, config in enumerate(["fsdp1", "fsdp2"]):
         script = ["-m", "tests.support.fsdp_on_cpu", *TRAIN, "--output", tmp_path, "--steps", 2 * index + 2]
@@ -96,6 +97,7 @@ def test_two_torchrun_nodes_with_separate_folders_lose_one_and_resume(tmp_path):
 
 
 @pytest.mark.launch
+@pytest.mark.sweep
 def test_the_trainer_example(tmp_path):
     script = [ROOT / "examples/train_with_trainer.py", "--output", tmp_path, "--steps", 10]
     accelerate("deepspeed_single_gpu", 1, *script)

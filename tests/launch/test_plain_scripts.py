@@ -37,6 +37,7 @@ def test_the_fsdp2_script_resumes_with_its_moving_average_on_another_number_of_r
     torch.testing.assert_close(weights(stock_model(LlamaForCausalLM, tmp_path / "final")), average, rtol=0, atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_the_deepspeed_script_resumes_bit_for_bit(tmp_path):
     unbroken = torchrun(2, "train_with_deepspeed.py", tmp_path)
     final = stock_read(tmp_path / "final")

@@ -5,6 +5,7 @@ import random
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 from torch.distributed import run as torchrun
@@ -45,6 +46,16 @@ def wait_for(condition, pid, log):
     return None
 
 
+def wait_for_end(pid, log):
+    """torchrun kills what is left after 30 seconds. Before that, the ranks and their workers say where they are."""
+    deadline = time.monotonic() + 25
+    if wait_for(lambda: time.monotonic() > deadline, pid, log) is None:
+        for process in psutil.Process(pid).children(recursive=True):
+            process.send_signal(signal.SIGUSR2)
+            time.sleep(0.1)
+        wait_for(lambda: False, pid, log)
+
+
 def train(front_end, engine, folder, epochs, kills):
     folder.mkdir()
     arguments, log, progress = [front_end, engine, folder, epochs], folder / "log", folder / "progress"
@@ -56,8 +67,8 @@ def train(front_end, engine, folder, epochs, kills):
         time.sleep(moments.uniform(0, 0.08))
         # To torchrun, which passes it on. Or as Slurm does it, to the ranks and their workers too.
         moments.choice([os.kill, os.killpg])(pid, signal.SIGTERM)
-        wait_for(lambda: False, pid, log)
-        assert "The checkpoint is saved. Exiting for SIGTERM" in log.read_text(), log.read_text()[-4000:]
+        wait_for_end(pid, log)
+        assert "The checkpoint is saved. Exiting for SIGTERM" in log.read_text(), log.read_text()[-12000:]
         assert not (folder / "final.pt").exists()
     assert wait_for(lambda: False, start(arguments, log), log) == 0, log.read_text()[-4000:]
     return torch.load(folder / "final.pt")

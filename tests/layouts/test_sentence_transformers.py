@@ -42,6 +42,7 @@ def files_in(folder):
     return {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file() and p.name != "tiedsave.json"}
 
 
+@pytest.mark.sweep
 def test_it_saves_whole_and_resumes_on_every_engine(tmp_path):
     def work(rank):
         engines.start_process_group("zero3")

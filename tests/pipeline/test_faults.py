@@ -17,6 +17,7 @@ from dist_tiedsave.core.errors import StorageError
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage import store
 from tests.support import faults
+from tests.support.marks import matrix
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import KILLED, run
 from tests.support.training import job
@@ -76,9 +77,21 @@ def fails_with(kind, message, rank, culprit):
     assert rank == culprit or f"rank {culprit}" in str(caught.value).lower()
 
 
-@pytest.mark.parametrize("kind", ["exception", "full disk"])
-@pytest.mark.parametrize("culprit", [0, 1])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("mode", "culprit", "kind"),
+    matrix(
+        MODES,
+        [0, 1],
+        ERRORS,
+        quick=[
+            ("one writer", 0, "exception"),
+            ("all writers", 1, "full disk"),
+            ("background", 0, "full disk"),
+            ("background", 1, "exception"),
+            ("native", 0, "full disk"),
+        ],
+    ),
+)
 def test_an_error_in_any_phase_is_raised_on_all_and_training_goes_on(tmp_path, mode, culprit, kind):
     def each_phase(rank):
         live = start(tmp_path, mode)
@@ -107,8 +120,7 @@ def test_an_error_in_any_phase_is_raised_on_all_and_training_goes_on(tmp_path, m
     run(each_phase)
 
 
-@pytest.mark.parametrize("culprit", [0, 1])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("mode", "culprit"), matrix(MODES, [0, 1], quick=[("all writers", 0), ("background", 1)]))
 def test_a_kill_in_any_phase_leaves_a_whole_checkpoint(tmp_path, mode, culprit):
     def killed(rank, phase):
         live = start(tmp_path / phase, mode)

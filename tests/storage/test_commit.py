@@ -13,6 +13,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from tests.support import faults
+from tests.support.marks import matrix
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import run
 
@@ -27,8 +28,10 @@ def loaded(folder):
     return weights(model)
 
 
-@pytest.mark.parametrize("rename", [True, False])
-@pytest.mark.parametrize(("old_size", "new_size"), [("9KB", "9KB"), ("1GB", "9KB"), ("9KB", "1GB")])
+@pytest.mark.parametrize(
+    ("old_size", "new_size", "rename"),
+    matrix(["9KB", "1GB"], ["9KB", "1GB"], [True, False], quick=[("9KB", "9KB", True), ("9KB", "1GB", False)]),
+)
 def test_an_overwrite_killed_at_each_step(tmp_path, old_size, new_size, rename):
     def work(rank):
         old, new = llama(1, rms_norm_eps=0.1), llama(2, rms_norm_eps=0.2)

@@ -1,5 +1,6 @@
 """A resumed run against the unbroken one."""
 
+import itertools
 import json
 import shutil
 
@@ -12,6 +13,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
 from tests.support.engines import ENGINES, FSDP, ZERO
+from tests.support.marks import matrix
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay, two_groups
@@ -48,8 +50,10 @@ def with_dropout(seed):
     return llama(seed, attention_dropout=0.3)
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16"])
-@pytest.mark.parametrize("engine", ["single", *ENGINES])
+EACH_ENGINE_ONCE = list(zip(["single", *ENGINES], itertools.cycle(["no", "bf16"])))
+
+
+@pytest.mark.parametrize(("engine", "precision"), matrix(["single", *ENGINES], ["no", "bf16"], quick=EACH_ENGINE_ONCE))
 def test_same_engine_is_bit_identical(tmp_path, engine, precision):
     if (engine, precision) == ("zero0", "bf16") and not at_least("deepspeed", "0.19.6"):
         pytest.skip("this DeepSpeed never clears the gradients at stage 0 in bf16, so no resume is exact")
