@@ -7,6 +7,7 @@ CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==
 STAGE ?= 3
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist worksteal
+WITH_S3 := PATH="$(CURDIR)/.venv-s3/bin:$(CURDIR)/.venv-s3/sbin:$$PATH" TIEDSAVE_MINIO=1
 STACKS := oldest older middle newest
 STACK ?= oldest
 # What depends most on the libraries' versions: the engines, resuming and Trainer.
@@ -15,8 +16,8 @@ STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/tr
 	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py tests/hooks/test_trainer_data.py \
 	tests/training/test_data.py tests/training/test_from_stock.py
 
-.PHONY: demo test lint test-stack test-stacks test-hub test-compiled test-gpu sweep sweep-architectures sweep-differential \
-	sweep-preemption sweep-engines bench
+.PHONY: demo test lint test-stack test-stacks test-s3 test-azure test-hub test-compiled test-gpu sweep \
+	sweep-architectures sweep-differential sweep-preemption sweep-engines bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -43,6 +44,13 @@ test-stacks: .venv/ready
 	failed=; $(BIN)/python $(PYTEST) $(STACK_TESTS) || failed=development; \
 	for stack in $(STACKS); do $(MAKE) test-stack STACK=$$stack || failed="$$failed $$stack"; done; \
 	if [ -n "$$failed" ]; then echo "Failed on: $$failed"; exit 1; fi
+
+# The bucket tests against MinIO, with those that need a real server, several nodes or a FUSE mount.
+test-s3: .venv/ready .venv-s3/ready
+	$(WITH_S3) $(BIN)/python $(PYTEST) tests/buckets
+
+test-azure: .venv-azure/ready
+	PATH="$(CURDIR)/.venv-azure/node_modules/.bin:$$PATH" $(BIN)/python -m pytest tests/buckets/test_azure.py
 
 test-hub: .venv/ready
 	$(BIN)/python -m pytest -m hub
@@ -72,12 +80,12 @@ sweep-differential: .venv/sweep-ready
 sweep-preemption: .venv/ready
 	$(BIN)/python -m pytest -m sweep tests/launch/test_preemption.py
 
-# The tests of which `make test` runs only some engines.
+# The cases that `make test` leaves out, to stay short.
 sweep-engines: .venv/ready
 	$(BIN)/python $(PYTEST) -m sweep --ignore tests/launch/test_preemption.py
 
-bench: .venv/ready
-	$(BIN)/python -m benchmarks
+bench: .venv/ready .venv-s3/ready
+	$(WITH_S3) $(BIN)/python -m benchmarks
 
 # pip installs torch first and alone: as a dependency of something else, it could bring gigabytes of CUDA.
 .venv/ready: Makefile setup.cfg requirements-dev.txt
@@ -89,6 +97,15 @@ bench: .venv/ready
 
 .venv/sweep-ready: .venv/ready tests/differential/requirements.txt
 	$(BIN)/pip install --quiet $(TORCH) $(CURRENT) -r tests/differential/requirements.txt
+	touch $@
+
+.venv-s3/ready:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge minio-server rclone s3fs-fuse
+	touch $@
+
+.venv-azure/ready: .venv/ready
+	npm install --silent --prefix $(@D) azurite@3.37.0
+	$(BIN)/pip install --quiet azure-storage-blob
 	touch $@
 
 .venv-%/ready: stacks/%.txt stacks/build.sh stacks/tools.txt setup.cfg

@@ -25,7 +25,8 @@ from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.pipeline.load_weights import load_weights
 from dist_tiedsave.pipeline.tensor_files import write_files
 from dist_tiedsave.pipeline.weights import loose_tensors
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
+from dist_tiedsave.storage.patience import PATIENCE
 from dist_tiedsave.storage.records import read_header
 from dist_tiedsave.transfer.host import wait_for_devices
 from dist_tiedsave.transfer.team import Team
@@ -85,21 +86,29 @@ def save_file(
     target, metadata = _file_named(filename, path), metadata or {}
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise UsageError("metadata= must map text to text.")
-    if disk.is_folder(target):
-        raise UsageError(f"{target} is a folder. Give the path of a file, or use save_model.")
     wait_for_all()
+    PATIENCE.begin(DEFAULT_TIMEOUT)
     with our_errors():
+        if disk.is_folder(target):
+            raise UsageError(f"{target} is a folder. Give the path of a file, or use save_model.")
         metadata = {key: value for key, value in metadata.items() if key != TIES_KEY}
         plan = make_plan([replace(loose_tensors(tensors, Options(ties=ties)), metadata=metadata, splittable=False)], 0)
+        if disk.in_bucket(target):
+            _write_one_file(plan, target)  # an object shows whole or not at all
+            return
         draft = target.with_name(f".tiedsave-{uuid.uuid4().hex}")
         try:
-            wait_for_devices(plan.sources())
-            one_file = Plan(plan.sets, (replace(plan.files[0], name=draft.name),))
-            write_files(Team(), one_file, Routes((0,), {}, ()), target.parent, int)
+            _write_one_file(plan, draft)
             disk.move(draft, target)
             disk.sync(target.parent)
         finally:
             disk.delete(draft)
+
+
+def _write_one_file(plan: Plan, path: Path) -> None:
+    wait_for_devices(plan.sources())
+    one_file = Plan(plan.sets, (replace(plan.files[0], name=path.name),))
+    write_files(Team(), one_file, Routes((0,), {}, ()), path.parent, int)
 
 
 def load_file(
@@ -116,7 +125,8 @@ def load_file(
         stored, metadata = read_header(source, source.name)
         for tensor in stored.values():
             torch_dtype(tensor.dtype)  # the library would fail on a dtype that this torch lacks, and not say why
-        tensors = read_tensors(disk.real_path(source), stored, place, backend)
+        with local.copy_of(source) as real_path:
+            tensors = read_tensors(real_path, stored, place, backend)
         return tensors | {alias: tensors[kept] for alias, kept in ties_in(metadata, stored, source).items()}
 
 

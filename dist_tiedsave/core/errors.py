@@ -54,10 +54,18 @@ class OptimizerMismatchError(MismatchError, ValueError):
 
 
 class StorageError(TiedSaveError, OSError):
-    """The file system refused something. It is an OSError, as the stock code's would be."""
+    """The file system or the bucket refused something. It is an OSError, as the stock code's would be."""
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class BucketError(Exception):
+    """A request to a bucket failed. Users get it as a StorageError.
+
+    It is no OSError and no TiedSaveError, since code that takes those for "absent" or "damaged" would then take an
+    outage for a lack of checkpoints.
+    """
 
 
 class RankError(TiedSaveError):
@@ -74,6 +82,8 @@ def abbreviate(names: Iterable[object], most: int = 8) -> str:
 def as_ours(error: BaseException) -> TiedSaveError:
     if isinstance(error, TiedSaveError):
         return error
+    if isinstance(error, BucketError):
+        return StorageError(str(error))
     message = f"{type(error).__name__}: {error}"
     if not isinstance(error, OSError):
         return TiedSaveError(message)

@@ -11,7 +11,8 @@ from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError
 from dist_tiedsave.core.names import DIFFUSION, belongs_to, is_diffusion, stem_of_file
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import STAGING, Folder, open_folder
+from dist_tiedsave.storage.folder import Folder, open_folder
+from dist_tiedsave.storage.staged import STAGING
 
 Kind = Literal["safetensors", "deepspeed", "dcp", "pickle"]
 TITLES = {

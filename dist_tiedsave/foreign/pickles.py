@@ -17,7 +17,7 @@ from dist_tiedsave.core.errors import DamagedError, UnsupportedError, abbreviate
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
 from dist_tiedsave.foreign.checkpoint import Checkpoint
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.records import read_index
 
 _HARMLESS = ("deepspeed.", "argparse.Namespace")
@@ -44,9 +44,13 @@ class Inert:
 def load_pickle(path: Path, *, any_class: bool = False) -> Any:
     """With `any_class`, no class is a reason to refuse the file: all get stand-ins."""
     disk.require_file(path)
-    _refuse_other_formats(path)
+    with local.copy_of(path) as real_path:
+        _refuse_other_formats(path, real_path)
+        return _load(path, real_path, any_class=any_class)
+
+
+def _load(path: Path, real_path: Path, *, any_class: bool) -> Any:
     try:
-        real_path = disk.real_path(path)
         is_zip = zipfile.is_zipfile(real_path)
         wanted = torch.serialization.get_unsafe_globals_in_checkpoint(real_path) if is_zip else []
         numbers = number_globals()
@@ -77,13 +81,12 @@ def load_pickle(path: Path, *, any_class: bool = False) -> Any:
         ) from error
 
 
-def _refuse_other_formats(path: Path) -> None:
+def _refuse_other_formats(path: Path, real_path: Path) -> None:
     """Many tools call their files .bin or .pt. Those of torch.save begin as a zip archive or a pickle does."""
-    with disk.open_file(path) as file:
+    with disk.open_file(real_path) as file:
         start = file.read(2)
     if any(start) and not start.startswith((b"P", b"\x80")):
         raise UnsupportedError(f"{path} was not written by torch.save. It is in another format, which is not read.")
-    real_path = disk.real_path(path)
     if zipfile.is_zipfile(real_path):
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(real_path) as archive:
             names = {posixpath.basename(name) for name in archive.namelist()}

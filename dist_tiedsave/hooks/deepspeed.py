@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ from dist_tiedsave.pipeline.aftercare import LATEST, Aftercare
 from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
+from dist_tiedsave.pipeline.stand_in_folders import downloaded, uploaded_to
 from dist_tiedsave.pipeline.weights import choose_weights, model_contents
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.series import Series
@@ -103,6 +105,8 @@ class _Registered:
         flags = (load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn)
         with self.saver.exclusively("load_checkpoint"), self.saver.loading("load_checkpoint", root) as team:
             found = self._find(team, root, tag, only_weights=load_module_only, has_own_loader=bool(custom_load_fn))
+            if found is None and disk.in_bucket(root):
+                return self._stock_load_from_bucket(team, root, tag, flags)
             if found is None:
                 with team.foreign_reads():
                     return _stock_load(engine, load_dir, tag, flags)
@@ -118,7 +122,7 @@ class _Registered:
                     with team.foreign_reads():
                         loaded = _stock_load(engine, str(files.parent), files.name, flags)
                     found.opened.confirm_unchanged(team)
-                    return loaded
+                    return (str(found.path), loaded[1]) if loaded[0] and disk.in_bucket(root) else loaded
                 if custom_load_fn is not None:
                     raise UsageError(
                         f"custom_load_fn needs DeepSpeed's own files, and {found.path} is portable. "
@@ -137,6 +141,20 @@ class _Registered:
             if not load_module_only:  # also where the optimizer state is left out
                 engine.global_steps, engine.global_samples = steps, samples or engine.global_samples
             return str(found.path), {"global_samples": engine.global_samples, **client.values}
+
+    def _stock_load_from_bucket(
+        self, team: Team, root: Path, tag: object, flags: tuple[Any, ...]
+    ) -> tuple[str | None, Any]:
+        """Where there is no such tag, stock is left to say so in its own way. Collective."""
+        latest = root / ("latest_universal" if self.engine.load_universal_checkpoint() else LATEST)
+        name = team.lead(lambda: _tag_in(latest) if tag is None else str(tag))
+        folder = None if name is None else root / name
+        with tempfile.TemporaryDirectory() as scratch:
+            if folder and team.lead(functools.partial(disk.is_folder, folder)):
+                name = downloaded(team, folder, Path(scratch)).name
+            with team.foreign_reads():
+                path, client_state = _stock_load(self.engine, scratch, name, flags)
+        return path and path.replace(scratch, str(root), 1), client_state
 
     def _find(
         self, team: Team, root: Path, tag: object, *, only_weights: bool, has_own_loader: bool
@@ -159,8 +177,13 @@ class _Registered:
         stock = functools.partial(
             type(engine).save_16bit_model, engine, exclude_frozen_parameters=exclude_frozen_parameters
         )
+
+        def leave_to_stock() -> bool:
+            with uploaded_to(path, self.saver.options) if disk.in_bucket(path) else nullcontext(save_dir) as folder:
+                return bool(stock(str(folder), save_filename))
+
         if save_filename not in (_WEIGHTS_FILE, "model.safetensors"):
-            return bool(stock(save_dir, save_filename))  # ours would replace the model that the folder is of
+            return leave_to_stock()  # ours would replace the model that the folder is of
         options = replace(self.saver.options, trainable_only=exclude_frozen_parameters)
         options = replace(options, for_stock_loader=save_filename != _WEIGHTS_FILE)
         described = self.saver.describe(replace(self._run({}), optimizers=None, schedules=None), options)
@@ -175,7 +198,7 @@ class _Registered:
                 finish(plan_files(draft, contents), Aftercare())
                 return True
         warn_once(f"save_16bit_model goes to the stock code, because {reason}.")
-        return bool(stock(save_dir, save_filename))
+        return leave_to_stock()
 
     def _run(self, objects: dict[str, Any]) -> Run:
         return replace(roles.run_of({"model": self.engine}, "deepspeed"), objects=objects, names=None)
@@ -183,8 +206,7 @@ class _Registered:
 
 def _checkpoint_in(root: Path, tag: object, *, stock_too: bool) -> str | None:
     """Where the checkpoint is, relative to `root`. One of another front end has no tag, so it may be `root` itself."""
-    if tag is None and disk.is_file(root / LATEST):
-        tag = disk.read_bytes(root / LATEST).decode("utf-8-sig").strip()
+    tag = _tag_in(root / LATEST) if tag is None else tag
     name = "." if tag is None else str(tag)
     if not disk.is_folder(root / name):
         return None
@@ -198,13 +220,17 @@ def _checkpoint_in(root: Path, tag: object, *, stock_too: bool) -> str | None:
     return name if tag is not None and deepspeed_tag(root / name) == root / name else None
 
 
+def _tag_in(latest: Path) -> str | None:
+    return disk.read_bytes(latest).decode("utf-8-sig").strip() if disk.is_file(latest) else None
+
+
 def _stock_client_state(path: Path) -> dict[str, Any]:
     """It is unpickled in full, as in stock."""
     tag = deepspeed_tag(path)
     if tag is None:
         return {}
-    saved = _unpickle(disk.real_path(ZeroFiles(tag).first), mmap=True)
-    return client_state_in(saved)
+    with local.copy_of(ZeroFiles(tag).first) as real_path:
+        return client_state_in(_unpickle(real_path, mmap=True))
 
 
 def _stock_load(engine: Any, load_dir: str, tag: object, flags: tuple[Any, ...]) -> tuple[str | None, Any]:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -33,9 +33,11 @@ from dist_tiedsave.layouts.plain import LayoutError
 from dist_tiedsave.layouts.sentence_transformers import SentenceLayout
 from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.pipeline.stand_in_folders import uploaded_to
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.overwrite import stock_overwrites
+from dist_tiedsave.storage.urls import needs_file_system
 from dist_tiedsave.transfer.store import world
 
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
@@ -137,7 +139,19 @@ class SavePretrained:
         if override is None:
             return writer(*args, **kwargs)
         with redirected(model, writer):
-            return override(*args, **kwargs)
+            return _on_a_file_system(override, self.options, args, kwargs)
+
+
+def _on_a_file_system(save: Callable[..., Any], options: Options, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls a method that opens files by itself. If its folder is in a bucket, it is given a temporary one."""
+    keyword = next((name for name in ("save_directory", "path") if name in kwargs), None)
+    directory = kwargs[keyword] if keyword else next(iter(args), None)
+    if not (directory and isinstance(directory, (str, Path)) and disk.in_bucket(as_path(directory))):
+        return save(*args, **kwargs)
+    if current_deferral():
+        raise needs_file_system(as_path(directory))  # its weights would be written after the upload
+    with uploaded_to(as_path(directory), options) as folder:
+        return save(*args, **{**kwargs, keyword: str(folder)}) if keyword else save(str(folder), *args[1:], **kwargs)
 
 
 def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> None:
@@ -150,6 +164,9 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
     if directory is None and is_sentence_model(model):
         return  # as in stock
     path = as_path(directory)
+    if disk.in_bucket(path) and given.get("push_to_hub"):
+        _on_a_file_system(functools.partial(_write, model, options), options, args, kwargs)
+        return
     if is_diffusers(model) and options.max_shard_size == DEFAULT_SHARD_SIZE:
         # Many of the tools that take a diffusers model read only a single file.
         options = replace(options, max_shard_size=signature.parameters["max_shard_size"].default)
@@ -167,8 +184,8 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
     logger.warning("This save_pretrained call goes to the stock code, which may drop tied weights: %s.", reason)
     wait_for_all()  # a save in flight may be to the same folder
     writes = given.get("is_main_process", True) and world()[0] == 0
-    with stock_overwrites(path) if writes else nullcontext():
-        stock(model, *args, **kwargs)
+    with stock_overwrites(path) if writes and not disk.in_bucket(path) else nullcontext():
+        _on_a_file_system(functools.partial(stock, model), options, args, kwargs)
 
 
 def _takes_state_dict(model: nn.Module) -> bool:

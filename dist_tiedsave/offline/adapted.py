@@ -23,6 +23,7 @@ from dist_tiedsave.core.views import same_bytes
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.layouts.peft import PeftLayout
 from dist_tiedsave.offline.examine import Examined
+from dist_tiedsave.storage import local
 
 CONFIG = "adapter_config.json"
 _MERGE_IT_LIVE = "Load it with PeftModel.from_pretrained, and call save_model(model, out, merge=True)."
@@ -39,7 +40,8 @@ _HEADS = {
 
 
 def read_adapter_config(folder: Path) -> Any:
-    config = peft.PeftConfig.from_pretrained(str(folder))
+    with local.copy_of(folder / CONFIG) as real_path:
+        config = peft.PeftConfig.from_pretrained(str(real_path.parent))
     if config.is_prompt_learning:
         raise UnsupportedError(f"{folder} holds a prompt, which cannot be merged into weights.")
     if config.peft_type not in ("LORA", "IA3", "TRAINABLE_TOKENS"):

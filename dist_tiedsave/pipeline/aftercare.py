@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dist_tiedsave.core.errors import StorageError, as_ours
+from dist_tiedsave.core.errors import BucketError, StorageError, as_ours
 from dist_tiedsave.format.manifest import Manifest
-from dist_tiedsave.pipeline.draft import download
+from dist_tiedsave.pipeline.download import download
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
@@ -38,6 +38,8 @@ class Aftercare:
 
 def copy_and_prune(team: Team, path: Path, timeout: float, aftercare: Aftercare) -> None:
     """Collective."""
+    if disk.in_bucket(path):
+        aftercare = replace(aftercare, leads_node=None)  # all nodes have the one copy
     try:
         if aftercare.leads_node is not None and team.size > 1:
             _mirror(team, path, timeout, leads_node=aftercare.leads_node)
@@ -49,9 +51,9 @@ def copy_and_prune(team: Team, path: Path, timeout: float, aftercare: Aftercare)
                 with team.waiting_for_disk():
                     _tidy(team, path, timeout, aftercare)
             team.barrier()
-    except OSError as error:
+    except (OSError, BucketError) as error:
         failure = StorageError(f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}")
-        failure.errno = error.errno
+        failure.errno = getattr(error, "errno", None)
         raise failure from error
 
 
@@ -92,7 +94,7 @@ def _copy_here(
 ) -> None:
     with ExitStack() as stack:
         with team.waiting_for_disk():
-            staged = stack.enter_context(staging(path, timeout))
+            staged = stack.enter_context(staging(path, timeout, manifest.id))
         download(fetcher, files, staged.folder)
         for name, _ in files:
             with team.waiting_for_disk():

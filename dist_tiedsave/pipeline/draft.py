@@ -1,26 +1,27 @@
-"""The folder that a save writes into before its commit, as each rank sees it."""
+"""The folder that a save writes into before its commit, as each rank sees it.
+
+Other people's code needs a real file system. So where the target is a bucket, or a mount that cannot rename, each rank
+has a temporary folder for the files beside the tensors, and uploads them. The tensors never go through it.
+"""
 
 from __future__ import annotations
 
-import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.routes import RankLocation
-from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.pipeline.download import download
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk, local, mounts
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader
-from dist_tiedsave.transfer.host import Copier
-from dist_tiedsave.transfer.scatter import Fetcher, Read, asking, serve
+from dist_tiedsave.transfer.scatter import asking, serve
 from dist_tiedsave.transfer.team import Team
 
 
@@ -40,11 +41,12 @@ class Save:
 @dataclass(frozen=True)
 class Draft:
     save: Save
-    # Rank 0's. Only a rank that `sees` it can use its paths.
+    # Only a rank that `sees` it can use its paths.
     staging: Staging
     sees: bool
-    # Where this rank's files go. If it cannot see rank 0's folder, `collect` brings them over.
+    # Where this rank's files go. If it cannot see the staging folder, `collect` brings them to rank 0.
     folder: Path
+    folder_of_rank_0: Path
 
     @property
     def team(self) -> Team:
@@ -77,7 +79,25 @@ class Draft:
                 raise
 
     def place(self, parts: tuple[int | None, ...]) -> RankLocation:
-        return RankLocation(mounts.host(), self.sees, mounts.local_disk(self.folder) if self.sees else None, parts)
+        is_shared = self.sees and self.staging.can_rename
+        return RankLocation(mounts.host(), self.sees, mounts.local_disk(self.folder) if is_shared else None, parts)
+
+    def take_in_guests_files(self) -> None:
+        """Ranks outside the team write into the staging folder, which rank 0 does not list where it uploads."""
+        for name in [] if self.staging.can_rename else disk.files_under(self.staging.folder):
+            if not disk.exists(self.folder / name):
+                disk.make_folder((self.folder / name).parent)
+                disk.copy(self.staging.folder / name, self.folder / name)
+            disk.delete(self.staging.folder / name)
+
+    def try_uploading(self) -> None:
+        """For a rehearsal: each node has credentials of its own, and a save needs all of these rights."""
+        if self.sees and not self.staging.can_rename:
+            first, second = (self.staging.folder / f"{name}-{self.team.rank}" for name in ("trial", "moved"))
+            disk.make_folder(first.parent)
+            disk.write_bytes(first, b"\n")
+            disk.move(first, second)
+            disk.delete(second)
 
     def collect(self) -> None:
         """Copies to rank 0 the files of ranks that cannot see its folder. Rank 0's own win. Collective."""
@@ -93,33 +113,20 @@ class Draft:
 
 def open_draft(save: Save) -> Draft:
     """Collective."""
-
-    def stage() -> Staging:
+    if save.team.rank == 0:
         with save.team.waiting_for_disk():  # it first clears what a dead save left
-            return save.folders.enter_context(staging(save.path, save.options.timeout))
+            staged = save.folders.enter_context(staging(save.path, save.options.timeout))
+        folder = staged.folder if staged.can_rename else _temporary_folder(save)
+        save.team.broadcast((replace(staged, claim=None), folder))
+        return Draft(save, staged, True, folder, folder)
+    told: Any = save.team.broadcast(None)
+    staged, folder_of_rank_0 = told
+    seen = staged.as_seen_from(save.path)
+    folder = seen.folder if seen and seen.can_rename else _temporary_folder(save)
+    return Draft(save, seen or staged, seen is not None, folder, folder_of_rank_0)
 
-    staged = save.team.lead(stage)
-    # Nodes may mount one folder at different paths.
-    for seen in (Staging(save.path, staged.id), staged):
-        if disk.exists(seen.probe) and disk.is_folder(seen.folder):
-            return Draft(save, staged, True, seen.folder)
-    scratch = Path(save.folders.enter_context(tempfile.TemporaryDirectory()), save.path.name)
-    disk.make_folder(scratch)
-    return Draft(save, staged, False, scratch)
 
-
-def download(fetcher: Fetcher, files: Sequence[tuple[str, int]], folder: Path) -> None:
-    """Copies files, each given with its size, into `folder`."""
-
-    def append(path: Path, data: torch.Tensor, _: Copier) -> None:
-        local.append(path, data.numpy().data)
-
-    for name, _ in files:
-        disk.make_folder((folder / name).parent)
-        disk.write_bytes(folder / name, b"")
-    reads = (
-        Read(name, offset, min(CHUNK, size - offset), functools.partial(append, folder / name))
-        for name, size in files
-        for offset in range(0, size, CHUNK)
-    )
-    fetcher.run(reads, threads=1)
+def _temporary_folder(save: Save) -> Path:
+    folder = Path(save.folders.enter_context(tempfile.TemporaryDirectory()), save.path.name)
+    disk.make_folder(folder)
+    return folder

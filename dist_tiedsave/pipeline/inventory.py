@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from dist_tiedsave.core.names import index_file
+from dist_tiedsave.core.names import belongs_to, index_file
 from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.format.header import encode_header
-from dist_tiedsave.format.manifest import FileRecord, Manifest, SetRecord
+from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest, SetRecord
 from dist_tiedsave.pipeline.contents import Checksums, Contents
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.replacing import is_editable, provenance
@@ -15,32 +17,82 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import Extent, crc32, sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
 
+_SMALL = 1 << 20
+
 
 def flush_others(draft: Draft, plan: Plan) -> dict[str, FileRecord | None]:
-    """Flushes and checksums every other file in the draft. An engine's own can be large, so the ranks share them."""
-    team, folder = draft.team, draft.folder
+    """Flushes or uploads every other file in the draft, and checksums it. Collective.
+
+    The ranks share the files that rank 0 finds, since an engine's own can be large. Each rank adds those that only it
+    finds: they are in its temporary folder, or a cache still hides them from rank 0.
+    """
+    team, folder, is_shared = draft.team, draft.folder, draft.staging.can_rename
     seeing = team.gather(draft.sees)
 
     def survey() -> tuple[list[Extent], list[int]]:
-        names = sorted(set(disk.files_under(folder)) - {file.name for file in plan.files})
-        extents = [Extent(name, 0, disk.size_of(folder / name)) for name in names]
-        return extents, [rank for rank, sees in enumerate(seeing) if sees]
+        names = set(disk.files_under(folder)) - {file.name for file in plan.files}
+        return _whole_files(folder, names), [rank for rank, sees in enumerate(seeing) if sees and is_shared] or [0]
 
-    extents, ranks = team.lead(survey)
-    sums = [0] * len(extents)
-    if draft.sees:
-        share = ranks.index(team.rank)
-        for extent in extents[share :: len(ranks)]:
-            with team.waiting_for_disk():
-                disk.sync(folder / extent.file)
-            team.tick()
-        with Reader(Folder(folder)) as read_into:
-            sums = sum_share(extents, share, len(ranks), read_into, team.tick)
+    common, ranks = team.lead(survey)
+    unlisted = _whole_files(folder, _unlisted(draft, plan, common)) if team.rank and draft.sees else []
+    added: dict[Extent, int] = team.decide(unlisted, _first_finders)
+    own = [extent for extent, rank in added.items() if rank == team.rank]
+
+    sums = dict(zip(own, _store_and_sum(draft, own, 0, 1), strict=True))
+    if team.rank in ranks:
+        sums |= zip(common, _store_and_sum(draft, common, ranks.index(team.rank), len(ranks)), strict=True)
+    extents = sorted([*common, *added])
     indexes = {index_file(tensor_set.stem) for tensor_set in plan.sets}
     return {
         extent.file: None if is_editable(extent.file) and extent.file not in indexes else FileRecord(extent.nbytes, crc)
-        for extent, crc in zip(extents, team.xor(sums), strict=True)
+        for extent, crc in zip(extents, team.xor([sums.get(extent, 0) for extent in extents]), strict=True)
     }
+
+
+def _whole_files(folder: Path, names: Iterable[str]) -> list[Extent]:
+    """Their sizes come from no cache. A name that a stale listing has may be gone."""
+    versions = {name: disk.version(folder / name) for name in sorted(names)}
+    return [
+        Extent(name, 0, version.size if version else disk.size_of(folder / name))
+        for name, version in versions.items()
+        if version or disk.is_link(folder / name)
+    ]
+
+
+def _unlisted(draft: Draft, plan: Plan, common: Sequence[Extent]) -> list[str]:
+    """As on rank 0, weights that a hook has saved under our names do not count."""
+    names = set(disk.files_under(draft.folder)) - {extent.file for extent in common} - {MANIFEST}
+    return [name for name in names if not any(belongs_to(tensor_set.stem, name) for tensor_set in plan.sets)]
+
+
+def _first_finders(found: list[list[Extent]]) -> dict[Extent, int]:
+    first: dict[str, tuple[Extent, int]] = {}
+    for rank, extents in enumerate(found):
+        for extent in extents:
+            first.setdefault(extent.file, (extent, rank))
+    return dict(first.values())
+
+
+def _store_and_sum(draft: Draft, extents: Sequence[Extent], share: int, shares: int) -> list[int]:
+    team, staged = draft.team, draft.staging.folder
+
+    def store(extent: Extent) -> None:
+        if not draft.staging.can_rename:
+            disk.make_folder((staged / extent.file).parent)
+            disk.copy(draft.folder / extent.file, staged / extent.file)
+        disk.sync(staged / extent.file)
+        team.tick()
+
+    if not extents:
+        return []
+    mine = extents[share::shares]
+    with team.waiting_for_disk():
+        disk.for_each(staged, store, [extent for extent in mine if extent.nbytes <= _SMALL])
+    for extent in (extent for extent in mine if extent.nbytes > _SMALL):  # each is uploaded in parallel parts
+        with team.waiting_for_disk():
+            store(extent)
+    with Reader(Folder(draft.folder)) as read_into:
+        return sum_share(extents, share, shares, read_into, team.tick)
 
 
 def make_manifest(

@@ -28,6 +28,7 @@ from dist_tiedsave.pipeline.resized import grown_with_vocabulary
 from dist_tiedsave.pipeline.stored_sets import opened_stems
 from dist_tiedsave.pipeline.weights import UNLISTED
 from dist_tiedsave.storage.checksums import Extent
+from dist_tiedsave.storage.patience import PATIENCE
 from dist_tiedsave.transfer.host import wait_for_devices
 from dist_tiedsave.transfer.scatter import fill
 from dist_tiedsave.transfer.team import Team, meet
@@ -163,6 +164,7 @@ def loading(call: str, path: Path, timeout: float) -> Iterator[Team]:
         wait_for_all()
     except TiedSaveError as error:
         failure = error  # it may be rank 0's alone, so it is raised where all ranks hear of it
+    PATIENCE.begin(timeout)
     with not_reentrant(call), meet(call, path.name, timeout, alone=False) as team:
         if failure:
             raise failure

@@ -15,8 +15,9 @@ from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.formats import refuse_file, refuse_folder
 from dist_tiedsave.pipeline.load import stems_in
 from dist_tiedsave.pipeline.pieces_reader import Pieces, PiecesReader, open_pieces, tensor_set
-from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint
+from dist_tiedsave.pipeline.reader import CheckpointReader
 from dist_tiedsave.pipeline.stored_sets import stems_to_open
+from dist_tiedsave.pipeline.verifying import open_checkpoint
 from dist_tiedsave.pipeline.weights import UNLISTED
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder

@@ -21,9 +21,9 @@ from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.pipeline.reader import CheckpointReader
-from dist_tiedsave.storage import disk, mounts
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Reader, open_leniently
-from dist_tiedsave.storage.watch import Watch
+from dist_tiedsave.storage.watch import Watch, fingerprint
 from dist_tiedsave.transfer.scatter import ReadInto
 from dist_tiedsave.transfer.team import Team
 
@@ -87,7 +87,8 @@ def open_pieces(team: Team, root: Path, read: Callable[[], Pieces[T]]) -> tuple[
     listings, names, facts = surveyed
     source = team.lead(lambda: open_leniently(root))
     watch = Watch(source, names) if team.rank == 0 else None
-    copy = _fingerprint(root, names)
+    # From a bucket, each rank that read the files would download all of them.
+    copy = team.rank if disk.in_bucket(root) else _fingerprint(root, names)
     peers: tuple[int, ...] = team.decide(copy, lambda all_: tuple(r for r, c in enumerate(all_) if c == all_[0]))
     unseeing = tuple(rank for rank in range(team.size) if rank not in peers)
     if team.rank not in peers:
@@ -122,7 +123,7 @@ def _fingerprint(root: Path, names: Sequence[str]) -> object:
     """Equal on ranks that see the very same files."""
     if not all(disk.is_file(root / name) for name in names) or not disk.is_folder(root):
         return None
-    return mounts.local_disk(root), [disk.status(root / name) for name in names]
+    return fingerprint(root, [root / name for name in names])
 
 
 def _read_bytes(tensor: TensorSpec, offset: int, into: memoryview) -> None:

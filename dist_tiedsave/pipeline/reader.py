@@ -1,24 +1,22 @@
-"""A checkpoint opened by a team: who sees it, whether it is sound, and how each rank gets its bytes."""
+"""A checkpoint opened by a team: who sees it, and how each rank gets its bytes."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError, TiedSaveError
-from dist_tiedsave.core.log import logger
-from dist_tiedsave.core.names import index_file, single_file
+from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.stored import CHUNK, Listing
-from dist_tiedsave.format.manifest import MANIFEST, Manifest
-from dist_tiedsave.pipeline.draft import download
+from dist_tiedsave.format.manifest import Manifest
+from dist_tiedsave.pipeline.download import download
 from dist_tiedsave.storage import disk, local, mounts
 from dist_tiedsave.storage.checksums import Extent, sum_share
-from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
-from dist_tiedsave.storage.watch import Watch, saved_files
+from dist_tiedsave.storage.folder import Check, Folder, Reader
+from dist_tiedsave.storage.watch import Watch
 from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, OpenReader, ReadInto, asking, serve
 from dist_tiedsave.transfer.team import Team
 
@@ -59,7 +57,12 @@ class CheckpointReader:
 
     def checksums(self, team: Team, extents: Sequence[Extent]) -> list[int]:
         """The checksums of rank 0's copy. Collective."""
-        return team.xor(_share(team, self.open_reader, self.peers, extents) if 0 in self.peers else [0] * len(extents))
+        return team.xor(
+            share_of_sums(team, self.open_reader, self.peers, extents) if 0 in self.peers else [0] * len(extents)
+        )
+
+    def release(self) -> None:
+        """Frees what is kept for reading tensors, where this outlives its load."""
 
     def confirm_unchanged(self, team: Team) -> None:
         """Raises if another job has saved over the folder. Call it after the last read of any file. Collective."""
@@ -84,12 +87,16 @@ class CheckpointReader:
 
     def local_files(self, team: Team, scratch: Path, wanted: Callable[[str], bool]) -> Path:
         """A folder on this rank's disk with the checkpoint's files, for code that knows only paths. Collective."""
-        sizes = team.lead(lambda: self._sizes()) if self.unseeing else {}
+        sizes = team.lead(self._sizes) if self.unseeing or disk.in_bucket(self.source.path) else {}
+        files = [(name, size) for name, size in sizes.items() if wanted(name)]
         view = scratch / self.source.path.name
         disk.make_folder(view)
+        if disk.in_bucket(self.source.path):
+            self._download_once_per_host(team, files, view)
+            return view
         with self.fetcher(team) as fetcher:
             if self.folder is None:
-                download(fetcher, [(name, size) for name, size in sizes.items() if wanted(name)], view)
+                download(fetcher, files, view)
                 return view
         if self.folder.staged is None:
             return disk.real_path(self.folder.path)
@@ -102,8 +109,25 @@ class CheckpointReader:
                 local.link(view / name, to=self.folder.locate(name))
         return view
 
+    def _download_once_per_host(self, team: Team, files: Sequence[tuple[str, int]], view: Path) -> None:
+        """An engine's own files are as large as the model, and each rank asks for all of them. Collective."""
+        first_views: dict[str, Path] = team.decide((mounts.host(), view), lambda views: dict(reversed(views)))
+        first = first_views[mounts.host()]
+        with self.fetcher(team) as fetcher:
+            download(fetcher, files if first == view else [], view)
+        team.barrier()
+        rest = []
+        for name, size in [] if first == view else files:
+            disk.make_folder((view / name).parent)
+            if not local.share(view / name, of=first / name):
+                rest.append((name, size))
+        with self.fetcher(team) as fetcher:
+            download(fetcher, rest, view)
+        team.barrier()  # the first rank's folder must last until the others have their links
+
     def _sizes(self) -> dict[str, int]:
-        return {name: disk.size_of(self.source.locate(name)) for name in self._names(self.source)}
+        with disk.one_look(self.source.path):
+            return {name: disk.size_of(self.source.locate(name)) for name in self._names(self.source)}
 
     @staticmethod
     def _names(folder: Folder) -> list[str]:
@@ -113,121 +137,8 @@ class CheckpointReader:
         return sorted(name for name in names if not name.startswith(".") and disk.is_file(folder.locate(name)))
 
 
-def open_checkpoint(team: Team, path: Path, stems: Callable[[Folder], list[str]]) -> CheckpointReader:
-    """Opens the sets that `stems` names, and verifies them. Collective."""
-    opened = open_if_sound(team, path, stems, whole=False)
-    if isinstance(opened, DamagedError):
-        raise opened
-    return opened
-
-
-def open_if_sound(
-    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool, gone: Collection[str] = ()
-) -> CheckpointReader | DamagedError:
-    """As `open_checkpoint`, for a team that has other checkpoints to try. With `whole`, it verifies every file
-    but those that the caller knows to be `gone`.
-
-    Damage that all ranks have agreed on is returned. An error that is raised may be one rank's alone, so a caller
-    that caught it and went on to the next checkpoint would be out of step with the others.
-    """
-
-    def survey() -> _Survey | DamagedError:
-        try:
-            return _survey(open_folder(path).without(gone), stems, whole=whole)
-        except DamagedError as error:
-            return error
-
-    found = team.lead(survey)
-    if isinstance(found, DamagedError):
-        return found
-    source, listings, checks = found.folder, found.listings, found.checks
-    folder, copy = (source, _fingerprint(source, listings)) if team.rank == 0 else _own_copy(path, found)
-    copies: list[tuple[int, ...]] = team.decide(copy, lambda all_: _group(all_, source.manifest is not None))
-
-    # Each copy is verified in full by the ranks that will read it.
-    peers = next((ranks for ranks in copies if team.rank in ranks), ())
-    extents = [check.extent for check in checks]
-    watch = None
-    if folder and peers and team.rank == peers[0]:
-        watch = found.watch if team.rank == 0 else Watch(folder, found.files)
-    own = _share(team, functools.partial(Reader, folder), peers, extents) if folder and peers else []
-    for ranks in list(copies):
-        sums = team.xor(own if ranks == peers else [0] * len(checks))
-        failed = next((check for check, crc in zip(checks, sums, strict=True) if check.crc32 != crc), None)
-        if failed and 0 in ranks:
-            return DamagedError(failed.failure(source))
-        if failed:
-            copies.remove(ranks)
-            if team.rank == ranks[0]:
-                logger.warning("This node's copy of %s is damaged (%s). Using rank 0's.", path, failed.extent.file)
-    reading = {rank for ranks in copies for rank in ranks}
-    unseeing = tuple(rank for rank in range(team.size) if rank not in reading)
-    opened = CheckpointReader(source, listings, folder, peers, unseeing, tuple(checks), watch)
-    return opened if team.rank in reading else replace(opened, folder=None, peers=())
-
-
-@dataclass(frozen=True)
-class _Survey:
-    """What rank 0 learns from the manifest and the headers."""
-
-    folder: Folder
-    listings: dict[str, Listing]
-    # The files that will be read.
-    files: list[str]
-    checks: list[Check]
-    watch: Watch
-
-
-def _survey(folder: Folder, stems: Callable[[Folder], list[str]], *, whole: bool) -> _Survey:
-    watch = Watch(folder, saved_files(folder.manifest.files if folder.manifest else ()) if whole else ())
-    if whole:
-        folder.check_not_saved_over()
-        if not folder.has_run_state:
-            watch.add(saved_files(disk.files_under(folder.path)))  # stock code will choose what to read
-    listings: dict[str, Listing] = {}
-    files: list[str] = []
-    for stem in stems(folder):
-        record = folder.manifest.sets.get(stem) if folder.manifest else None
-        if record is None:
-            watch.add([single_file(stem), index_file(stem)])
-        listings[stem] = folder.listing(stem)
-        watch.add(listings[stem].files)
-        files += record.files if record else listings[stem].files
-    others = folder.other_files() if whole else []
-    folder.check_sizes(files + others)
-    return _Survey(folder, listings, files + others, folder.checks(listings, others), watch)
-
-
-def _own_copy(path: Path, found: _Survey) -> tuple[Folder | None, Hashable]:
-    """This rank's view of the checkpoint that rank 0 found, with its fingerprint. Both are None if it has none."""
-    try:
-        folder = open_folder(path)
-        if folder.id != found.folder.id:
-            return None, None
-        folder.check_sizes(found.files)
-        return folder, _fingerprint(folder, found.listings)
-    except (TiedSaveError, OSError):
-        return None, None
-
-
-def _fingerprint(folder: Folder, listings: dict[str, Listing]) -> Hashable:
-    """Something that is equal on ranks that see the very same files."""
-    names = [name for listing in listings.values() for name in listing.files]
-    if folder.manifest and not folder.staged:
-        names = [MANIFEST]
-    return mounts.local_disk(folder.path), *(disk.status(folder.locate(name)) for name in names)
-
-
-def _group(copies: list[Hashable], has_id: bool) -> list[tuple[int, ...]]:
-    """The ranks of each copy, rank 0's first. With no manifest, another copy cannot be told from a stale one."""
-    ranks: dict[Hashable, list[int]] = {}
-    for rank, copy in enumerate(copies):
-        if copy is not None and (has_id or copy == copies[0]):
-            ranks.setdefault(copy, []).append(rank)
-    return [tuple(group) for group in ranks.values()]
-
-
-def _share(team: Team, open_reader: OpenReader, peers: Sequence[int], extents: Sequence[Extent]) -> list[int]:
+def share_of_sums(team: Team, open_reader: OpenReader, peers: Sequence[int], extents: Sequence[Extent]) -> list[int]:
+    """This rank's share of the checksums of the copy that `peers` read."""
     results: list[list[int]] = []
 
     def work(thread: int) -> None:

@@ -23,7 +23,7 @@ from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.core.options import Options, parse_size
 from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
-from dist_tiedsave.format.manifest import MANIFEST, FileRecord
+from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
 from dist_tiedsave.pipeline.aftercare import Aftercare, copy_and_prune
 from dist_tiedsave.pipeline.background import Background, wait_for_all
 from dist_tiedsave.pipeline.contents import Checksums, Contents, ModelConfigs, Report
@@ -34,6 +34,7 @@ from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.replacing import over_earlier
 from dist_tiedsave.pipeline.tensor_files import write_files, write_indexes
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.patience import PATIENCE
 from dist_tiedsave.transfer.host import snapshot, wait_for_devices
 from dist_tiedsave.transfer.scatter import whole_on_every_rank
 from dist_tiedsave.transfer.team import meet
@@ -78,6 +79,7 @@ def begin_save(
         if within is not None:
             resources.enter_context(within)
         wait_for_all(owner)
+        PATIENCE.begin(options.timeout)
         resources.enter_context(our_errors())
         # Folders are removed after the team has ended. Otherwise, when one rank fails, the others would report the
         # loss of the staging folder and not its cause.
@@ -97,6 +99,7 @@ def plan_files(draft: Draft, contents: Contents) -> Planned:
         _write_with_values(draft, configs)
     if team.rank == 0:
         _write_small_files(draft, contents, plan)
+        draft.staging.announce([file.name for file in plan.files])
     routes = team.lead(lambda: make_routes(plan, locations, options.writers))
     wait_for_devices(plan.sources())
     return Planned(draft, contents, plan, routes)
@@ -105,8 +108,11 @@ def plan_files(draft: Draft, contents: Contents) -> Planned:
 def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     draft, plan, team = planned.draft, planned.plan, planned.draft.team
     show = draft.save.options.progress if team.rank == 0 and show_progress else False
+    staging = draft.staging
+    # A file that is finished in place could replace that of a job that has taken the folder over.
+    before_finish = staging.require_turn if staging.is_in_place else lambda: None
     with progress_bar(f"Saving {draft.path.name}", plan.nbytes, show) as progress:
-        checksums = write_files(team, plan, planned.routes, draft.folder, progress)
+        checksums = write_files(team, plan, planned.routes, staging.tensor_folder, progress, before_finish)
     if team.rank == 0:
         write_indexes(plan, draft.folder)
         for configs in planned.contents.all_configs():
@@ -124,7 +130,10 @@ def commit(written: Written) -> Report:
         manifest = make_manifest(draft, plan, written.checksums, written.other_files, contents)
         # The commit flushes and deletes, and where there is no rename it copies.
         with team.ticking_while(lambda: disk.size_under(draft.path), silent=True):
-            draft.staging.commit(over_earlier(manifest, contents, draft.path))
+            draft.staging.await_files(_sizes_by_path(draft, plan, manifest), draft.save.options.timeout)
+            with disk.one_look(draft.path):
+                completed = over_earlier(manifest, contents, draft.path)
+            draft.staging.commit(completed)
         files = (*manifest.files, MANIFEST)
     ties = {alias: kept for tensor_set in plan.sets for alias, kept in tensor_set.ties.items()}
     return Report(team.broadcast(files), plan.nbytes, ties, time.monotonic() - draft.save.began)
@@ -164,10 +173,19 @@ def begin_rehearsal(call: str, path: Path, options: Options) -> Iterator[Save]:
     """As `begin_save`, for a body that stops after `plan_files`."""
     with not_reentrant(call):
         wait_for_all()
+        PATIENCE.begin(options.timeout)
         with suppress(_Rehearsed), our_errors(), ExitStack() as folders:
             with meet(call, path.name, options.timeout, alone=False, facts=options.shared()) as team:
                 yield Save(team, path, options, time.monotonic(), ExitStack(), folders)
             raise _Rehearsed
+
+
+def _sizes_by_path(draft: Draft, plan: Plan, manifest: Manifest) -> dict[Path, int | None]:
+    tensor_files, staging = {file.name for file in plan.files}, draft.staging
+    return {
+        (staging.tensor_folder if name in tensor_files else staging.folder) / name: record.size if record else None
+        for name, record in manifest.files.items()
+    }
 
 
 def _write_with_values(draft: Draft, configs: ModelConfigs) -> None:

@@ -16,7 +16,12 @@ from dist_tiedsave.transfer.team import Team
 
 
 def write_files(
-    team: Team, plan: Plan, routes: Routes, folder: Path, progress: Callable[[int], object]
+    team: Team,
+    plan: Plan,
+    routes: Routes,
+    folder: Path,
+    progress: Callable[[int], object],
+    before_finish: Callable[[], None] = lambda: None,
 ) -> dict[str, dict[str, int]]:
     """Writes and flushes the plan's files. Returns each tensor's checksum, by stem and name. Collective."""
     header = functools.cache(encode_header)
@@ -34,8 +39,16 @@ def write_files(
     def open_file(file: File) -> writer.Writer:
         share: dict[Entry, int] = {}
         shares.append(share)
+        if "/" in file.name:
+            disk.make_folder((folder / file.name).parent)
         return writer.Writer(
-            folder / file.name, header(file), share, shared=file in shared, flushing=team.waiting_for_disk
+            folder / file.name,
+            header(file),
+            share,
+            size=len(header(file)) + file.nbytes,
+            shared=file in shared,
+            flushing=team.waiting_for_disk,
+            before_finish=before_finish,
         )
 
     Gather(team, plan, routes, open_file, progress).run()

@@ -7,42 +7,58 @@ import fnmatch
 import io
 import json
 import os
-import re
 import uuid
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dist_tiedsave.core.errors import DamagedError, UsageError
-from dist_tiedsave.storage.store import Kind, Status, Version, store_for
+from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.storage import urls
+from dist_tiedsave.storage.store import Kind, Output, Status, Version, store_for
+from dist_tiedsave.storage.threads import in_threads
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # The errors that mean that nothing is at a path. Any other, such as a lack of permission, leaves that open.
 _ABSENT = frozenset({errno.ENOENT, errno.ENOTDIR, errno.EBADF, errno.ELOOP})
-_COPY_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
-# pathlib turns "s3://bucket" into "s3:/bucket", and fsspec chains protocols with "::". One letter is a drive.
-_URL = re.compile(r"(\./)?([a-zA-Z][\w+.-]*::)*[a-zA-Z][a-zA-Z0-9+.-]+:/")
 MAX_JSON_BYTES = 100_000_000
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
-    """An absolute path, so that a later chdir cannot move a save that is under way."""
-    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+    """A path in a bucket, or an absolute one, so that a later chdir cannot move a save that is under way."""
+    text = str(path) if isinstance(path, urls.BucketPath) else path
+    if not isinstance(text, (str, os.PathLike)) or not os.fspath(text):
         raise UsageError(f"{path!r} is not a path. Give a str or a pathlib.Path.")
-    if _URL.match(os.fspath(path)):
-        raise UsageError(
-            f"{path} is a URL, and only paths on a file system are supported. Give a local or mounted folder, "
-            "and copy the checkpoint to or from there. For a local folder of that name, give its absolute path."
-        )
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    return urls.parse_url(os.fspath(text)) or Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def in_bucket(path: Path) -> bool:
+    return urls.in_bucket(path)
+
+
+def for_each(place: Path, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`work` is on files at `place`. In a bucket each takes a round trip, so there many are done at once."""
+    return in_threads(work, items) if in_bucket(place) else [work(item) for item in items]
 
 
 def real_path(path: Path) -> Path:
-    """The path to give to another library, such as torch.load or save_pretrained, which opens files by itself."""
+    """The path to give to another library, such as torch.load or save_pretrained, which opens files by itself.
+
+    A path in a bucket is refused. `local.copy_of` gives a file that such a library can read.
+    """
     return store_for(path).real_path(path)
 
 
 # Listing
+
+
+def one_look(folder: Path) -> AbstractContextManager[None]:
+    """Around many questions about the files in `folder`, which a bucket then answers from one listing."""
+    return store_for(folder).one_look(folder)
 
 
 def status(path: Path, *, follow_links: bool = True) -> Status:
@@ -71,7 +87,7 @@ def is_folder(path: Path) -> bool:
 
 
 def is_link(path: Path) -> bool:
-    return _kind_of(path, follow_links=False) is Kind.LINK
+    return not in_bucket(path) and _kind_of(path, follow_links=False) is Kind.LINK
 
 
 def lexists(path: Path) -> bool:
@@ -114,9 +130,9 @@ def files_under(folder: Path) -> list[str]:
 
 
 def size_under(folder: Path) -> int:
-    """The bytes in a folder that is being written to."""
+    """The bytes in a folder that is being written to. A bucket is not asked: it shows no file before its end."""
     total = 0
-    for name in files_under(folder):
+    for name in [] if in_bucket(folder) else files_under(folder):
         with suppress(OSError):
             total += size_of(folder / name)
     return total
@@ -171,6 +187,11 @@ def make_folder(path: Path) -> None:
     store_for(path).make_folder(path)
 
 
+def create(path: Path, size: int) -> Output:
+    """A new file, to be written front to back."""
+    return store_for(path).create(path, size=size)
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     """Makes or overwrites a small file, in a folder that exists."""
     store_for(path).write(path, data)
@@ -189,9 +210,9 @@ def copy(source: Path, target: Path) -> None:
     """Replaces `target`. If that is a link, the file that it leads to is left alone."""
     with open_file(source) as file:
         delete(target)
-        with closing(store_for(target).create(target)) as output:
+        with closing(create(target, size_of(source))) as output:
             offset = 0
-            while data := file.read(_COPY_BYTES):
+            while data := file.read(CHUNK):
                 output.write([memoryview(data)], offset)
                 offset += len(data)
             output.finish(sync=False)
@@ -204,6 +225,9 @@ def move(source: Path, target: Path) -> None:
 
 def replace_file(path: Path, data: bytes) -> None:
     """A reader finds the old content or the new, whole."""
+    if in_bucket(path):
+        write_bytes(path, data)
+        return
     draft = path.with_name(f".tiedsave-{uuid.uuid4().hex}")
     write_synced(draft, data)
     move(draft, path)
@@ -213,3 +237,7 @@ def replace_file(path: Path, data: bytes) -> None:
 def delete(path: Path) -> None:
     """Deletes a file or a link, if there is one."""
     store_for(path).delete(path)
+
+
+def delete_empty_folder(path: Path) -> None:
+    store_for(path).delete_empty_folder(path)

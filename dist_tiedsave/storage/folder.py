@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from io import RawIOBase
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError, TiedSaveError, abbreviate
+from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, TiedSaveError, abbreviate
 from dist_tiedsave.core.names import DIFFUSION, index_file, is_diffusion, single_file
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.format.header import is_partial, ties_in
@@ -19,9 +19,9 @@ from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.checksums import Extent, crc32
 from dist_tiedsave.storage.records import read_header, read_index, read_manifest
+from dist_tiedsave.storage.staged import STAGING, files_of_unfinished_save, read_commit
 from dist_tiedsave.storage.store import Version, store_for
 
-STAGING = ".tiedsave"
 _RESTORE = "Restore it, or use an earlier checkpoint."
 
 
@@ -123,9 +123,10 @@ class Folder:
     def check_sizes(self, names: list[str] | None = None) -> None:
         """Checks files against the manifest: `names`, or all that it has a size for. JSON is checked in full."""
         records = self.manifest.files if self.manifest else {}
-        for name in records if names is None else names:
-            if record := records.get(name):
-                self._check_size(self.locate(name), record)
+        with disk.one_look(self.path):
+            for name in records if names is None else names:
+                if record := records.get(name):
+                    self._check_size(self.locate(name), record)
 
     def _check_size(self, path: Path, record: FileRecord) -> None:
         size = disk.require_file(path)
@@ -211,12 +212,18 @@ def _parsed(path: Path) -> object:
 
 
 def open_folder(path: Path) -> Folder:
-    if not disk.is_folder(path):
-        fault = "is not a folder" if disk.exists(path) else "does not exist"
-        raise DamagedError(f"{path} {fault}.", remedy="Check the path.")
-    if committed := read_staged(path):
-        return committed
-    return Folder(path, read_manifest(path / MANIFEST) if disk.lexists(path / MANIFEST) else None)
+    with disk.one_look(path):
+        if not disk.is_folder(path):
+            fault = "is not a folder" if disk.exists(path) else "does not exist"
+            raise DamagedError(f"{path} {fault}.", remedy="Check the path.")
+        if committed := read_commit(path):
+            return Folder(path, *committed)
+    # Looked for anew: the commit's manifest may have been moved here in the meantime.
+    if disk.lexists(path / MANIFEST):
+        return Folder(path, read_manifest(path / MANIFEST))
+    if files_of_unfinished_save(path):
+        raise NoCheckpointError(f"{path} holds only a save that was never finished. Use the checkpoint before it.")
+    return Folder(path)
 
 
 def open_leniently(path: Path) -> Folder:
@@ -225,17 +232,6 @@ def open_leniently(path: Path) -> Folder:
         return open_folder(path)
     except TiedSaveError:
         return Folder(path)
-
-
-def read_staged(path: Path) -> Folder | None:
-    """The checkpoint whose commit is in the staging folder. A torn manifest there is no commit."""
-    staging = path / STAGING
-    with suppress(DamagedError, FileNotFoundError):
-        commit = disk.version(staging / MANIFEST)
-        manifest = read_manifest(staging / MANIFEST)
-        entries = (staging / name for name in disk.names_in(staging))
-        return Folder(path, manifest, next(filter(disk.is_folder, entries), staging), commit)
-    return None
 
 
 class Reader:

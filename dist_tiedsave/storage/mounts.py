@@ -9,19 +9,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dist_tiedsave.storage.urls import in_bucket
+
 # File systems on which several processes may write their own ranges of one file.
 _LOCAL = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"})
+_BUCKET_MOUNTS = re.compile(r"mountpoint-s3|s3fs|rclone|gcsfuse|blobfuse|goofys|geesefs")
 _UNSUPPORTED = frozenset(
     {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EXDEV}
 )
 
 
 @contextmanager
-def if_supported() -> Iterator[None]:
+def if_supported(also: int | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in _UNSUPPORTED and error.errno != also:
             raise
 
 
@@ -33,14 +36,34 @@ def host() -> str:
 
 def local_disk(path: Path) -> str | None:
     """Names the host and device under `path`, if that is known to be a local file system."""
+    with suppress(OSError):
+        if _mount_under(path)[1] in _LOCAL:
+            return f"{host()} {path.stat().st_dev}"
+    return None
+
+
+def is_bucket_mount(path: Path) -> bool:
+    """Such a mount makes up its inodes, so that each host has other numbers for the same files."""
+    source, file_system = _mount_under(path)
+    return file_system.startswith("fuse") and _BUCKET_MOUNTS.search(f"{source} {file_system}") is not None
+
+
+def hides_others_files(path: Path) -> bool:
+    """rclone shows what another host has written only after minutes."""
+    return _mount_under(path)[1] == "fuse.rclone"
+
+
+def _mount_under(path: Path) -> tuple[str, str]:
+    """Its source and its type. Both are empty if they are not known."""
+    if in_bucket(path):
+        return "", ""
     try:
-        mounts = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
-        real, device = path.resolve(), path.stat().st_dev
+        mounts, real = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines(), path.resolve()
     except OSError:
-        return None
-    kind, depth = None, -1
-    for _, escaped, file_system, *_ in map(str.split, mounts):
+        return "", ""
+    mount, depth = ("", ""), -1
+    for source, escaped, file_system, *_ in map(str.split, mounts):
         point = Path(re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), escaped))
         if len(point.parts) >= depth and real.is_relative_to(point):
-            kind, depth = file_system, len(point.parts)
-    return f"{host()} {device}" if kind in _LOCAL else None
+            mount, depth = (source, file_system), len(point.parts)
+    return mount

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dist_tiedsave.core.options import DEFAULT_TIMEOUT
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit import finish_commit, remove
-from dist_tiedsave.storage.folder import open_leniently, read_staged
+from dist_tiedsave.storage.commit import remove, taking_turn
+from dist_tiedsave.storage.folder import open_leniently
+from dist_tiedsave.storage.staged import read_commit
 from dist_tiedsave.storage.stock import superseded
 from dist_tiedsave.storage.store import Version
 
@@ -21,8 +23,9 @@ def stock_overwrites(path: Path) -> Iterator[None]:
     Afterwards, what is left of our checkpoint there does not hide the new files. If the stock code raises,
     the manifest stays, so that a half-overwritten folder is seen to be damaged.
     """
-    if read_staged(path):
-        finish_commit(path)  # or the rest of that commit would later be moved over the new files
+    if read_commit(path):
+        with taking_turn(path, DEFAULT_TIMEOUT):
+            pass  # finishes that commit, whose rest would otherwise be moved over the new files later
     manifest = open_leniently(path).manifest
     if manifest is None:
         yield

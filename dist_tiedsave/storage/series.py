@@ -14,12 +14,11 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import STAGING, Folder, open_folder
+from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
+from dist_tiedsave.storage.staged import IN_PLACE, RANK_FILES, STAGING, files_of_unfinished_save, read_commit
 from dist_tiedsave.storage.store import store_for
 
-# What ranks other than 0 add to a folder outside its commit.
-RANK_FILES = re.compile(r"random_states_[1-9]\d*\.pkl|tiedsave\.rank[1-9]\d*\.json")
 # Ours, the optimizer's own, FSDP's and DeepSpeed's. People delete these from old checkpoints to get space back.
 OPTIMIZER_FILES = re.compile(r"optimizer(_\d+)?(/.*|\.pt|\.bin)|.*_optim_states\.pt")
 
@@ -39,10 +38,11 @@ class Series:
         return int(found[1]) if found and path.parent == self.parent else None
 
     def newest_first(self) -> list[Path]:
-        if not disk.is_folder(self.parent):
-            return []
-        entries = [self.parent / name for name in disk.names_in(self.parent)]
-        found = [(n, path) for path in entries if (n := self.number(path)) is not None and disk.is_folder(path)]
+        with disk.one_look(self.parent):
+            if not disk.is_folder(self.parent):
+                return []
+            entries = [self.parent / name for name in disk.names_in(self.parent)]
+            found = [(n, path) for path in entries if (n := self.number(path)) is not None and disk.is_folder(path)]
         return [path for _, path in sorted(found, reverse=True)]
 
     def is_empty(self) -> bool:
@@ -134,7 +134,8 @@ def optimizer_was_deleted(folder: Folder) -> bool:
     """Whether all of the optimizer state is gone. The loss of only some of it is damage."""
     listed = folder.manifest.files if folder.manifest else {}
     names = [name for name in listed if OPTIMIZER_FILES.fullmatch(name)]
-    return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
+    with disk.one_look(folder.path):
+        return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
 
 
 def lacks_optimizer(path: Path) -> bool:
@@ -188,11 +189,13 @@ def _lasting_files(path: Path, manifest: Manifest) -> list[str]:
 
 
 def _is_debris(path: Path) -> bool:
-    try:
-        only_ours = all(name.startswith(STAGING) or RANK_FILES.fullmatch(name) for name in disk.names_in(path))
-        return only_ours and open_folder(path).manifest is None
-    except TiedSaveError:
+    names = disk.names_in(path)
+    if MANIFEST in names:
         return False
+    only_ours = all(name.startswith(STAGING) or RANK_FILES.fullmatch(name) for name in names)
+    with suppress(TiedSaveError):
+        return (only_ours or files_of_unfinished_save(path) is not None) and read_commit(path) is None
+    return False
 
 
 def _delete(path: Path, tick: Callable[[], None]) -> None:
@@ -200,8 +203,14 @@ def _delete(path: Path, tick: Callable[[], None]) -> None:
     if disk.is_link(path):
         disk.delete(path)
         return
-    for name in sorted(disk.files_under(path), key=lambda name: name.endswith(MANIFEST)):
+
+    def delete(name: str) -> None:
         disk.delete(path / name)
         tick()
+
+    names = disk.files_under(path)
+    records = [name for name in names if name.endswith(MANIFEST) or name.startswith(f"{STAGING}/{IN_PLACE}")]
+    disk.for_each(path, delete, [name for name in names if name not in records])
+    disk.for_each(path, delete, records)
     # Under DDP a slower rank may still be adding its RNG file. The next save clears that.
     store_for(path).delete_tree(path, ignore_errors=True)

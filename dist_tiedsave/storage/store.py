@@ -14,13 +14,14 @@ import stat
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage.mounts import if_supported
+from dist_tiedsave.storage.urls import in_bucket
 
 _CHUNKS_IN_CACHE = 4
 
@@ -37,7 +38,7 @@ class Status(NamedTuple):
     kind: Kind
     size: int
     mtime_ns: int
-    # Changes when another file takes this one's name. On a file system it is the inode.
+    # Changes when another file takes this one's name. It comes from the inode, or from an object's tag.
     identity: int
 
 
@@ -45,7 +46,8 @@ class Version(NamedTuple):
     """Changes when a file is rewritten or replaced, but not when it is renamed."""
 
     size: int
-    mtime_ns: int
+    # The time of the last write, or what an object's tag gives.
+    stamp: int
 
 
 class Output(Protocol):
@@ -62,12 +64,12 @@ class Output(Protocol):
 
 
 class Store(Protocol):
-    """Failures are raised as OSError, and an absent path as FileNotFoundError. Any thread may call any method."""
+    """Failures are OSError or BucketError, and an absent path is FileNotFoundError. Any thread may call any method."""
 
     # Creating
 
-    def create(self, path: Path, *, shared: bool = False) -> Output:
-        """Starts a new file. A `shared` one was made by `local.reserve`, and other ranks write their own ranges."""
+    def create(self, path: Path, *, shared: bool = False, size: int = 0) -> Output:
+        """Starts a new file of about `size` bytes. A `shared` one is from `local.reserve`: several ranks fill it."""
 
     def write(self, path: Path, data: bytes, *, sync: bool = False) -> None:
         """Makes or overwrites a small file."""
@@ -88,13 +90,16 @@ class Store(Protocol):
     def status(self, path: Path, *, follow_links: bool = True) -> Status: ...
 
     def version(self, path: Path) -> Version | None:
-        """None if the file is absent. Unlike `status`, this is never answered from a cache."""
+        """None if the file is absent. Unlike `status`, it is not answered from the system's cache."""
 
     def names_in(self, folder: Path) -> list[str]:
         """The files and folders directly in it, in any order."""
 
     def walk(self, folder: Path) -> Iterator[tuple[Path, list[str]]]:
         """It and each folder below it, with the names of their files. Skips links to folders, and what is absent."""
+
+    def one_look(self, folder: Path) -> AbstractContextManager[None]:
+        """Inside, this thread's questions about what is in `folder` may be answered from one listing."""
 
     # Deleting
 
@@ -103,12 +108,13 @@ class Store(Protocol):
 
     def delete_empty_folder(self, path: Path) -> None: ...
 
-    def delete_tree(self, path: Path, *, ignore_errors: bool = False) -> None: ...
+    def delete_tree(self, path: Path, *, ignore_errors: bool = False) -> None:
+        """A folder that stays behind empty is no error."""
 
     # Committing
 
     def lock(self, folder: Path, timeout: float) -> AbstractContextManager[None]:
-        """Makes two saves to one folder take turns, as far as the store can."""
+        """Makes two saves to one folder take turns, as far as the store can. A `Claim` does the rest."""
 
     def sync(self, path: Path) -> None:
         """Makes a file's bytes, or a folder's list of names, survive a crash."""
@@ -116,8 +122,11 @@ class Store(Protocol):
     def commit(self, record: Path, data: bytes) -> None:
         """Writes the file that vouches for all that is beside and below it. If it survives a crash, so do they.
 
-        The caller has flushed those files.
+        The caller has flushed those files. Raises FileExistsError if there is such a record already.
         """
+
+    def rename(self, source: Path, target: Path) -> bool:
+        """Returns False, and changes nothing, if the store has no rename."""
 
     def move(self, source: Path, target: Path) -> None:
         """Replaces `target`. The source goes only once the target is whole."""
@@ -126,7 +135,7 @@ class Store(Protocol):
 class LocalStore:
     """A file system, local or mounted. A mount may lack rename, locks, or the flush of a folder."""
 
-    def create(self, path: Path, *, shared: bool = False) -> Output:
+    def create(self, path: Path, *, shared: bool = False, size: int = 0) -> Output:
         flags = os.O_WRONLY if shared else os.O_WRONLY | os.O_CREAT | os.O_EXCL
         return LocalOutput(path, os.open(path, flags, 0o666))
 
@@ -169,6 +178,9 @@ class LocalStore:
         for parent, _, names in os.walk(folder):
             yield Path(parent), names
 
+    def one_look(self, folder: Path) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def delete(self, path: Path) -> None:
         path.unlink(missing_ok=True)
 
@@ -176,7 +188,11 @@ class LocalStore:
         path.rmdir()
 
     def delete_tree(self, path: Path, *, ignore_errors: bool = False) -> None:
-        shutil.rmtree(path, ignore_errors=ignore_errors)
+        shutil.rmtree(path, ignore_errors=True)  # a bucket mount may refuse to remove any folder
+        if not ignore_errors:
+            for parent, names in self.walk(path):
+                for name in names:
+                    self.delete(parent / name)
 
     @contextmanager
     def lock(self, folder: Path, timeout: float) -> Iterator[None]:
@@ -207,17 +223,25 @@ class LocalStore:
         for folder, _ in self.walk(staging):
             self.sync(folder)
         self.sync(staging.parent)
-        try:
-            self.write(record, data, sync=True)
-        except BaseException:
-            self.delete(record)
-            raise
+        with open(record, "xb") as file:
+            try:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            except BaseException:
+                self.delete(record)
+                raise
         self.sync(staging)
+
+    def rename(self, source: Path, target: Path) -> bool:
+        with if_supported():
+            os.replace(source, target)
+            return True
+        return False
 
     def move(self, source: Path, target: Path) -> None:
         self.make_folder(target.parent)
-        with if_supported():
-            os.replace(source, target)
+        if self.rename(source, target):
             return
         self.delete(target)
         shutil.copyfile(source, target)
@@ -278,5 +302,8 @@ LOCAL: Store = LocalStore()
 
 
 def store_for(path: Path) -> Store:
-    """The store that holds `path`. `disk.as_path` refuses URLs, so every path is on a file system."""
-    return LOCAL
+    if not in_bucket(path):
+        return LOCAL
+    from dist_tiedsave.storage.buckets.store import BUCKETS
+
+    return BUCKETS

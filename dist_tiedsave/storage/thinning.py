@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,10 @@ import msgspec
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit import finish_commit, staging
+from dist_tiedsave.storage.commit import staging, taking_turn
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
-from dist_tiedsave.storage.store import store_for
 
 # Beside the optimizer's files: an engine's own, the schedulers', and each rank's small ones.
 _TRAINING_FILES = re.compile(
@@ -53,8 +53,8 @@ def _finish_thinning(path: Path, timeout: float) -> None:
     with suppress(TiedSaveError):
         folder = open_folder(path)
         if folder.staged and (state := parse_run_state(folder)) and state.thinned:
-            with store_for(path).lock(path, timeout):
-                finish_commit(path)
+            with taking_turn(path, timeout):
+                pass
 
 
 def _thin(path: Path, timeout: float) -> None:
@@ -70,12 +70,12 @@ def _thin(path: Path, timeout: float) -> None:
     )
     thinned = replace(
         manifest,
-        id=f"{manifest.id}-thinned",  # the same on each node that has a copy
+        id=uuid.uuid5(uuid.NAMESPACE_OID, manifest.id).hex,  # the same on each node that has a copy
         sets={stem: record for stem, record in manifest.sets.items() if gone.isdisjoint(record.files)},
         files={name: record for name, record in manifest.files.items() if name not in gone},
         replaces=sorted(gone),
         state=state.to_json(),
     )
     logger.info("Taking the optimizer state out of %s.", path)
-    with staging(path, timeout) as staged:
+    with staging(path, timeout, thinned.id) as staged:
         staged.commit(thinned)

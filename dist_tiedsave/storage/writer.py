@@ -23,6 +23,7 @@ class Writer:
     If it is `shared`, the file is there and others write to it too. Otherwise it is made here, and written
     strictly front to back if the caller gives its bytes in order, as bucket mounts require.
     `flushing` goes around the last flush and the close, in which such a mount uploads the whole file.
+    If `before_finish` raises, the file is abandoned.
     """
 
     def __init__(
@@ -31,11 +32,14 @@ class Writer:
         header: bytes,
         sums: dict[Entry, int],
         *,
+        size: int,
         shared: bool,
         flushing: Callable[[], AbstractContextManager[None]] = nullcontext,
+        before_finish: Callable[[], None] = lambda: None,
     ) -> None:
         self._start, self._sums, self._flushing = len(header), sums, flushing
-        self._output = store_for(path).create(path, shared=shared)
+        self._before_finish = before_finish
+        self._output = store_for(path).create(path, shared=shared, size=size)
         self._header = None if shared else header
 
     def __enter__(self) -> Writer:
@@ -46,6 +50,7 @@ class Writer:
             try:
                 if kind is None:
                     self.write(())
+                    self._before_finish()
                     self._output.finish(sync=True)
             finally:
                 self._output.close()

@@ -17,7 +17,8 @@ from dist_tiedsave.foreign.stock_folder import front_end_of
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE, RunState
-from dist_tiedsave.pipeline.reader import CheckpointReader, open_checkpoint, open_if_sound
+from dist_tiedsave.pipeline.reader import CheckpointReader
+from dist_tiedsave.pipeline.verifying import open_checkpoint, open_if_sound
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_optimizer_record, read_run_state
@@ -195,7 +196,8 @@ def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool
 
     Where we choose the checkpoint, the last two more likely mean a copy that was cut short.
     """
-    absent = [name for name in folder.other_files() if not disk.lexists(folder.locate(name))]
+    with disk.one_look(folder.path):
+        absent = [name for name in folder.other_files() if not disk.lexists(folder.locate(name))]
     if optimizer_was_deleted(folder):
         return True, absent
     gone = [name for name in absent if name == "training_args.bin"]

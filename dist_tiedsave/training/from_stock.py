@@ -20,7 +20,7 @@ from dist_tiedsave.foreign.zero import ZeroFiles
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import FrontEnd
 from dist_tiedsave.pipeline.pieces_reader import Pieces, open_pieces, tensor_set
-from dist_tiedsave.pipeline.reader import open_checkpoint
+from dist_tiedsave.pipeline.verifying import open_checkpoint
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training import schedulers
 from dist_tiedsave.training.finding import Resumable, Translated

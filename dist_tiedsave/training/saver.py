@@ -156,6 +156,7 @@ class Saver:
             rung = choose_rung(save.team, described)
             announce(save.team, rung)
             draft = open_draft(save)
+            draft.try_uploading()
             plan_files(draft, contents_of(draft, rung, HostFiles()))
         self.triggers.restart_clock()
         return rung

@@ -68,9 +68,9 @@ class Fetcher:
 
     def _ask(self, reads: Iterable[Read], device: int | None) -> None:
         buffer, copier = Buffer(device), Copier()
-        for batch in _batches(reads):
+        for batch in batches(reads):
             buffer.clear()
-            parts = [buffer.take(_padded(read.nbytes))[: read.nbytes] for read in batch]
+            parts = [buffer.take(padded(read.nbytes))[: read.nbytes] for read in batch]
             self._team.send_object([(read.file, read.offset, read.nbytes) for read in batch], self._server)
             self._team.receive(buffer.taken(), self._server)()
             for read, data in zip(batch, parts, strict=True):
@@ -97,7 +97,7 @@ def serve(team: Team, clients: Sequence[int], open_reader: OpenReader) -> None:
                     continue
                 buffer.clear()
                 for file, offset, nbytes in ranges:
-                    read_into(file, offset, memory(buffer.take(_padded(nbytes))[:nbytes]))
+                    read_into(file, offset, memory(buffer.take(padded(nbytes))[:nbytes]))
                 team.send(buffer.taken(), rank)()
 
 
@@ -168,19 +168,20 @@ def _put(data: torch.Tensor, before: int, span: Span, dtype: torch.dtype, raw: t
     copier.from_host(data, before, select(raw.view(dtype), span, span.start).reshape(-1))
 
 
-def _padded(nbytes: int) -> int:
+def padded(nbytes: int) -> int:
     """Keeps the next part of a message aligned for any dtype."""
     return -(-nbytes // 8) * 8
 
 
-def _batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
+def batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
+    """Each fits in one chunk."""
     batch: list[Read] = []
     size = 0
     for read in reads:
-        if size + _padded(read.nbytes) > CHUNK:
+        if size + padded(read.nbytes) > CHUNK:
             yield batch
             batch, size = [], 0
         batch.append(read)
-        size += _padded(read.nbytes)
+        size += padded(read.nbytes)
     if batch:
         yield batch

@@ -15,7 +15,6 @@ call: by the place in the program, and by the path.
 from __future__ import annotations
 
 import json
-import os
 import time
 import traceback
 import zlib
@@ -71,7 +70,7 @@ class SoloSaves:
 
     def __init__(self, path: Path) -> None:
         stack = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-        self._call = Call(zlib.crc32(repr(stack).encode()), os.path.abspath(path))
+        self._call = Call(zlib.crc32(repr(stack).encode()), str(path))
         self._channel = channel_for(path.name)
         # With the count of the job's collectives in the key, a notice lapses when the ranks go on together.
         self._key = f"solo/{self._channel}/{collectives_so_far()}"

@@ -173,7 +173,7 @@ def test_only_versions_below_a_floor_are_noted():
 
 def test_bad_usage_is_refused(capsys):
     assert "is a file. Give the folder" in text("doctor", Path(__file__), status=2)
-    assert "is a URL" in text("doctor", "s3://bucket/runs", status=2)
+    assert "is a URL" in text("doctor", "hdfs://host/runs", status=2)
     for option, value in (("--size", "big"), ("--timeout", "0")):
         with pytest.raises(SystemExit, match="2"):
             cli("doctor", option, value)

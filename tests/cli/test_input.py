@@ -163,9 +163,9 @@ def test_a_damaged_header_index_or_manifest_only_gives_our_own_errors(sound, dat
         assert cli(command, folder, status=(0, 1, 2)).get("kind") != "TiedSaveError"
 
 
-def test_a_url_is_refused_by_every_command(tmp_path, monkeypatch):
+def test_a_url_of_no_bucket_is_refused_by_every_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    url, sound = "s3://bucket/x", FORMAT_1 / "checkpoint"
+    url, sound = "hdfs://host/x", FORMAT_1 / "checkpoint"
     for args in (
         ["inspect", url],
         ["verify", url],

@@ -244,8 +244,8 @@ def test_an_older_pickle_of_the_weights_goes_only_as_part_of_a_stock_checkpoint(
     assert not list((tmp_path / "state").glob("*.bin"))
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://bucket/x"), "simplecache::s3://bucket/x", "hf://a/b"])
-def test_a_url_is_refused_by_every_call(tmp_path, monkeypatch, url):
+@pytest.mark.parametrize("url", ["https://host/x", Path("hdfs://host/x"), "simplecache::s3://bucket/x", "hf://a/b"])
+def test_a_url_of_no_bucket_is_refused_by_every_call(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     for call in (
         lambda: dts.save_model(llama(), url),
@@ -258,10 +258,10 @@ def test_a_url_is_refused_by_every_call(tmp_path, monkeypatch, url):
     assert not names(tmp_path)
 
 
-def test_a_url_is_refused_as_a_project_folder_and_a_colon_is_not(tmp_path):
+def test_such_a_url_is_refused_as_a_project_folder_and_a_colon_is_not(tmp_path):
     def work():
         os.chdir(tmp_path)
-        accelerator = rotating("s3://bucket/x", 1).accelerator
+        accelerator = rotating("hdfs://host/x", 1).accelerator
         for call in (accelerator.save_state, accelerator.load_state):
             with pytest.raises(dts.UsageError, match="is a URL"):
                 call()

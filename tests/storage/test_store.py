@@ -100,14 +100,14 @@ def test_a_store_that_fails_at_any_call_keeps_the_old_checkpoint_until_the_commi
                 dts.save_model(new, folder)
             except StorageError as error:
                 assert "the store failed" in str(error)
-            else:
-                break
+        if failing.failed is None:
+            break
         failed.add(failing.failed)
         if failing.committed:
             assert_same(loaded(folder), weights(new))
         else:
             assert digests(folder, "*") == digests(tmp_path / "old", "*")
-    assert failing.failed is None
+    assert failing.committed
     assert failed == set(Failing.CHANGES)
 
 

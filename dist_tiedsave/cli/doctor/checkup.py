@@ -18,9 +18,11 @@ import torch.distributed as dist
 
 from dist_tiedsave.cli.doctor import process, versions
 from dist_tiedsave.cli.doctor.diagnosis import Diagnosis, FileSystem, RankInfo, Speed
-from dist_tiedsave.cli.doctor.scratch import Scratch, probe
+from dist_tiedsave.cli.doctor.scratch import BucketScratch, Scratch, probe
 from dist_tiedsave.cli.doctor.steps import StepFailedError, Steps, is_launched
 from dist_tiedsave.core.errors import StorageError, UsageError
+from dist_tiedsave.storage.disk import in_bucket
+from dist_tiedsave.storage.patience import PATIENCE
 
 _DEVICES = "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES on every node."
 _NETWORK = (
@@ -42,6 +44,7 @@ _CLEAN_UP = "Delete it by hand. A save has to be able to delete files in its fol
 def diagnose(folder: Path, nbytes: int, timeout: float) -> Iterator[Diagnosis]:
     """Print the diagnosis inside the block, whose end waits until all ranks have done so. Collective."""
     steps = Steps(timeout)
+    PATIENCE.begin(timeout)
     found = Diagnosis(str(folder), steps.rank, versions.installed())
     found.notes += versions.below_floors(found.versions)
     with process.own_settings(), process.stdout_to_stderr(), process.exit_on_sigterm(), process.noting(found.notes):
@@ -71,7 +74,7 @@ class _Checkup:
             self._step("network", _NETWORK, self._connect)
         self._step("train", _LIBRARIES, self._train)
         name = self._steps.run("name", _FOLDER, lambda: f".tiedsave-doctor-{uuid.uuid4().hex}")[0]
-        scratch = Scratch(folder, name)
+        scratch = BucketScratch(folder, name) if in_bucket(folder) else Scratch(folder, name)
         try:
             self._try_folder(scratch, nbytes)
             self._step("clean up", _CLEAN_UP, lambda: self._clean_up(scratch))
@@ -120,7 +123,8 @@ class _Checkup:
 
     def _try_folder(self, scratch: Scratch, nbytes: int) -> None:
         found, trial = self._found, self._trial
-        found.file_system = FileSystem(**self._step("folder", _FOLDER, lambda: self._open(scratch))[0])
+        probed = self._step("folder", _FOLDER, lambda: self._open(scratch))[0]
+        found.file_system = probed and FileSystem(**probed)
         sees = self._steps.run("look for the folder", _FOLDER, scratch.is_there)
         found.ranks_that_see_folder = [rank for rank, seeing in enumerate(sees) if seeing]
         found.notes += _limits(found.file_system, all(sees))
@@ -135,7 +139,7 @@ class _Checkup:
         if self._steps.rank != 0:
             return None
         scratch.make()
-        return dataclasses.asdict(probe(scratch.path))
+        return None if in_bucket(scratch.path) else dataclasses.asdict(probe(scratch.path))
 
     def _clean_up(self, scratch: Scratch) -> None:
         if self._steps.rank == 0:
@@ -144,10 +148,10 @@ class _Checkup:
                 raise StorageError(f"{scratch.path} could not be deleted.")
 
 
-def _limits(file_system: FileSystem, all_ranks_see_it: bool) -> Iterator[str]:
+def _limits(file_system: FileSystem | None, all_ranks_see_it: bool) -> Iterator[str]:
     if not all_ranks_see_it:
         yield "Ranks that do not see rank 0's folder send their share over the network. Resume with rank 0 on its host."
-    if not file_system.rename:
-        yield "Without rename, a save copies its files into place, which writes them twice."
-    if not file_system.locks:
-        yield "Without locks, nothing keeps two jobs from saving into one folder. Give each its own."
+    if file_system and not file_system.rename:
+        yield "Without rename, a save over an earlier one copies its files into place, which writes them twice."
+    if file_system and not file_system.locks:
+        yield "Without locks, two jobs take turns at a folder only if each soon sees the other's files."

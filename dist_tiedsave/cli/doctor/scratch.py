@@ -12,7 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from dist_tiedsave.cli.doctor.diagnosis import FileSystem
+from dist_tiedsave.core.errors import BucketError
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.mounts import if_supported
+from dist_tiedsave.storage.store import store_for
 
 
 class Scratch:
@@ -35,6 +38,20 @@ class Scratch:
         for folder in self._made_parents:
             with suppress(OSError):  # it was never made, or someone else has put a file there since
                 folder.rmdir()
+
+
+class BucketScratch(Scratch):
+    """A bucket has no empty folders, so this one gets a file."""
+
+    def make(self) -> None:
+        disk.write_bytes(self.path / "probe", b"probe")
+
+    def is_there(self) -> bool:
+        return disk.is_folder(self.path)
+
+    def remove(self) -> None:
+        with suppress(BucketError):
+            store_for(self.path).delete_tree(self.path)
 
 
 def probe(folder: Path) -> FileSystem:

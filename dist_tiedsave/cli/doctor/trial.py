@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import dist_tiedsave as dts
 from dist_tiedsave.cli.doctor.diagnosis import Speed
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import local
 
 # Primes, so that the shards are uneven on any usual number of ranks.
 _VOCABULARY, _WIDTH = 1031, 37
@@ -82,7 +82,8 @@ class Trial:
             for device in ("cpu", self._device):
                 torch.rand(1, device=device)
         if self._accelerator.is_main_process:
-            stored = safetensors.torch.load_file(disk.real_path(folder / "model.safetensors"))
+            with local.copy_of(folder / "model.safetensors") as real_path:
+                stored = safetensors.torch.load_file(real_path)
             _require_equal(stored, self._weights, "The weights that safetensors reads differ from the model's")
 
     def resume(self, folder: Path) -> None:

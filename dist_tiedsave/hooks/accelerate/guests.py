@@ -16,8 +16,9 @@ from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import ALL_STATE, call_stock, weights_for_hooks
 from dist_tiedsave.pipeline.draft import Draft
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.commit import Staging
+from dist_tiedsave.storage.patience import PATIENCE
 from dist_tiedsave.training import stateful
 from dist_tiedsave.training.data import saved_places
 from dist_tiedsave.training.rungs import DescribedRun
@@ -31,19 +32,26 @@ _LARGEST_FRAME = 1 << 20
 class _Welcome(msgspec.Struct, frozen=True):
     """What rank 0 tells its guests."""
 
+    # The fields of its Staging.
     target: str
     save_id: str
+    name: str
+    can_rename: bool
     objects: dict[str, stateful.Summary]
 
 
 def admit(invitation: Invitation, draft: Draft, described: DescribedRun) -> None:
     summaries = {captured.name: stateful.summarize(captured) for captured in described.objects}
-    invitation.admit(msgspec.msgpack.encode(_Welcome(str(draft.staging.target), draft.staging.id, summaries)))
+    staging = draft.staging
+    welcome = _Welcome(str(staging.target), staging.id, staging.name, staging.can_rename, summaries)
+    invitation.admit(msgspec.msgpack.encode(welcome))
 
 
 def take_parcels(invitation: Invitation, draft: Draft) -> int:
     """Puts the guests' files into the draft. Returns how many came in time."""
     parcels = invitation.close()
+    if parcels:
+        draft.take_in_guests_files()
     for parcel in parcels.values():
         for name, data in msgspec.msgpack.decode(parcel, type=dict[str, bytes]).items():
             draft.write(name, data)
@@ -53,6 +61,7 @@ def take_parcels(invitation: Invitation, draft: Draft) -> int:
 def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occasion) -> None:
     """Adds this rank's RNG and loader state, its objects' state where that differs, and what its hooks write."""
     rank = accelerator.process_index
+    PATIENCE.begin(described.options.timeout)
     with tempfile.TemporaryDirectory() as scratch:
         call_stock(accelerator, Path(scratch), ALL_STATE, {})
         rng_state = disk.read_bytes(Path(scratch, rank_files.rng_file(rank)))
@@ -75,8 +84,9 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
 
 def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome: _Welcome) -> dict[str, bytes]:
     """Returns the files that have to go through rank 0."""
-    stagings = (Staging(path, welcome.save_id), Staging(Path(welcome.target), welcome.save_id))
-    folder = next((staging.folder for staging in stagings if disk.exists(staging.probe)), None)
+    told = Staging(disk.as_path(welcome.target), welcome.save_id, welcome.name, welcome.can_rename, False)
+    seen = told.as_seen_from(path)
+    folder = seen.folder if seen else None
     # On a disk of its own, the files of this rank's hooks stay on its node, as in stock.
     _run_hooks(accelerator, described, folder or path)
     parcel = saved_places.rank_files(described.places, described.run)
@@ -102,11 +112,11 @@ def _run_hooks(accelerator: Any, described: DescribedRun, folder: Path) -> None:
     hooks = users_hooks(accelerator, "save_hooks").values()
     if not hooks:
         return
-    disk.make_folder(folder)
     weights = weights_for_hooks(accelerator, described.run)
     with (
         meet("save_state", folder.name, described.options.timeout, alone=True) as team,
-        team.ticking_while(lambda: disk.size_under(folder)),
+        local.writing_into(folder) as real_path,
+        team.ticking_while(lambda: disk.size_under(real_path)),
     ):
         for hook in hooks:
-            hook(held(accelerator, "models"), weights, str(folder))
+            hook(held(accelerator, "models"), weights, str(real_path))

@@ -26,7 +26,7 @@ from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.stock_load import setup_of
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.series import RANK_FILES
+from dist_tiedsave.storage.staged import RANK_FILES
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.from_stock import StockLoad
 from dist_tiedsave.training.position import Position, position_loaders, position_of
@@ -41,10 +41,10 @@ def stock_load(accelerator: Any, run: Run, kwargs: dict[str, Any]) -> StockLoad:
     return StockLoad(setup_of(accelerator, "accelerate"), model, only_weights=bool(kwargs.get("load_module_only")))
 
 
-def load_stock(accelerator: Any, found: Resumable, kwargs: dict[str, Any]) -> None:
+def load_stock(accelerator: Any, found: Resumable, files: Path, kwargs: dict[str, Any]) -> None:
     """A folder of stock save_state, which `save_hook` may have had a hand in."""
     hooks = users_hooks(accelerator, "load_hooks") | ({-1: LoadHook(accelerator)} if found.opened.manifest else {})
-    _call_stock(accelerator, found.path, {"load_hooks": hooks}, kwargs)
+    _call_stock(accelerator, files, {"load_hooks": hooks}, kwargs)
 
 
 def load_ours(

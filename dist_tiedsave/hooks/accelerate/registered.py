@@ -26,6 +26,7 @@ from dist_tiedsave.hooks.accelerate.saving import Request, save_state
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.pipeline.stand_in_folders import folder_for_stock, uploaded_to
 from dist_tiedsave.pipeline.stock_weights import step_down
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
@@ -108,6 +109,10 @@ class _Registered:
 
     def _save_with_stock(self, path: Path, kwargs: dict[str, Any]) -> None:
         accelerator = self.accelerator
+        if disk.in_bucket(path):
+            raise UsageError(
+                f"safe_serialization=False goes to the stock code, which cannot write {path}. Leave it out."
+            )
         self.saver.wait()
         logger.warning("safe_serialization=False: this save goes to the stock code, and is not atomic or portable.")
         with ExitStack() as stack:
@@ -206,8 +211,11 @@ class _Registered:
     def _load_stock(
         self, call: str, found: Resumable, run: Run, kwargs: dict[str, Any], *, moves_loaders: bool
     ) -> Position:
-        with team_of_one(self.saver.options.timeout).foreign_reads():
-            load_stock(self.accelerator, found, kwargs)
+        with (
+            folder_for_stock(call, found.path, self.saver.options.timeout) as files,
+            team_of_one(self.saver.options.timeout).foreign_reads(),
+        ):
+            load_stock(self.accelerator, found, files, kwargs)
         steps = self.progress.counter.own_steps()
         with self.saver.loading(call, found.path) as team:
             found.opened.confirm_unchanged(team)
@@ -228,8 +236,8 @@ class _Registered:
         stock = functools.partial(type(accelerator).save_model, accelerator, model)
         if not safe_serialization:
             logger.warning("safe_serialization=False: this save goes to the stock code, which gathers the whole model.")
-            with self._overwriting(path):
-                stock(save_directory, max_shard_size or _STOCK_SHARD_SIZE, False)
+            with uploaded_to(path, self.saver.options) if disk.in_bucket(path) else self._overwriting(path) as folder:
+                stock(str(folder) if folder else save_directory, max_shard_size or _STOCK_SHARD_SIZE, False)
             return
         shard_size = max_shard_size or self.saver.options.max_shard_size
         options = replace(self.saver.options, max_shard_size=shard_size, for_stock_loader=True)

@@ -10,6 +10,7 @@ import torch
 
 from dist_tiedsave.compat.trainer import jit_callback, rng_file
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE
 from dist_tiedsave.hooks.device_rng import note_device
@@ -65,7 +66,10 @@ class CheckpointMixin(ExportMixin):
             best = self.state.best_model_checkpoint
             aftercare = Aftercare(self._tiedsave_leads_node(), series, limit, [as_path(best)] if best else [])
             saver.finish(draft, rung, host, aftercare)
-        if self.args.push_to_hub:
+        if self.args.push_to_hub and disk.in_bucket(path):
+            if self.args.hub_strategy != "end":
+                warn_once("Checkpoints in a bucket are not pushed to the hub. save_model and push_to_hub still push.")
+        elif self.args.push_to_hub:
             self._tiedsave.saver.wait()
             self._push_from_checkpoint(str(path))
 
@@ -88,7 +92,7 @@ class CheckpointMixin(ExportMixin):
         # Stock looked for the best checkpoint beside the draft.
         step, series = self.state.best_global_step, self._tiedsave_series(trial)
         if step and team.lead(lambda: step == self.state.global_step or disk.exists(series.path(step))):
-            self.state.best_model_checkpoint = str(Path(self._get_output_dir(trial=trial), series.path(step).name))
+            self.state.best_model_checkpoint = self._tiedsave_as_stock_names(series.path(step), trial)
         weights_folder = team.decide(checkpointing.folder, lambda folders: folders[0])
         if team.rank == 0:
             self.state.save_to_json(str(folder / TRAINER_STATE))
@@ -100,6 +104,17 @@ class CheckpointMixin(ExportMixin):
             global_step=self.state.global_step,
             pacing=following.course.record_at(self.state.global_step) if following else None,
         )
+
+    def _tiedsave_as_stock_names(self, path: Path, trial: Any) -> str:
+        """Under output_dir as the user wrote it, which may be relative."""
+        return str(path if disk.in_bucket(path) else Path(self._get_output_dir(trial=trial), path.name))
+
+    def _tiedsave_keep_only_best(self, trial: Any) -> None:
+        """Stock does this at the end of training, but finds no checkpoints in a bucket."""
+        series, best = self._tiedsave_series(trial), self.state.best_model_checkpoint
+        if disk.in_bucket(series.parent) and best and self.args.save_total_limit == 1:
+            with self._tiedsave.saver.loading("the end of training", series.parent) as team:
+                team.lead(lambda: series.prune(as_path(best), 1, (), team.tick))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         checkpointing = self._tiedsave.checkpointing

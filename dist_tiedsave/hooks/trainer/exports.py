@@ -26,6 +26,7 @@ from dist_tiedsave.hooks.pretrained import overrides_save_pretrained, stock_sent
 from dist_tiedsave.hooks.trainer.sentence_transformers import SentenceMixin
 from dist_tiedsave.layouts import is_sentence_model
 from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.pipeline.stand_in_folders import uploaded_to
 from dist_tiedsave.pipeline.stock_weights import step_down
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
@@ -46,7 +47,8 @@ class ExportMixin(SentenceMixin):
         elif self._tiedsave_writes_sentence_model():
             ExportMixin._save(self, output_dir)
         elif self._tiedsave_saves_in_own_way():
-            self._tiedsave_own_save_model(path)
+            with uploaded_to(path, settings.saver.options) if disk.in_bucket(path) else nullcontext(path) as folder:
+                self._tiedsave_own_save_model(folder)
         else:
             self._save(output_dir)
         if checkpointing:
@@ -139,7 +141,7 @@ class ExportMixin(SentenceMixin):
                 exports = listed_by_rank_0(team, deferred, models)
         for module, target, options in exports:
             is_whole = unwrap(module) is unwrap(self.model_wrapped)
-            if checkpointing and is_whole and target == checkpointing.draft.staging.folder:
+            if checkpointing and is_whole and target == checkpointing.draft.folder_of_rank_0:
                 checkpointing.folder = ""
             else:
                 export(module, target, options)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.data import DataMixin
 from dist_tiedsave.hooks.trainer.triggers import Triggered
 from dist_tiedsave.layouts import is_transformers
+from dist_tiedsave.pipeline.stand_in_folders import downloaded, folder_for_stock
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
@@ -70,7 +72,9 @@ class TrainerMixin(DataMixin):
                 stack.enter_context(resuming.patch)
                 self._tiedsave_stand_in_for_deepspeed(resuming)
                 resume_from_checkpoint = resuming.files
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+        self._tiedsave_keep_only_best(trial)
+        return output
 
     def _tiedsave_find(self, path: Path | None) -> Position:
         """The handle's resume(). Nothing can be loaded until train() has made the engine and the optimizer."""
@@ -104,7 +108,8 @@ class TrainerMixin(DataMixin):
             if found.state is None:
                 if team.rank == 0:
                     self._tiedsave_warn_of_lost_optimizer(found.path)
-                return Resuming(found, str(found.path))
+                files = downloaded(team, found.path, scratch) if disk.in_bucket(found.path) else found.path
+                return Resuming(found, str(files))
             check_native(found, self._tiedsave_run(weights_only=True), team.size)
             warn_if_weights_only(team, found)
             files = found.local_files(team, scratch)
@@ -189,6 +194,8 @@ class TrainerMixin(DataMixin):
             resuming.built = None
         with self._tiedsave.saver.loading(_CALL, resuming.found.path) as team:
             resuming.found.opened.confirm_unchanged(team)  # stock has read files of its own by now
+        if not self.args.auto_find_batch_size:  # which resumes again at each size
+            resuming.found.opened.release()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         resuming, path = self._tiedsave.resuming, as_path(resume_from_checkpoint)
@@ -199,8 +206,8 @@ class TrainerMixin(DataMixin):
                 return
         elif self._tiedsave_load_our_weights(path):
             return
-        with self._tiedsave_stock_reads():
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        with self._tiedsave_for_stock(resume_from_checkpoint) as files, self._tiedsave_stock_reads():
+            super()._load_from_checkpoint(files, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         resuming = self._tiedsave.resuming
@@ -272,7 +279,17 @@ class TrainerMixin(DataMixin):
     def _load_best_model(self) -> None:
         path = as_path(self.state.best_model_checkpoint)
         if not self._tiedsave_load_our_weights(path):
-            super()._load_best_model()
+            with (
+                self._tiedsave_for_stock(self.state.best_model_checkpoint) as files,
+                patched(self.state, best_model_checkpoint=files),
+            ):
+                super()._load_best_model()
+
+    @contextmanager
+    def _tiedsave_for_stock(self, folder: str) -> Iterator[str]:
+        path = as_path(folder)
+        with folder_for_stock("Trainer's load", path, self._tiedsave.saver.options.timeout) as files:
+            yield folder if files == path else str(files)
 
     def _tiedsave_load_our_weights(self, path: Path) -> bool:
         """Loads the weights of one of our checkpoints. Returns False if they are not ours."""

@@ -31,11 +31,11 @@ class SentenceMixin(TrainerBase):
                 return  # all of it is loaded at once, when the optimizer exists
         elif self._tiedsave_load_our_weights(as_path(checkpoint_path)):
             return
-        with self._tiedsave_stock_reads():
+        with self._tiedsave_for_stock(checkpoint_path) as files, self._tiedsave_stock_reads():
             if self.is_fsdp_enabled:
-                super()._load_from_checkpoint(checkpoint_path, model)  # transformers' own, which reads FSDP's files
+                super()._load_from_checkpoint(files, model)  # transformers' own, which reads FSDP's files
             else:
-                type(self)._load_from_checkpoint(self, checkpoint_path)
+                type(self)._load_from_checkpoint(self, files)
 
     def _tiedsave_writes_sentence_model(self) -> bool:
         """Whether we can write all that the Trainer's own _save would, so that it need not run."""
