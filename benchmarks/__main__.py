@@ -12,11 +12,23 @@ from tests.support.environment import ON_GPU
 # isort: split
 import torch
 
-from benchmarks import consolidate, contenders, due, merge, planner, report
+from benchmarks import buckets, consolidate, contenders, due, merge, planner, report
 from benchmarks.measure import compare
 from tests.support import ranks
 
-PARTS = ["export", "state", "stall", "large", "consolidate", "optimizer", "merge", "planner", "due"]
+PARTS = [
+    "export",
+    "state",
+    "stall",
+    "large",
+    "bucket",
+    "bucket-large",
+    "consolidate",
+    "optimizer",
+    "merge",
+    "planner",
+    "due",
+]
 RANKS = 1 if ON_GPU and torch.cuda.device_count() == 1 else 2
 QUICK = {"parts": ["export", "stall"], "rounds": 2, "scale": 0.4}
 
@@ -72,6 +84,12 @@ def main() -> None:
                 timings |= {f"{engine} {task}": rows for task, rows in found.items()}
             if "large" in args.parts:
                 timings[f"{engine} export, 10 times the size"] = ten_times(engine, scratch, args.rounds)
+            if "bucket" in args.parts:
+                found = buckets.measure(engine, args.scale, scratch, args.rounds, peers=True, count=RANKS)
+                timings |= {f"{engine} {task}": rows for task, rows in found.items()}
+            if "bucket-large" in args.parts:
+                found = buckets.measure(engine, 10, scratch, 1, peers=False, count=RANKS)
+                timings |= {f"{engine} {task}, 10 times the size": rows for task, rows in found.items()}
         if "consolidate" in args.parts:
             timings["consolidate"] = consolidate.measure(scratch, 1, 3)
             timings["consolidate, 4 times the size"] = consolidate.measure(scratch, 4, 3)

@@ -85,7 +85,7 @@ class Training:
         return dict(zip(("model", "optimizer"), dcp_state.get_state_dict(self.model, self.optimizer), strict=True))
 
 
-def _chunks(tensors: list[torch.Tensor]):
+def chunks(tensors: list[torch.Tensor]):
     return (part for tensor in tensors for part in tensor.view(-1).view(torch.uint8).split(CHUNK))
 
 
@@ -95,7 +95,7 @@ def write_own(tensors: list[torch.Tensor], folder: Path, *, tuned: bool = True) 
     with open(folder / str(dist.get_rank()), "wb", buffering=0) as file:
         if tuned:
             os.posix_fallocate(file.fileno(), 0, sum(tensor.nbytes for tensor in tensors))
-        for part in _chunks(tensors):
+        for part in chunks(tensors):
             file.write(part.cpu().numpy())
             if tuned:
                 os.posix_fadvise(file.fileno(), max(0, file.tell() - 4 * CHUNK), 4 * CHUNK, os.POSIX_FADV_DONTNEED)
@@ -104,7 +104,7 @@ def write_own(tensors: list[torch.Tensor], folder: Path, *, tuned: bool = True) 
 
 def read_own(tensors: list[torch.Tensor], folder: Path) -> None:
     with open(folder / str(dist.get_rank()), "rb", buffering=0) as file:
-        for part in _chunks(tensors):
+        for part in chunks(tensors):
             host = part.cpu()
             file.readinto(host.numpy())
             part.copy_(host)

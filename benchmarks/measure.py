@@ -25,6 +25,19 @@ class Contender:
     finish: Callable[[object], object] | None = None
 
 
+class Place:
+    """Where the contenders' folders are: on the disk, unless a subclass says otherwise."""
+
+    def size(self, folder: Path) -> int:
+        return sum(path.stat().st_size for path in files_in(folder))
+
+    def clear(self, folder: Path) -> None:
+        shutil.rmtree(folder)
+
+
+DISK = Place()
+
+
 def status(field: str, process: int | str = "self") -> int:
     found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{process}/status").read_text())
     return int(found[1]) * 1024 if found else 0
@@ -91,7 +104,7 @@ def _once(contender: Contender, folder: Path) -> tuple[float, int]:
     return seconds, status("VmHWM") - before
 
 
-def compare(contenders: list[Contender], scratch: Path, rounds: int) -> dict[str, dict]:
+def compare(contenders: list[Contender], scratch: Path, rounds: int, place: Place = DISK) -> dict[str, dict]:
     """Collective. One more round than `rounds` runs first: it counts for memory, and not for time."""
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     memory, sizes = dict.fromkeys(seconds, 0), dict.fromkeys(seconds, 0)
@@ -100,7 +113,7 @@ def compare(contenders: list[Contender], scratch: Path, rounds: int) -> dict[str
     def clear(folder: Path) -> None:
         dist.barrier()
         if dist.get_rank() == 0:
-            shutil.rmtree(folder)
+            place.clear(folder)
             os.sync()
         dist.barrier()
 
@@ -114,7 +127,7 @@ def compare(contenders: list[Contender], scratch: Path, rounds: int) -> dict[str
             took, extra = _once(contender, folder)
             seconds[name] += [took] if turn else []
             memory[name] = max(memory[name], extra)
-            sizes[name] = sum(path.stat().st_size for path in files_in(folder))
+            sizes[name] = place.size(folder)
             if not contender.prepare or turn == rounds:
                 clear(folder)
     by_rank: list = [None] * dist.get_world_size()
