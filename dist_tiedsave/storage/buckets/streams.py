@@ -29,7 +29,7 @@ class Upload:
         # obstore does not repeat the request that begins an upload, so the first part is kept until that has passed.
         self._first_part = bytearray()
         self._writer: Any = None
-        self._earlier: tuple[int, str] | None = None
+        self._earlier: tuple[int, str | None] | None = None
 
     def write(self, buffers: Sequence[memoryview], offset: int) -> None:
         assert offset == self._written
@@ -84,7 +84,7 @@ class Upload:
         found = self._size_and_tag()
         return found is not None and found != self._earlier and found[0] == self._written
 
-    def _size_and_tag(self) -> tuple[int, str] | None:
+    def _size_and_tag(self) -> tuple[int, str | None] | None:
         with suppress(FileNotFoundError):
             found = request(self._path, "read", obstore.head)
             return found["size"], found["e_tag"]
