@@ -135,7 +135,7 @@ def comparison(found: Comparison) -> Iterator[str]:
 
 def converted(found: ConvertReport) -> Iterator[str]:
     yield from _rows("read", [found.source])
-    yield from _rows("wrote", [f"{found.output} ({size(found.report.bytes)} of weights)"])
+    yield from _rows("wrote", [f"{found.output} ({size(found.report.bytes)} of tensors)"])
     yield from _rows("files", [abbreviate(found.report.files)])
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.report.ties.items()])
     yield from _rows("notes", found.notes)

@@ -41,6 +41,8 @@ def merge(source: Path, out: Path, base: str, options: Options, config_folder: P
     from dist_tiedsave.pipeline.merging import MergedLayout
 
     base_folder = _folder_of(base)
+    if not disk.exists(source):
+        raise UsageError(f"{source} does not exist. Check the path.")
     if not disk.is_file(source / adapted.CONFIG):
         raise UsageError(f"{source} has no {adapted.CONFIG}. Give the adapter's folder first, and its base to --merge.")
     if local.resolved(out) in (local.resolved(source), local.resolved(base_folder)):

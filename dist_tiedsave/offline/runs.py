@@ -73,8 +73,15 @@ def list_checkpoints(series: Series) -> list[Listed]:
             resumes = summarize(checkpoint).resumes if open_leniently(checkpoint).manifest else None
         except TiedSaveError as error:
             fault = fault or str(error)
-        listed.append(Listed(str(checkpoint), disk.size_under(checkpoint), resumes, fault))
+        listed.append(Listed(str(checkpoint), _size(checkpoint), resumes, fault))
     return listed
+
+
+def _size(checkpoint: Path) -> int:
+    if not disk.in_bucket(checkpoint):
+        return disk.size_under(checkpoint)
+    with disk.one_look(checkpoint):
+        return sum(disk.size_of(checkpoint / name) for name in disk.files_under(checkpoint))
 
 
 def verify_run(path: Path, series: Series) -> RunVerdict:

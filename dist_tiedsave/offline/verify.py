@@ -25,7 +25,7 @@ from dist_tiedsave.offline.submodules import find_prefixes, take
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder, open_folder
+from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 from dist_tiedsave.storage.series import check_run_state
 
 _NO_MAIN_WEIGHTS = "a folder of several sets of weights"
@@ -64,6 +64,8 @@ def verify(path: Path) -> Verdict:
         verdict.findings += shards.findings if shards else []
         if disk.is_folder(path):
             _check_folder(path, verdict)
+        elif not verdict.findings:
+            _check_one_file(path, verdict)
         _check_weights(source, shards, elsewhere, verdict)
         if disk.is_folder(path):
             _check_other_weights(path, source, str(source.path) if source.is_engines else elsewhere, verdict)
@@ -82,6 +84,20 @@ def _check_folder(path: Path, verdict: Verdict) -> None:
         reported = {finding.subjects[0] for finding in verdict.findings}
         verdict.findings += [finding for finding in _against_manifest(folder) if finding.subjects[0] not in reported]
     verdict.findings += _bad_run_state(folder)
+
+
+def _check_one_file(path: Path, verdict: Verdict) -> None:
+    """Against the manifest beside it, if that lists it. An index stands for all of its shards."""
+    folder = open_leniently(path.parent)
+    sets = folder.manifest.sets if folder.manifest else {}
+    for stem in (stem for stem, record in sets.items() if path.name in record.files):
+        try:
+            wrong = wrong_checksums(folder, [stem], [], lambda nbytes: None)
+        except DamagedError as error:
+            verdict.notes.append(f"Its checksums were not checked. {error}")
+            return
+        verdict.checksums = True
+        verdict.findings += [finding for finding in wrong if path.name in (finding.subjects[0], index_file(stem))]
 
 
 def _check_weights(

@@ -119,6 +119,7 @@ def test_a_checkpointer_thins_passes_over_damage_and_changes_engine(bucket, tmp_
     assert folders(bucket, "run") == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
     assert not bucket.sizes("run/checkpoint-2/optimizer/") and bucket.sizes("run/checkpoint-3/optimizer/")
     assert cli("verify", bucket / "run")["would_resume"].endswith("checkpoint-4")
+    assert cli("inspect", bucket / "run")["checkpoints"][-1]["bytes"] == sum(bucket.sizes("run/checkpoint-4/").values())
     victim = "run/checkpoint-4/model.safetensors"
     bucket.put(victim, bucket.read(victim)[:-4] + b"\x7f" * 4)
     step, path, losses = in_folder(tmp_path, bucket, second, 3)

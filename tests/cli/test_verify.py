@@ -210,3 +210,14 @@ def test_symlinks_a_read_only_source_and_json_from_windows(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()))
     assert json.loads((tmp_path / "out/generation_config.json").read_text())
     assert "link to nothing" in text("inspect", tmp_path / "src", status=2)
+
+
+def test_one_file_is_held_against_the_manifest_beside_it(tmp_path):
+    dts.save_model(llama(), tmp_path, max_shard_size="9KB")
+    first, second, *_ = sorted(tmp_path.glob("*.safetensors"))
+    data = bytearray(first.read_bytes())
+    data[-4] ^= 1
+    first.write_bytes(data)
+    assert cli("verify", second)["checksums"]
+    for path in (first, tmp_path / INDEX):
+        assert [finding["kind"] for finding in cli("verify", path, status=1)["findings"]] == ["checksum"]

@@ -22,6 +22,7 @@ from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.training.engine_saves import engines_writing
+from dist_tiedsave.training.finding import warn_of_later_checkpoints
 from dist_tiedsave.training.rungs import DescribedRun, Rung
 from dist_tiedsave.training.saver import HostFiles
 
@@ -62,6 +63,8 @@ class CheckpointMixin(ExportMixin):
         saver, series = self._tiedsave.saver, self._tiedsave_series(trial)
         path, limit = series.path(self.state.global_step), max(self.args.save_total_limit or 0, 0)
         with saver.exclusively(_CALL), saver.begin(_CALL, path, self._tiedsave_describe()) as (draft, rung):
+            if draft.team.rank == 0:
+                warn_of_later_checkpoints(series, self.state.global_step)
             host = self._tiedsave_host_files(model, trial, draft, rung)
             best = self.state.best_model_checkpoint
             aftercare = Aftercare(self._tiedsave_leads_node(), series, limit, [as_path(best)] if best else [])
