@@ -14,10 +14,10 @@ STACK ?= oldest
 STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/training/test_checkpointer.py \
 	tests/training/test_front_ends.py tests/training/test_stateful.py tests/hooks/test_deepspeed.py \
 	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py tests/hooks/test_trainer_data.py \
-	tests/training/test_data.py tests/training/test_from_stock.py
+	tests/training/test_data.py tests/training/test_from_stock.py tests/training/test_split_resume.py
 
 .PHONY: demo test lint test-stack test-stacks test-s3 test-azure test-hub test-compiled test-gpu sweep \
-	sweep-architectures sweep-differential sweep-preemption sweep-engines bench
+	sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -66,7 +66,7 @@ test-gpu:
 
 # Each runs even if another fails.
 sweep:
-	$(MAKE) --keep-going sweep-architectures sweep-differential sweep-preemption sweep-engines ONLY=
+	$(MAKE) --keep-going sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines ONLY=
 
 # ONLY takes class names.
 sweep-architectures: .venv/ready
@@ -75,6 +75,10 @@ sweep-architectures: .venv/ready
 # ONLY takes patterns such as peft/*/zero3, and the sweep's flags.
 sweep-differential: .venv/sweep-ready
 	set -f; $(BIN)/python -m tests.differential $(ONLY)
+
+# ONLY takes class names.
+sweep-parallel: .venv/ready
+	$(BIN)/python -m tests.sweep.parallel $(ONLY)
 
 # Twenty signals for each engine and front end.
 sweep-preemption: .venv/ready

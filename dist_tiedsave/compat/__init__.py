@@ -17,6 +17,7 @@ def check_installed() -> None:
         conversions,
         deepspeed,
         deepspeed_optimizers,
+        deepspeed_parallel,
         diffusers,
         dtensor,
         fsdp1,
@@ -31,5 +32,5 @@ def check_installed() -> None:
 
     for part in (modules, tensors, dtensor, fsdp1, parallel, offload, schedulers):
         part.check()
-    for part in (deepspeed, deepspeed_optimizers, transformers, conversions, peft, diffusers):
+    for part in (deepspeed, deepspeed_optimizers, deepspeed_parallel, transformers, conversions, peft, diffusers):
         part.check()

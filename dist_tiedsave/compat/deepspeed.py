@@ -92,8 +92,8 @@ def autotp_size(engine: Any) -> int:
 
 
 def model_parallel_size(engine: Any) -> int:
-    """Sequence parallelism counts as this too, though it splits no weights."""
-    return int(_need(engine, "mp_world_size"))
+    """The ranks that share a pipeline's stage. Sequence parallelism counts too, though it splits no weights."""
+    return int(_need(engine, "mp_world_size")) // max(pipeline_stages(engine), 1)
 
 
 def sequence_parallel_size(engine: Any) -> int:

@@ -4,8 +4,10 @@
 |----------------------------|-------------------------------------------|----------------------------------|
 | `Replicated`               | whole on every rank                       | one process, DDP, ZeRO 0 to 2    |
 | `Sharded`, with `Striped`  | in equal stripes of a flat buffer         | ZeRO-3, FSDP1, FSDP2             |
-| `Sharded`, with `Grid`     | in blocks, cut along some dimensions      | tensor parallelism               |
-| `Unrecognised`             | not to be had, so a save or load refuses  | a pipeline's stage, NVMe offload |
+| `Sharded`, with `Grid`     | in blocks, cut along some dimensions      | tensor parallelism with DTensors |
+| `Share`                    | on ranks that this one does not know yet  | pipelines, AutoTP, experts       |
+| `Sharded`, with `Nested`   | in the shares that a save has joined      | the same                         |
+| `Unrecognised`             | not to be had, so a save or load refuses  | Megatron's layers, NVMe offload  |
 
 A new kind is one more member of `Placement`. mypy then points at `plan.check`, which has to say when it is sound.
 """
@@ -17,6 +19,7 @@ from typing import NoReturn
 
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.sharding import ShardIndex, Sharding
+from dist_tiedsave.core.slices import Slice
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,17 @@ class Sharded:
 
 
 @dataclass(frozen=True)
+class Share:
+    """This rank's slices of a tensor, each with its part if it is sharded. That is enough to fill it.
+
+    To write it, the ranks first have to tell one another of their shares: see `pipeline/joining.py`.
+    """
+
+    slices: tuple[tuple[Slice, ShardIndex | None], ...] = ()
+    may_differ: bool = False
+
+
+@dataclass(frozen=True)
 class Unrecognised:
     """No engine can say where the values are. That is an error only if the tensor is to be written or filled."""
 
@@ -46,6 +60,6 @@ class Unrecognised:
         raise UnsupportedError(f"{name} {self.cause}.", remedy=self.remedy)
 
 
-Placement = Replicated | Sharded | Unrecognised
+Placement = Replicated | Sharded | Share | Unrecognised
 
 REPLICATED = Replicated()

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from dist_tiedsave.core.chains import join_chains
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import natural, shard_files
-from dist_tiedsave.core.placement import Replicated, Sharded, Unrecognised
+from dist_tiedsave.core.placement import Replicated, Sharded, Share, Unrecognised
+from dist_tiedsave.core.ranges import range_of
 from dist_tiedsave.core.spans import Span, tiling_fault
 from dist_tiedsave.core.stored import DTYPES, FP4, dtype_name
 from dist_tiedsave.core.tensors import Conversion, TensorSet, TensorSpec
@@ -89,14 +90,27 @@ class Plan:
 def make_plan(sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
     files = []
     for tensor_set in sets:
-        tensors = _ordered(join_chains(tensor_set.tensors))
+        tensors = list(map(_without_conversion, _ordered(join_chains(tensor_set.tensors))))
         shards = _split(tensors, max_shard_size if tensor_set.splittable else None)
         for name, shard in zip(shard_files(tensor_set.stem, len(shards)), shards, strict=True):
             files.append(File(name, lay_out(shard), tensor_set))
     plan = Plan(tuple(sets), tuple(files))
     for tensor in plan.sources():
+        assert not tensor.share, "the ranks have not joined their shares"
         check(tensor)
     return plan
+
+
+def _without_conversion(tensor: TensorSpec) -> TensorSpec:
+    """An output that is only a range of an input is read from there, so that no rank needs that input whole."""
+    conversion = tensor.conversion
+    if conversion is None or not conversion.ranges:
+        return tensor
+    inputs = conversion.inputs.values()
+    if any(source.problem or (source.pieces and callable(source.pieces[0].source)) for source in inputs):
+        return tensor  # what is offloaded would be fetched again for each range
+    name, first = conversion.ranges[tensor.name_in_conversion]
+    return range_of(conversion.inputs[name], first, tensor)
 
 
 def lay_out(tensors: Iterable[TensorSpec]) -> tuple[Entry, ...]:
@@ -122,6 +136,8 @@ def check(tensor: TensorSpec) -> None:
     if name == "__metadata__":
         raise UnsupportedError("safetensors reserves the name __metadata__.", remedy="Give the tensor another.")
     spans = [piece.span for piece in tensor.pieces]
+    if isinstance(placement, Share):
+        return
     if isinstance(placement, Replicated):
         fault = tiling_fault(spans, tensor.numel)
     else:

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dist_tiedsave.core.spans import Span, box_spans, tiling_fault
 
@@ -21,6 +21,25 @@ class ShardIndex(NamedTuple):
 
     group: Hashable
     part: int | None
+
+
+class Sharding(Protocol):
+    """`Striped`, `Grid`, `Range`, or `slices.Nested`."""
+
+    @property
+    def parts(self) -> int: ...
+
+    @property
+    def strided(self) -> bool:
+        """Whether a span may have several runs."""
+
+    def spans(self, part: int) -> Sequence[Span]: ...
+
+    def parts_within(self, low: int, high: int) -> Iterable[int]:
+        """At least the parts that have any of the elements [low, high)."""
+
+    def fault(self) -> str | None:
+        """How the parts fail to cover the tensor exactly once, if they do."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +120,31 @@ class Grid:
         return _grid_fault(self)
 
 
-Sharding = Striped | Grid
+@dataclass(frozen=True)
+class Range:
+    """`numel` elements of a larger tensor, from `first` on."""
+
+    whole: Sharding
+    first: int
+    numel: int
+
+    @property
+    def parts(self) -> int:
+        return self.whole.parts
+
+    @property
+    def strided(self) -> bool:
+        return self.whole.strided
+
+    def spans(self, part: int) -> Sequence[Span]:
+        cuts = (cut for span in self.whole.spans(part) for cut, _ in span.clip(self.first, self.first + self.numel))
+        return [cut._replace(start=cut.start - self.first) for cut in cuts]
+
+    def parts_within(self, low: int, high: int) -> Iterable[int]:
+        return self.whole.parts_within(self.first + low, self.first + high)
+
+    def fault(self) -> str | None:
+        return self.whole.fault()
 
 
 def _chunk(ranges: list[range], ways: int, index: int) -> list[range]:

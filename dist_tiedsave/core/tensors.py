@@ -10,8 +10,9 @@ from typing import Generic, Literal, TypeVar
 import torch
 
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.placement import REPLICATED, Placement, Sharded, Unrecognised
+from dist_tiedsave.core.placement import REPLICATED, Placement, Sharded, Share, Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex, Sharding, Striped
+from dist_tiedsave.core.slices import all_of
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import Stored
 
@@ -37,6 +38,8 @@ class Conversion(Generic[Input]):
 
     inputs: Mapping[str, Input]
     run: Callable[[Values], Values]
+    # Given where it only cuts its inputs apart, and need not run: each output's input, and its first element there.
+    ranges: Mapping[str, tuple[str, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +94,22 @@ class TensorSpec:
         return placement if isinstance(placement, Sharded) else None
 
     @property
+    def share(self) -> Share | None:
+        return self.placement if isinstance(self.placement, Share) else None
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether only other ranks have it."""
+        return isinstance(self.placement, Share) and not self.placement.slices
+
+    @property
+    def is_in_parts(self) -> bool:
+        """Whether the ranks that have it need one another to see it whole."""
+        if not isinstance(self.placement, Share):
+            return self.sharding is not None
+        return any(held.sharding or held.blocks != all_of(self.numel) for held, _ in self.placement.slices)
+
+    @property
     def sharding(self) -> Sharding | None:
         sharded = self.sharded
         return sharded.sharding if sharded else None
@@ -138,6 +157,8 @@ class Converted:
     name: str
     dtype: str
     shape: tuple[int, ...]
+    # Given where it is stored tensors laid end to end, so that the conversion need not run: each, and where it starts.
+    ranges: tuple[tuple[Stored, int], ...] = ()
 
 
 Source = Stored | Converted

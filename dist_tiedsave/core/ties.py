@@ -15,7 +15,8 @@ Tie = list[TensorSpec]
 
 def identity(tensor: TensorSpec) -> Hashable:
     """Equal for one live object, and for exactly the same view of real memory."""
-    data = tensor.pieces[0].source if len(tensor.pieces) == 1 and tensor.sharding is None else None
+    is_plain = len(tensor.pieces) == 1 and tensor.sharding is None and tensor.share is None
+    data = tensor.pieces[0].source if is_plain else None
     if not isinstance(data, torch.Tensor):
         return tensor.key, tensor.dtype
     view = (data.device, data.data_ptr(), data.dtype, data.shape, data.stride(), data.is_conj(), data.is_neg())

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from dist_tiedsave.compat.modules import Wrapper
+from dist_tiedsave.core.shares import Location
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.slots import Counters, Slot
 
@@ -33,9 +34,15 @@ class Purpose(enum.Enum):
     TIES = enum.auto()
 
 
+class CannotLocateError(Exception):
+    """An engine has split the model in a way that cannot be described. The message ends "it runs under ..."."""
+
+
 class Engine:
     # Whether the tensors that it `holds` are empty placeholders, whose values it keeps somewhere else.
     leaves_placeholders: ClassVar[bool] = False
+    # The kinds of parallelism that are accounted for once it has located a model's tensors.
+    explains: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, model: nn.Module, purpose: Purpose) -> None:
         """Finds what the engine has of `model`, which may be given with its wrappers or without."""
@@ -84,9 +91,16 @@ class Engine:
         """The values of a tensor on the meta device, if the engine keeps them under that tensor's name."""
         return None
 
-    def parallelism(self) -> str | None:
-        """The kind of parallelism, if any, under which its ranks hold different tensors by the same name."""
+    def locate(self, modules: Mapping[str, nn.Module], tensors: Mapping[str, TensorSpec]) -> dict[str, Location] | None:
+        """If it gives the ranks different tensors: where this rank's lie in the whole model, by their names here.
+
+        It may leave out those that all ranks have alike. Raises CannotLocateError.
+        """
         return None
+
+    def parallelism(self) -> list[str]:
+        """The kinds of parallelism under which it knows its ranks to hold different tensors."""
+        return []
 
     def knows_parallelism(self) -> bool:
         """Whether `parallelism` overrules the marks that libraries leave on parameters."""

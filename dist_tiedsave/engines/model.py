@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from dist_tiedsave.compat.modules import buffers_of, parameters_of
@@ -15,10 +17,11 @@ from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines import parallel
-from dist_tiedsave.engines.base import Engine, Purpose
+from dist_tiedsave.engines.base import CannotLocateError, Engine, Purpose
 from dist_tiedsave.engines.modules import bare_copy
 from dist_tiedsave.engines.registry import ENGINES, engine_of, engine_of_contents
 from dist_tiedsave.engines.slots import NotPortableError
+from dist_tiedsave.engines.split import Split, find_split
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,27 @@ class DescribedModel:
     objects: dict[int, TensorSpec]
     # One of each kind, with whatever it has of this model.
     engines: tuple[Engine, ...]
-    # Set where ranks hold different tensors under one name.
+    # Set where ranks hold different tensors, and no engine can say how they make up the whole.
     parallelism: str | None
     # The module that each one of `bare` is a copy of, by name.
     modules: dict[str, nn.Module]
     # The model as it was given, with its wrappers.
     given: nn.Module
+    # Set where ranks hold different tensors, and `tensors` has this rank's shares under the whole model's names.
+    split: Split | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.is_split_over_ranks or any(tensor.sharding for tensor in self.tensors.values())
+
+    @property
+    def is_split_over_ranks(self) -> bool:
+        return self.split is not None and dist.is_initialized() and dist.get_world_size() > 1
+
+    @property
+    def any_parallelism(self) -> str | None:
+        """The kind under which ranks hold different tensors, whether it is described or not."""
+        return self.parallelism or (self.split.kinds[0] if self.split else None)
 
     def skeleton(self) -> nn.Module:
         """The model on the meta device at full shapes, with no ties, for a layout to question."""
@@ -53,7 +71,8 @@ class DescribedModel:
 
     def masters(self) -> dict[Hashable, TensorSpec]:
         """The engine's master weights, by the key of their parameter."""
-        return {key: tensor for engine in self.engines for key, tensor in engine.masters().items()}
+        masters = {key: tensor for engine in self.engines for key, tensor in engine.masters().items()}
+        return self.split.shares_by_key(masters.values()) if self.split else masters
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -78,17 +97,18 @@ class DescribedModel:
 
     def check_gathered(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuses a state dict, given by its shapes, that is only this rank's share or is as an engine holds it."""
-        names = model_names_for(shapes, self.tensors)
-        live = {name: self.tensors[names[name]].shape for name in shapes if names[name] in self.tensors}
+        own, kind = self.split.own if self.split else self.tensors, self.any_parallelism
+        names = model_names_for(shapes, own)
+        live = {name: own[names[name]].shape for name in shapes if names[name] in own}
         for engine in self.engines:
             for name, live_shape in live.items():
                 engine.check_gathered(name, shapes[name], live_shape)
-        if self.parallelism in (None, parallel.OUTSIDE_DDP) or any(engine.splits_nothing() for engine in self.engines):
+        if kind in (None, parallel.OUTSIDE_DDP) or any(engine.splits_nothing() for engine in self.engines):
             return
         # What is gathered from ranks that hold different tensors has a name or a shape that this rank lacks.
         if live == shapes:
             raise UnsupportedError(
-                f"This model runs under {self.parallelism}, and the state dict has only this rank's share of it.",
+                f"This model runs under {kind}, and the state dict has only this rank's share of it.",
                 remedy="Gather the tensors of all ranks, and pass those as state_dict=.",
             )
 
@@ -124,13 +144,22 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
     walk = _Walk(engines)
     bare = bare_copy(model, walk.visit)
 
-    reported = next(filter(None, (engine.parallelism() for engine in engines)), None)
-    parallelism = reported
-    if not reported and purpose is not Purpose.TIES:
+    tensors, split, failures = walk.state_dict_of(bare), None, []
+    reported = [kind for engine in engines for kind in engine.parallelism()]
+    seen: Iterable[str] = ()
+    if purpose is not Purpose.TIES:
         trusts_marks = not any(engine.knows_parallelism() for engine in engines)
-        parallelism = parallel.unreported(list(walk.modules.values()), trusts_marks=trusts_marks)
+        seen = parallel.unreported(list(walk.modules.values()), trusts_marks=trusts_marks)
+        try:
+            split = find_split(engines, model, walk.modules, tensors)
+        except CannotLocateError as error:
+            failures.append(str(error))
+    explained = split.kinds if split else ()
+    parallelism = next((kind for kind in itertools.chain(failures, reported, seen) if kind not in explained), None)
+    if split and not parallelism:
+        objects = split.objects(walk.objects)
+        return DescribedModel(bare, split.tensors(), objects, engines, None, walk.modules, model, split)
 
-    tensors = walk.state_dict_of(bare)
     # A load may go on under parallelism that no engine reports: a pipeline's stage can take its own tensors from a
     # whole checkpoint, and a plain shard is refused later, because it will not fit its shape.
     if reported or (parallelism and purpose is not Purpose.FILL):

@@ -17,6 +17,7 @@ from dist_tiedsave.engines.model import DescribedModel, describe_value
 from dist_tiedsave.engines.plain import Plain
 from dist_tiedsave.engines.registry import ENGINES, engine_of_contents
 from dist_tiedsave.engines.slots import Counters, NotPortableError, Slot
+from dist_tiedsave.engines.split import Split
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def describe_optimizer(optimizer: Any, models: Sequence[DescribedModel]) -> Desc
         optimizer = optimizer.optimizer
     engines = [engine for model in models for engine in model.engines]
     basic, slots = _open(optimizer, engines)
+    for split in (model.split for model in models if model.split):
+        slots = [_in_whole_model(slot, split) for slot in slots]
     if type(basic).state_dict is not torch.optim.Optimizer.state_dict:
         raise NotPortableError(f"{type(basic).__name__} has a state_dict() of its own")
     counters = next(filter(None, (engine.counters(optimizer) for engine in engines)), None)
@@ -81,6 +84,11 @@ def _open(optimizer: Any, engines: Sequence[Engine]) -> tuple[Any, list[Slot]]:
         for param in group["params"]:
             slots.append(replace(claimed[id(param)], group=index) if id(param) in claimed else _own_slot(param, index))
     return optimizer, slots
+
+
+def _in_whole_model(slot: Slot, split: Split) -> Slot:
+    is_whole = slot.is_whole and not split.cuts(id(slot.holder))
+    return replace(slot, cut=lambda value: list(map(split.share_of, slot.cut(value))), is_whole=is_whole)
 
 
 def _own_slot(param: torch.Tensor, group: int) -> Slot:

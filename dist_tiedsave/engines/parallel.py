@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -12,32 +12,32 @@ from dist_tiedsave.compat import deepspeed, transformers
 from dist_tiedsave.compat.base import instances
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.compat.parallel import ignored_by_ddp, is_split, stage_classes, stage_module, stage_ranks
-from dist_tiedsave.engines import dtensor
+from dist_tiedsave.engines import dtensor, kinds
 
 # The user may keep these parameters equal by other means, and can say so by passing a state dict.
 OUTSIDE_DDP = "DDP with trained parameters that it is told to ignore"
 
 
-def unreported(modules: Sequence[nn.Module], *, trusts_marks: bool) -> str | None:
-    """The kind of parallelism, if any, that these modules run under and that no engine reports."""
+def unreported(modules: Sequence[nn.Module], *, trusts_marks: bool) -> Iterator[str]:
+    """The kinds of parallelism that these modules run under and that no engine reports."""
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
-        return None
+        return
     params = [param for module in modules for param in parameters_of(module).values() if param is not None]
     if any(map(transformers.is_pipeline_stage, modules)):
-        return "transformers' pipeline parallelism"
+        yield kinds.TRANSFORMERS_PIPELINE
     if any(map(_has_plain_tensor_parallelism, modules)):
-        return "transformers' tensor parallelism with local tensors"
+        yield "transformers' tensor parallelism with local tensors"
     if _is_torch_stage(modules, params):
-        return "torch's pipeline parallelism"
+        yield "torch's pipeline parallelism"
     if any(map(deepspeed.shards_base_weight, modules)):
-        return "DeepSpeed's base weight sharding"
+        yield "DeepSpeed's base weight sharding"
     if any(map(_trains_outside_ddp, modules)):
-        return OUTSIDE_DDP
+        yield OUTSIDE_DDP
     if not trusts_marks:
-        return None  # the marks below are also set where the parallel group has one rank, and the engine knows better
+        return  # the marks below are also set where the parallel group has one rank, and the engine knows better
     if any(map(deepspeed.is_pipeline_module, modules)):
-        return "DeepSpeed pipeline parallelism"
-    return next(filter(None, (_marked(param) for param in params if not dtensor.is_dtensor(param))), None)
+        yield kinds.DEEPSPEED_PIPELINE
+    yield from filter(None, (_marked(param) for param in params if not dtensor.is_dtensor(param)))
 
 
 def _has_plain_tensor_parallelism(module: nn.Module) -> bool:
@@ -86,7 +86,7 @@ def _trains_outside_ddp(module: nn.Module) -> bool:
 
 def _marked(param: nn.Parameter) -> str | None:
     if is_split(param):
-        return "tensor parallelism with plain tensors"
+        return kinds.MARKED_TENSOR
     if deepspeed.is_expert(param):
-        return "expert parallelism"
+        return kinds.MARKED_EXPERTS
     return None

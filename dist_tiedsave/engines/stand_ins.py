@@ -55,7 +55,7 @@ def held_by(model: DescribedModel, site: Site) -> list[Held]:
             tensor = replace(model.objects[id(value)], name=prefix + attribute)
             if value.is_meta and tensor.problem:
                 tensor = model.tensors.get(tensor.name, tensor)  # only this knows where offloaded values are
-            is_in_pieces = value.is_meta or engine_of(value) is not Plain
+            is_in_pieces = value.is_meta or engine_of(value) is not Plain or tensor.is_in_parts
             live = own.get(attribute, vars(module).get(attribute))
             found.append(Held(module, attribute, tensor, live, is_in_pieces and not tensor.problem))
     return found

@@ -21,6 +21,7 @@ from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.placement import REPLICATED, Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import TensorSpec, in_stripe
+from dist_tiedsave.engines import kinds
 from dist_tiedsave.engines.base import Engine, Purpose
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 
@@ -78,8 +79,8 @@ class Zero(Engine):
             return replace(tensor, shape=tensor.shape[::-1], pieces=(), placement=_TRANSPOSED)
         return tensor
 
-    def parallelism(self) -> str | None:
-        return next(filter(None, map(parallelism, self._engines)), None)
+    def parallelism(self) -> list[str]:
+        return [kind for engine in self._engines for kind in parallelism(engine)]
 
     def knows_parallelism(self) -> bool:
         return bool(self._engines)
@@ -183,16 +184,15 @@ def find_engines(model: nn.Module) -> list[Any]:
     return instances(engine_classes(), lambda e: deepspeed.is_built(e) and any(id(p) in ids for p in e.parameters()))
 
 
-def parallelism(engine: Any) -> str | None:
-    """The kind of parallelism, if any, under which ranks hold different tensors by the same name."""
-    if deepspeed.has_experts(engine):
-        return "DeepSpeed expert parallelism"
-    if deepspeed.pipeline_stages(engine):
-        return "DeepSpeed pipeline parallelism"
+def parallelism(engine: Any) -> list[str]:
+    """The kinds of parallelism under which ranks hold different tensors by the same name."""
     splits_weights = deepspeed.model_parallel_size(engine) > 1 and deepspeed.sequence_parallel_size(engine) == 1
-    if deepspeed.autotp_size(engine) > 1 or splits_weights:
-        return "DeepSpeed tensor parallelism"
-    return None
+    found = {
+        kinds.DEEPSPEED_EXPERTS: deepspeed.has_experts(engine),
+        kinds.DEEPSPEED_PIPELINE: deepspeed.pipeline_stages(engine) > 0,
+        kinds.DEEPSPEED_TENSOR: deepspeed.autotp_size(engine) > 1 or splits_weights,
+    }
+    return [kind for kind, is_used in found.items() if is_used]
 
 
 def _splits_nothing(engine: Any) -> bool:

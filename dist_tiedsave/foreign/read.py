@@ -13,7 +13,8 @@ from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.foreign.pickles import read_pickles
 from dist_tiedsave.foreign.shards import survey
-from dist_tiedsave.foreign.zero import ZeroFiles, read_zero_weights
+from dist_tiedsave.foreign.zero import ZeroFiles
+from dist_tiedsave.foreign.zero_whole import ZeroCheckpoint
 from dist_tiedsave.storage.checksums import sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
 from dist_tiedsave.storage.local import mapped
@@ -26,7 +27,7 @@ def read_source(source: WeightSource, *, masters: bool = False, lazy: bool = Fal
     With `lazy`, a piece of torch.distributed.checkpoint is looked up only when it is used.
     """
     if source.kind == "deepspeed":
-        return read_zero_weights(ZeroFiles(source.path), masters=masters)
+        return ZeroCheckpoint(ZeroFiles(source.path)).weights(masters=masters)
     if source.kind == "dcp":
         return read_dcp(source.path, lazy=lazy)
     if source.kind == "pickle":

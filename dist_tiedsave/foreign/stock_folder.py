@@ -28,6 +28,14 @@ class Setup:
     precision: str = ""
     # It reads what ds_to_universal.py has made of the files.
     is_universal: bool = False
+    degrees: tuple[int, int] = (1, 0)
+
+
+def degrees_of(config: Mapping[str, Any]) -> tuple[int, int]:
+    """Those of AutoTP and of AutoEP in a DeepSpeed config. AutoEP renames a model even on one rank."""
+    experts = config.get("expert_parallel", {})
+    tensor = config.get("tensor_parallel", {}).get("autotp_size") or 1
+    return tensor, experts.get("autoep_size", 1) if experts.get("enabled") else 0
 
 
 def precision_of(config: Mapping[str, Any]) -> str:

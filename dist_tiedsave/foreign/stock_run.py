@@ -28,8 +28,8 @@ from dist_tiedsave.foreign.pickles import load_pickle, read_pickles
 from dist_tiedsave.foreign.read import read_safetensors, read_source
 from dist_tiedsave.foreign.stock_folder import Kind, deepspeed_tag, ranks_with_rng_files
 from dist_tiedsave.foreign.subfolders import main_weights, sentence_modules
-from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in, read_zero_weights
-from dist_tiedsave.foreign.zero_optimizer import read_zero_optimizer
+from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
+from dist_tiedsave.foreign.zero_whole import ZeroCheckpoint
 from dist_tiedsave.format.run_state import PLAIN, FrontEnd
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_folder
@@ -133,9 +133,9 @@ def _read_deepspeed(run: StockRun, path: Path) -> None:
     further = _series(lambda n: path / f"pytorch_model_{n + 1}") if run.front_end == "accelerate" else ()
     for number, tag in enumerate([first, *further]):
         files = ZeroFiles(tag)
-        weights = read_zero_weights(files, masters=False)
-        run.models.append({"model": weights})
-        if optimizer := read_zero_optimizer(files, weights):
+        checkpoint = ZeroCheckpoint(files)
+        run.models.append({"model": checkpoint.weights(masters=False)})
+        if optimizer := checkpoint.optimizer():
             run.optimizers.append((number, optimizer))
         if number == 0:
             run.engine, run.ranks = f"DeepSpeed ZeRO-{files.stage}", files.ranks

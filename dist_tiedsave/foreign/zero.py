@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import functools
+import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,18 +20,16 @@ from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.core.views import same_bytes
-from dist_tiedsave.engines.model import describe_values
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.pickles import load_pickle
 from dist_tiedsave.storage import disk
 
-_PARALLELISM = {"layer_*-model_*": "pipeline", "*expert*": "expert", "*mp_rank_01*": "tensor or pipeline"}
 # What DeepSpeed itself puts into a file of model states. Any other entry is the script's client_state.
 _ENGINES_ENTRIES = frozenset({
     "module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments",
     "shared_params", "lr_scheduler", "data_sampler", "random_ltd", "sparse_tensor_module_names", "skipped_steps",
     "global_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_config", "ds_version",
-    "checkpoint_parallel_dimensions", "universal_checkpoint_info",
+    "checkpoint_parallel_dimensions", "universal_checkpoint_info", "num_experts", "ds_autoep_layers",
 })  # fmt: skip
 
 # The shape of each parameter in one flat buffer, by name and in order.
@@ -69,31 +67,58 @@ def malformed(folder: Path) -> Iterator[None]:
 
 
 class ZeroFiles:
-    """The folder of one tag. Each file is unpickled once, and its tensors stay on disk."""
+    """One model-parallel rank's files in the folder of a tag. Each is unpickled once, and its tensors stay on disk."""
 
-    def __init__(self, folder: Path) -> None:
-        for pattern, kind in _PARALLELISM.items():
-            if disk.glob(folder, pattern):
-                raise UnsupportedError(
-                    f"{folder} was saved under {kind} parallelism. Convert it with DeepSpeed's own tools."
-                )
+    def __init__(self, folder: Path, model_rank: int = 0) -> None:
+        self.suffix = f"mp_rank_{model_rank:02d}"
+        # The names of the experts' parameters, and the ranks that share those of one expert-parallel rank.
+        self._experts: Collection[str] = ()
+        self._expert_holders = range(0)
+        # Read when they are first needed. The copies that `with_experts` makes share the list.
+        self._optimizer_states: list[Any] = []
         self.folder = folder
         self.is_sharded = any(disk.glob(folder, "zero_pp_rank_*_model_states.pt"))
-        self.first = folder / f"{'zero_pp_rank_0_' if self.is_sharded else ''}mp_rank_00_model_states.pt"
-        self.state = _load_rank_file(self.first, 0)
+        self.first = folder / f"{'zero_pp_rank_0_' if self.is_sharded else ''}{self.suffix}_model_states.pt"
+        self.state = _load_rank_file(self.first, model_rank)
         with malformed(folder):
             self.stage = int(self.state["ds_config"].get("zero_optimization", {}).get("stage", 0))
             self.ranks = int(self.state["dp_world_size"])
         prefix = "bf16_" if disk.glob(folder, "bf16_*") else ""
-        self.shards = [folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(self.ranks)]
+        self.shards = [
+            folder / f"{prefix}zero_pp_rank_{rank}_{self.suffix}_optim_states.pt" for rank in range(self.ranks)
+        ]
+
+    @property
+    def has_autoep(self) -> bool:
+        return bool(self.state.get("ds_autoep_layers"))
+
+    def with_experts(self, names: Collection[str], rank: int, ranks: int) -> ZeroFiles:
+        """The same files, in which the parameters `names` are those of this one of the expert-parallel `ranks`."""
+        files, copies = copy.copy(self), self.ranks // ranks
+        files._experts, files._expert_holders = names, range(rank, self.ranks, ranks)
+        if self.state["ds_config"].get("use_data_before_expert_parallelism"):
+            files._expert_holders = range(rank * copies, (rank + 1) * copies)
+        return files
+
+    def holders(self, name: str) -> range:
+        """The ranks that have a stripe of this parameter's state."""
+        return self._expert_holders if name in self._experts else range(self.ranks)
+
+    def parameter_shapes(self) -> dict[str, Sequence[int]]:
+        """Of those that ZeRO steps, in order. Stage 0 records none."""
+        return {name: shape for group in self.state.get("param_shapes") or () for name, shape in group.items()}
 
     def has_optimizer_files(self) -> bool:
         return any(map(disk.exists, self.shards))
 
-    @functools.cached_property
+    @property
     def optimizer_states(self) -> list[Any]:
         """The state dict of each rank's DeepSpeed optimizer."""
-        return [_load_rank_file(path, rank)["optimizer_state_dict"] for rank, path in enumerate(self.shards)]
+        if not self._optimizer_states:
+            self._optimizer_states += [
+                _load_rank_file(p, rank)["optimizer_state_dict"] for rank, p in enumerate(self.shards)
+            ]
+        return self._optimizer_states
 
     def paddings(self, group: int) -> Sequence[int] | None:
         """What follows each parameter in a flat buffer of stage 1 or 2."""
@@ -105,15 +130,22 @@ def client_state_in(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if key not in _ENGINES_ENTRIES}
 
 
-def cut_evenly(shapes: Shapes, flats: Sequence[Flat]) -> Iterator[TensorSpec]:
+def cut_evenly(files: ZeroFiles, shapes: Shapes, flats: Sequence[Flat]) -> Iterator[TensorSpec]:
     """Stage 3: each rank's buffer has an equal stripe of every parameter."""
     offset = 0
     for name, shape in shapes.items():
-        numel = math.prod(shape)
-        size = -(-numel // len(flats))
-        parts = (flat.pieces(offset, min(size, numel - rank * size), rank * size) for rank, flat in enumerate(flats))
+        numel, holding = math.prod(shape), [flats[rank] for rank in files.holders(name)]
+        size = -(-numel // len(holding))
+        parts = (flat.pieces(offset, min(size, numel - part * size), part * size) for part, flat in enumerate(holding))
         yield TensorSpec(name, flats[0].dtype, tuple(shape), tuple(itertools.chain.from_iterable(parts)))
         offset += size
+
+
+def cut_group(files: ZeroFiles, group: int, stripes: Sequence[torch.Tensor]) -> Iterator[TensorSpec]:
+    """Stages 1 and 2: `stripes` has every rank's share of one group's buffer."""
+    shapes = files.state["param_shapes"][group]
+    flat = Flat([stripes[rank] for rank in files.holders(next(iter(shapes), ""))])
+    return cut_end_to_end(shapes, flat, files.paddings(group))
 
 
 def cut_end_to_end(shapes: Shapes, flat: Flat, paddings: Sequence[int] | None) -> Iterator[TensorSpec]:
@@ -124,13 +156,12 @@ def cut_end_to_end(shapes: Shapes, flat: Flat, paddings: Sequence[int] | None) -
         offset += math.prod(shape) + (paddings[index] if paddings else 0)
 
 
-def read_zero_weights(files: ZeroFiles, *, masters: bool) -> Checkpoint:
-    """In the model's own dtypes. With `masters`, trained parameters have the master weights' bytes."""
+def read_zero_weights(files: ZeroFiles, module: Mapping[str, TensorSpec], *, masters: bool) -> Checkpoint:
+    """`module` with the values that lie elsewhere. With `masters`, trained parameters have their masters' bytes."""
     state, stage = files.state, files.stage
     with malformed(files.folder):
-        tensors = {tensor.name: tensor for tensor in describe_values(state["module"])}
         written_by = f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}, {files.ranks} ranks"
-        checkpoint = Checkpoint(tensors, [files.first], written_by)
+        checkpoint = Checkpoint(dict(module), [files.first], written_by)
         # From stage 2 on, DeepSpeed lists the frozen parameters unless exclude_frozen_parameters=True was given.
         checkpoint.partial = stage >= 2 and state.get("frozen_param_shapes", {}) is None
         if files.is_sharded:
@@ -161,18 +192,21 @@ def _read_stage3(checkpoint: Checkpoint, files: ZeroFiles) -> None:
     if state["param_shapes"]:
         checkpoint.files += files.shards
         flats = [Flat(saved["fp32_flat_groups"]) for saved in files.optimizer_states]
-        gathered += cut_evenly({name: shape for group in state["param_shapes"] for name, shape in group.items()}, flats)
-        if any(flat.size != sum(-(-tensor.numel // ranks) for tensor in gathered) for flat in flats):
+        gathered += cut_evenly(files, files.parameter_shapes(), flats)
+        size = sum(-(-tensor.numel // len(files.holders(tensor.name))) for tensor in gathered)
+        if any(flat.size != size for flat in flats):
             raise DamagedError(
                 f"The shards in {folder} do not add up to its parameters. They are from different saves, "
                 "or the optimizer was offloaded to NVMe."
             )
     if state.get("frozen_param_shapes"):
-        paths = [folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(ranks)]
+        paths = [folder / f"zero_pp_rank_{rank}_{files.suffix}_model_states.pt" for rank in range(ranks)]
         states = [state, *(_load_rank_file(path, rank) for rank, path in enumerate(paths) if rank)]
         checkpoint.files += paths[1:]
         for name, shape in state["frozen_param_shapes"].items():
-            gathered += cut_evenly({name: shape}, [Flat([saved["frozen_param_fragments"][name]]) for saved in states])
+            gathered += cut_evenly(
+                files, {name: shape}, [Flat([saved["frozen_param_fragments"][name]]) for saved in states]
+            )
     found = {t.name: replace(t, dtype=checkpoint.tensors.get(t.name, t).dtype) for t in gathered}
     checkpoint.tensors |= found
 
@@ -196,9 +230,10 @@ def _read_stage3(checkpoint: Checkpoint, files: ZeroFiles) -> None:
 
 
 def _stage2_masters(files: ZeroFiles) -> Iterator[TensorSpec]:
-    for group, shapes in enumerate(files.state["param_shapes"]):
-        flat = Flat([saved["single_partition_of_fp32_groups"][group] for saved in files.optimizer_states])
-        yield from cut_end_to_end(shapes, flat, files.paddings(group))
+    for group in range(len(files.state["param_shapes"])):
+        yield from cut_group(
+            files, group, [own["single_partition_of_fp32_groups"][group] for own in files.optimizer_states]
+        )
 
 
 def stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[list[TensorSpec]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,16 @@ from dist_tiedsave.foreign.optimizer_state import (
     options_of,
     parameter_name,
 )
-from dist_tiedsave.foreign.zero import Flat, Shapes, ZeroFiles, cut_end_to_end, cut_evenly, malformed, stage0_masters
+from dist_tiedsave.foreign.zero import (
+    Flat,
+    Shapes,
+    ZeroFiles,
+    cut_end_to_end,
+    cut_evenly,
+    cut_group,
+    malformed,
+    stage0_masters,
+)
 
 _STEP_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALE_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -49,7 +59,7 @@ def _stage3(files: ZeroFiles) -> SavedOptimizer:
     basics = [wrapper["optimizer_state_dict"] for wrapper in wrappers]
     if sum(len(group["params"]) for group in basics[0]["param_groups"]) != len(all_shapes):
         raise UnsupportedError(f"{files.folder} has optimizer state that was partly offloaded.")
-    cuts = [_cutting_evenly(shapes) for shapes in all_shapes]
+    cuts = [_cutting_evenly(files, shapes) for shapes in all_shapes]
     return _of_flat_buffers(files, basics, [wrapper["fp32_flat_groups"] for wrapper in wrappers], cuts)
 
 
@@ -59,7 +69,7 @@ def _stage2(files: ZeroFiles) -> SavedOptimizer:
     basics = [wrapper["base_optimizer_state"] for wrapper in wrappers]
     if isinstance(basics[0], list):
         raise UnsupportedError(f"{files.folder} was saved with elastic_checkpoint, which keeps no parameter groups.")
-    cuts = [_cutting_end_to_end(shapes, files.paddings(n)) for n, shapes in enumerate(files.state["param_shapes"])]
+    cuts = [functools.partial(cut_group, files, group) for group in range(len(files.state["param_shapes"]))]
     return _of_flat_buffers(files, basics, [wrapper["single_partition_of_fp32_groups"] for wrapper in wrappers], cuts)
 
 
@@ -67,7 +77,7 @@ def _stage0(files: ZeroFiles, weights: Checkpoint) -> SavedOptimizer:
     wrapper = files.state["optimizer"]
     if "fp32_groups_flat" in wrapper:
         shapes = [{master.name: master.shape for master in group} for group in stage0_masters(weights, files.state)]
-        cuts = [_cutting_end_to_end(group, None) for group in shapes]
+        cuts = [_cutting_end_to_end(group) for group in shapes]
         return _of_flat_buffers(files, [wrapper["optimizer_state_dict"]], [wrapper["fp32_groups_flat"]], cuts)
     if "fp32_groups" not in wrapper:
         return from_state_dict(wrapper, files.first, [files.first])
@@ -77,12 +87,12 @@ def _stage0(files: ZeroFiles, weights: Checkpoint) -> SavedOptimizer:
     return saved
 
 
-def _cutting_evenly(shapes: Shapes) -> Cut:
-    return lambda stripes: cut_evenly(shapes, [Flat([stripe]) for stripe in stripes])
+def _cutting_evenly(files: ZeroFiles, shapes: Shapes) -> Cut:
+    return lambda stripes: cut_evenly(files, shapes, [Flat([stripe]) for stripe in stripes])
 
 
-def _cutting_end_to_end(shapes: Shapes, paddings: Sequence[int] | None) -> Cut:
-    return lambda stripes: cut_end_to_end(shapes, Flat(stripes), paddings)
+def _cutting_end_to_end(shapes: Shapes) -> Cut:
+    return lambda stripes: cut_end_to_end(shapes, Flat(stripes), None)
 
 
 def _of_flat_buffers(

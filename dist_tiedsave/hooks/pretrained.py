@@ -301,6 +301,8 @@ def _needed_values(model: nn.Module, options: Options, state_dict: Mapping[str, 
     With no `state_dict` they are the model's own, which the caller may have gathered.
     """
     described = describe(model)
+    if state_dict is None and described.is_split_over_ranks:
+        return dict.fromkeys(described.tensors)
     values = described.bare.state_dict() if state_dict is None else state_dict
     names = model_names_for(values, described.tensors)
     unread = described.tensors.keys() - layout_for(described.skeleton()).reads(described.tensors, options)

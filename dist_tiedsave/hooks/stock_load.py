@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dist_tiedsave.foreign.stock_folder import Setup, precision_of
+from dist_tiedsave.foreign.stock_folder import Setup, degrees_of, precision_of
 from dist_tiedsave.format.run_state import FrontEnd
 
 
@@ -21,4 +21,4 @@ def setup_of(accelerator: Any, front_end: FrontEnd) -> Setup:
 def deepspeed_setup(config: Any, front_end: FrontEnd, ranks: int) -> Setup:
     stage = int(config.get("zero_optimization", {}).get("stage", 0))
     is_universal = bool(config.get("checkpoint", {}).get("load_universal"))
-    return Setup(front_end, "deepspeed", stage, ranks, precision_of(config), is_universal)
+    return Setup(front_end, "deepspeed", stage, ranks, precision_of(config), is_universal, degrees_of(config))

@@ -21,6 +21,7 @@ from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
 from dist_tiedsave.layouts.conversions import rules_of
 from dist_tiedsave.layouts.plain import Amendment, Arranged, Layout, Lead, Matched, asking, stem_of
+from dist_tiedsave.layouts.splits import try_on_meta
 
 # What a converter raises when its inputs are not the ones that it was written for.
 _CONVERTER_ERRORS = (RuntimeError, ValueError, KeyError, IndexError, AttributeError, NotImplementedError, TypeError)
@@ -115,8 +116,9 @@ class TransformersLayout(Layout):
                 return unchanged
             written = [replace(tensors[old], name=new) for old, new in translation.renamed.items()]
             for group in translation.groups:
-                conversion = Conversion({name: tensors[name] for name in group.inputs}, group.run)
-                made = group.run({name: tensors[name].on_meta() for name in group.inputs})
+                inputs = {name: tensors[name] for name in group.inputs}
+                made, ranges = try_on_meta(group.run, inputs)
+                conversion = Conversion(inputs, group.run, ranges)
                 written += [TensorSpec(n, t.dtype, tuple(t.shape), conversion=conversion) for n, t in made.items()]
             if self._reads_back(written, tensors, translation.renamed):
                 return written, translation.renamed
@@ -147,7 +149,20 @@ class TransformersLayout(Layout):
         # Old files hold buffers that models no longer save.
         stale = [*upstream.may_be_unexpected(self.model), r"rotary_emb\.inv_freq", r"\bposition_ids$"]
         unexpected = [n for n in unexpected if n in listing.tensors and not any(re.search(p, n) for p in stale)]
-        return Matched(sources, unexpected, self.optional(live))
+        return Matched(self._with_ranges(sources, live), unexpected, self.optional(live))
+
+    def _with_ranges(self, sources: dict[str, Source], live: Mapping[str, TensorSpec]) -> dict[str, Source]:
+        """Where a save would only cut a tensor into the very tensors that are stored, a load need not fuse those."""
+        fused = {n: s for n, s in sources.items() if isinstance(s, Converted) and s.shape == live[n].shape}
+        with suppress(*_CONVERTER_ERRORS):
+            for group in rules_of(self.model).to_disk(list(fused)).groups if fused else ():
+                name, stored = group.inputs[0], fused[group.inputs[0]].conversion.inputs
+                made, ranges = try_on_meta(group.run, {name: live[name] for name in group.inputs})
+                is_inverse = {n: tuple(t.shape) for n, t in made.items()} == {n: s.shape for n, s in stored.items()}
+                covers = sum(t.numel() for t in made.values()) == live[name].numel
+                if len(group.inputs) == 1 and ranges and is_inverse and covers:
+                    sources[name] = replace(fused[name], ranges=tuple((stored[n], at) for n, (_, at) in ranges.items()))
+        return sources
 
     def optional(self, live: Collection[str]) -> set[str]:
         """The names that the class does not need to find in its files."""

@@ -45,8 +45,8 @@ def export(
     | this rank has                               | who saves                                              |
     |---------------------------------------------|--------------------------------------------------------|
     | whole weights, or a gathered state dict     | each rank that `writes`, alone                         |
-    | shards                                      | all ranks, unless rank 0 has a gathered state dict     |
-    | a pipeline's stage, or plain-tensor shards  | nobody: it is refused                                  |
+    | shards, or shares of a split model          | all ranks, unless rank 0 has a gathered state dict     |
+    | tensors that no engine can place            | nobody: it is refused                                  |
 
     For example, under ZeRO-3 on four ranks:
 

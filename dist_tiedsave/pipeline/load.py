@@ -210,7 +210,7 @@ def match_model(
     for source, tie in offer.found:
         best = _most_precise(source, tie[0], saved_masters)
         offer.entries |= {tensor.name: best for tensor in tie}
-        if streamed := [tensor for tensor in tie if not code.takes(tensor.name)]:
+        if streamed := [tensor for tensor in tie if not code.takes(tensor.name) and not tensor.is_elsewhere]:
             load_plan.pairs += _pairs(best, streamed, load.derived)
         # Stale masters would undo the load at the next step.
         for key in dict.fromkeys(tensor.key for tensor in tie):

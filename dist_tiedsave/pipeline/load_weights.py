@@ -13,6 +13,7 @@ from dist_tiedsave.engines.memory import MetaTensor, NewMemory, meta_tensors
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.layouts import has_adapters
 from dist_tiedsave.layouts.plain import Layout
+from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.adapted_base import layout_to_load
 from dist_tiedsave.pipeline.hub import locate
 from dist_tiedsave.pipeline.load import LoadPlan, loading, match_model, names_not_offered
@@ -26,13 +27,13 @@ from dist_tiedsave.transfer.team import Team
 def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool, timeout: float) -> LoadPlan:
     """`path` may be a hub id. Returns the plan that was carried out. Collective."""
     with loading("load_model", disk.as_path(path), timeout) as team, NewMemory() as memory:
-        described = describe(model, to_fill=True)
+        described = joining.to_fill(team, describe(model, to_fill=True))
         layout = layout_to_load(described)
         source = locate(team, path, layout.stems())
         opened = _open_fullest_copy(team, source, described, layout)
         if in_need := _in_need_of_memory(team, opened, described, layout):
             memory.give(described, in_need, layout.declared_ties())
-            described = describe(model, to_fill=True)
+            described = joining.to_fill(team, describe(model, to_fill=True))
         load_plan = LoadPlan()
         match_model(team, opened, load_plan, described, layout, strict=strict)
         load_plan.after.append(memory.keep)

@@ -19,7 +19,7 @@ from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
-from dist_tiedsave.core.views import copy_in, copy_out, read, same_bytes
+from dist_tiedsave.core.views import copy_in, copy_out, read, same_bytes, select
 from dist_tiedsave.engines.load_hooks import Keys, Site, after_post_hooks, outermost
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.stand_ins import Held, gathered_by_stock, held_by, snapshot, standing_in
@@ -43,7 +43,8 @@ class OwnCode:
         sites = list(root.walk())
         # Handing tensors over is collective, so a hook that only some ranks have counts for all.
         names = team.decide({site.name for site in sites if site.adapts(fits)}, lambda sets: set().union(*sets))
-        self.adapting = outermost(root, names)
+        # A split model has only the code that libraries have for old files, which knows nothing of shares.
+        self.adapting = [] if model.split else outermost(root, names)
         self.post_hooked = [site for site in sites if site.post_hooks()]
         self._same_post_hooks = team.same([site.name for site in self.post_hooked])
         self._root = root
@@ -145,6 +146,7 @@ class OwnCode:
             weight = weights[key]
             for piece in masters[key].pieces:
                 values = read(weight, piece.span.start, piece.span.stop)
+                values = select(values, piece.span, piece.span.start).reshape(-1)
                 master = torch.empty(piece.span.size, dtype=piece.data.dtype, device="cpu")
                 copy_out(piece.data, 0, master)
                 copy_in(piece.data, 0, torch.where(master.to(weight.dtype) == values, master, values.to(master.dtype)))

@@ -64,7 +64,7 @@ def step_down(
         reason = f"it uses {described.parallelism}" if described.parallelism else error.cause
     else:
         raise error
-    alone = not (is_sharded(model) or (described and described.parallelism))
+    alone = not (is_sharded(model) or (described and described.any_parallelism))
     if alone and not writes:
         return
 
@@ -114,7 +114,7 @@ def _needed(model: DescribedModel | None) -> list[_Needed]:
     return [
         _Needed(
             tuple(tensor.name for tensor in tie),
-            None if model.parallelism else tie[0].shape,
+            None if model.any_parallelism else tie[0].shape,
             bool(tie[0].problem) and not model.parallelism,
         )
         for tie in find_ties(model.tensors.values())

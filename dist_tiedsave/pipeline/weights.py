@@ -19,6 +19,7 @@ from dist_tiedsave.engines.model import DescribedModel, describe_values
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.layouts import is_peft, layout_for
 from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, keep_once
+from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs
 from dist_tiedsave.transfer.team import Team
 
@@ -37,7 +38,12 @@ class Weights:
 
     @property
     def is_sharded(self) -> bool:
-        return any(tensor.sharding for tensor in self.tensors)
+        return self.are_shares or any(tensor.sharding for tensor in self.tensors)
+
+    @property
+    def are_shares(self) -> bool:
+        """Whether other ranks may have tensors that this one knows nothing of."""
+        return self.model.is_split_over_ranks and not self.are_copies
 
 
 def choose_weights(
@@ -103,6 +109,9 @@ def model_contents(team: Team, weights: Weights, options: Options) -> Contents:
 
 def arrange_files(team: Team, weights: Weights, options: Options, lead: Lead, *, to_resume: bool = False) -> ModelFiles:
     """Decides the ties and the names on disk. Collective."""
+    if weights.model.split and not weights.are_copies:
+        tensors = joining.to_write(team, weights.tensors, joining.embeddings_of(weights.model))
+        weights = replace(weights, tensors=tensors, partial=team.decide(weights.partial, any))
     ties = _ties(team, weights)
     arranged = weights.layout.arrange(ties, options, lead)
     sets = [replace(tensor_set, partial=weights.partial) for tensor_set in arranged.sets]

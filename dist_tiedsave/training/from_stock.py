@@ -14,7 +14,15 @@ from torch import nn
 
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.foreign.stock_folder import Kind, Setup, deepspeed_tag, front_end_of, kinds_in, precision_of
+from dist_tiedsave.foreign.stock_folder import (
+    Kind,
+    Setup,
+    deepspeed_tag,
+    degrees_of,
+    front_end_of,
+    kinds_in,
+    precision_of,
+)
 from dist_tiedsave.foreign.stock_run import ADAPTER, SavedScheduler, plain_weights, read_stock_run
 from dist_tiedsave.foreign.zero import ZeroFiles
 from dist_tiedsave.format.manifest import MANIFEST
@@ -116,13 +124,18 @@ def _fits(path: Path, stock: StockLoad) -> bool:
     tag = deepspeed_tag(path)
     assert tag
     files = ZeroFiles(tag)
-    precision = precision_of(files.state["ds_config"])
+    precision, degrees = precision_of(files.state["ds_config"]), degrees_of(files.state["ds_config"])
+    if degrees != live.degrees:
+        return False
+    # DeepSpeed's config does not tell of pipelines or of its own layers of experts, so stock is trusted with those.
+    if degrees == (1, 0) and (disk.glob(tag, "layer_*") or disk.glob(tag, "*mp_rank_01*")):
+        return True
     if stock.only_weights and 3 not in (files.stage, live.stage):
         return True
     if 0 in (files.stage, live.stage):
         return (files.stage, precision) == (live.stage, live.precision)
     # Stages 1 and 2 write the same files, and those of bf16 have other names.
-    return (files.ranks, files.stage == 3, precision == "bf16") == (
+    return (files.ranks * degrees[0], files.stage == 3, precision == "bf16") == (
         live.ranks,
         live.stage == 3,
         live.precision == "bf16",

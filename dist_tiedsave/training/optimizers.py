@@ -11,7 +11,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import msgspec
 import torch
 
 from dist_tiedsave.core.errors import MismatchError, OptimizerMismatchError, abbreviate
@@ -27,11 +26,12 @@ from dist_tiedsave.format.optimizer_record import UNKNOWN_CLASS, GroupRecord, Op
 from dist_tiedsave.pipeline.load import LoadPlan
 from dist_tiedsave.training.schedulers import SavedGroups, set_option
 from dist_tiedsave.training.tagged_json import decode, encode
-from dist_tiedsave.transfer.team import Team
 
 MASTER = "master"
 # These choose a kernel or describe the live parameters. They are not part of the training.
-NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "moe"})
+# DeepSpeed moves experts into groups of their own, and names those after the number of ranks that share them.
+LABEL = "name"
 # The options by which kinds of optimizer differ. They stand in for a class that the checkpoint does not record.
 _TELLTALE = frozenset(
     {"alpha", "betas", "d", "eps", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "relative_step", "rho"}
@@ -64,6 +64,8 @@ class PortableOptimizer:
     names: ParameterNames
     groups: list[GroupRecord]
     states: dict[str, ParameterRecord]
+    # Other ranks may step other parameters.
+    is_split: bool = False
 
 
 def read_optimizer(live: Any, models: Sequence[DescribedModel]) -> PortableOptimizer:
@@ -73,7 +75,8 @@ def read_optimizer(live: Any, models: Sequence[DescribedModel]) -> PortableOptim
     has_hooks = any(hooks for name, hooks in vars(basic).items() if re.fullmatch(r"_optimizer_.*state_dict.*", name))
     if has_hooks or type(basic).load_state_dict is not torch.optim.Optimizer.load_state_dict:
         raise NotPortableError(f"{type(basic).__name__} has code of its own for saving or loading its state")
-    return PortableOptimizer(optimizer, names, _read_groups(optimizer, names), _read_state(optimizer, names))
+    is_split = any(model.split for model in models)
+    return PortableOptimizer(optimizer, names, _read_groups(optimizer, names), _read_state(optimizer, names), is_split)
 
 
 def optimizer_record(portable: PortableOptimizer, scaler: Any) -> OptimizerRecord:
@@ -131,37 +134,10 @@ def _read_groups(optimizer: DescribedOptimizer, names: ParameterNames) -> list[G
     return [
         GroupRecord(
             {key: encode(value, f"the group option {key!r}") for key, value in group.items() if key not in NOT_SAVED},
-            sorted(members.get(index, []), key=natural),
+            sorted(dict.fromkeys(members.get(index, [])), key=natural),
         )
         for index, group in enumerate(optimizer.basic.param_groups)
     ]
-
-
-def merge_states(team: Team, portable: PortableOptimizer) -> dict[str, ParameterRecord] | None:
-    """One record for all ranks, or None if their scalars differ, as those of state that is not element-wise do."""
-    optimizer, names, states = portable.optimizer, portable.names, portable.states
-    patchy = {names[t.key] for slot in optimizer.slots if slot.is_patchy for t in slot.members}
-    common = {name: state for name, state in states.items() if name not in patchy}
-    if not team.same(msgspec.to_builtins(common)):
-        return None
-
-    if patchy:
-        rest = team.decide({name: state for name, state in states.items() if name in patchy}, _union)
-        if rest is None:
-            return None
-        common |= rest
-    return dict(sorted(common.items(), key=lambda item: natural(item[0])))
-
-
-def _union(by_rank: list[dict[str, ParameterRecord]]) -> dict[str, ParameterRecord] | None:
-    """The states of all ranks together, or None if two ranks differ about a parameter."""
-    merged: dict[str, ParameterRecord] = {}
-    for states in by_rank:
-        for name, state in states.items():
-            if name in merged and merged[name] != state:
-                return None
-            merged[name] = state
-    return merged
 
 
 def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
@@ -243,7 +219,9 @@ def match_optimizer(
         tensors = slot.members
         saved = {tensor.key: name for tensor in tensors if (name := saved_name[tensor.key])}
         for name in saved.values():
-            is_regrouped = options.setdefault(slot.group, group_of[name].options) != group_of[name].options
+            is_regrouped = not same_options(
+                options.setdefault(slot.group, group_of[name].options), group_of[name].options
+            )
             if is_regrouped and takes_options and not strict:
                 regrouped.append(name)
             elif is_regrouped and takes_options:
@@ -286,12 +264,17 @@ def match_optimizer(
     return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
 
 
+def same_options(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first is second or first | {LABEL: None} == second | {LABEL: None}
+
+
 def _check_parameters(
     names: ParameterNames, saved_name: dict[Hashable, str | None], record: OptimizerRecord, *, strict: bool, warn: bool
 ) -> None:
     keys = names.stepped
     new = [names[k] for k in keys if saved_name[k] is None and (k not in names.weight or names.weight[k].trainable)]
-    gone = sorted(record.params.keys() - {saved_name[key] for key in keys})
+    elsewhere = {name for key, weight in names.weight.items() if weight.is_elsewhere for name in names.all[key]}
+    gone = sorted(record.params.keys() - {saved_name[key] for key in keys} - elsewhere)
     if strict and (new or gone):
         raise OptimizerMismatchError(
             f"The optimizer does not have the parameters that were saved. Missing: [{abbreviate(new)}]. "
@@ -386,6 +369,8 @@ def _restore_options(group: dict[str, Any], saved: dict[str, Any], *, same_class
     It also keeps its own `decoupled_weight_decay`, which is all that tells torch's AdamW from its Adam.
     """
     for key, encoded in saved.items():
+        if key == LABEL and (group.get("moe") or str(encoded).startswith("ep_size_")):
+            continue
         if same_class or is_scheduled(key) or (key in group and key != "decoupled_weight_decay"):
             set_option(group, key, decode(encoded))
 

@@ -20,6 +20,7 @@ from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.format.optimizer_record import OptimizerRecord
 from dist_tiedsave.format.run_state import optimizer_stem
 from dist_tiedsave.layouts import layout_for
+from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.load import LoadPlan, match_model
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.unstored import complete_unstored
@@ -113,7 +114,7 @@ def restore(
     _check_counts(team, found, run)
     models = []
     if state.stock_weights is None and not found.stock_loads_weights:
-        models = [describe(model, to_fill=True) for model in run.models]
+        models = [joining.to_fill(team, describe(model, to_fill=True)) for model in run.models]
     own_loads, saved_optimizers = [], []
     if state.per_rank:
         with_weights = state.stock_weights is not None and not run.has_stock_save

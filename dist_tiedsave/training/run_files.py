@@ -13,6 +13,7 @@ from dist_tiedsave.core.tensors import TensorSet
 from dist_tiedsave.format.data_record import PacingRecord
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState, optimizer_stem
+from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.contents import Contents
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.training import stateful
@@ -53,7 +54,10 @@ def contents_of(draft: Draft, rung: Rung, host: HostFiles) -> Contents:
         if folder is not None:
             contents.add(files.contents(folder))
     for index, portable in enumerate(rung.optimizers):
-        contents.sets.append(TensorSet(optimizer_stem(index), tuple(describe_state(portable))))
+        tensors = describe_state(portable)
+        if portable.is_split:
+            tensors = joining.to_write(draft.team, tensors)
+        contents.sets.append(TensorSet(optimizer_stem(index), tuple(tensors)))
         record = optimizer_record(portable, run.scaler)
         contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
     schedules = run.schedules or ()

@@ -23,7 +23,8 @@ from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.pipeline.weights import ModelFiles, arrange_files, choose_weights
 from dist_tiedsave.training.data.place import Place
-from dist_tiedsave.training.optimizers import PortableOptimizer, merge_states, read_optimizer
+from dist_tiedsave.training.optimizer_ranks import merge_ranks
+from dist_tiedsave.training.optimizers import PortableOptimizer, read_optimizer
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.stateful import Captured, capture, warn_of_placeholders
 from dist_tiedsave.transfer.team import Team
@@ -106,7 +107,7 @@ def _describe_models_and_optimizers(run: Run, options: Options, *, native: bool)
             raise
         except Exception as error:
             reason = _reason(error)
-    sharded = any(tensor.sharding for model in models for tensor in model.tensors.values())
+    sharded = any(model.is_sharded for model in models)
     sharded = sharded or any(portable.optimizer.is_sharded for portable in optimizers)
     return DescribedRun(run, options, models, optimizers, reason, None, sharded)
 
@@ -145,11 +146,11 @@ def choose_rung(team: Team, described: DescribedRun) -> Rung:
 
     optimizers = []
     for portable in described.optimizers:
-        merged = merge_states(team, portable)
+        merged = merge_ranks(team, portable)
         if merged is None:
             native = f"{type(portable.optimizer.basic).__name__}'s state differs from rank to rank"
             return Rung(described, native, None, weights, [])
-        optimizers.append(replace(portable, states=merged))
+        optimizers.append(merged)
     return Rung(described, None, None, weights, optimizers)
 
 

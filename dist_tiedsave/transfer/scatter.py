@@ -6,11 +6,12 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from dist_tiedsave.core import views
+from dist_tiedsave.core.ranges import range_of
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK, Stored
 from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSpec, torch_dtype, whole
@@ -103,6 +104,7 @@ def serve(team: Team, clients: Sequence[int], open_reader: OpenReader) -> None:
 
 def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, TensorSpec]]) -> None:
     """Fills this rank's pieces of each tensor from its source."""
+    pairs = [direct for source, tensor in pairs for direct in _without_conversion(source, tensor)]
     stored = [(source, tensor) for source, tensor in pairs if isinstance(source, Stored)]
     stored.sort(key=lambda pair: (pair[0].file, pair[0].offset))
     device = cuda_device(tensor for _, tensor in pairs)
@@ -129,9 +131,18 @@ def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, TensorSpec]]) -> None:
             copier.finish()
 
 
+def _without_conversion(source: Source, tensor: TensorSpec) -> list[tuple[Source, TensorSpec]]:
+    """Stored tensors that are only laid end to end go straight to their ranges, so that no rank reads them all."""
+    if not isinstance(source, Converted) or not source.ranges:
+        return [(source, tensor)]
+    ranges = [(s, range_of(tensor, first, replace(tensor, shape=s.shape))) for s, first in source.ranges]
+    are_views = all(isinstance(piece.source, torch.Tensor) for _, part in ranges for piece in part.pieces)
+    return list(ranges) if are_views else [(source, tensor)]
+
+
 def whole_on_every_rank(team: Team, tensor: TensorSpec) -> torch.Tensor:
     """A host copy of all of a live tensor. Collective if it is sharded."""
-    if tensor.sharding is None:
+    if not tensor.is_in_parts:
         return views.read(tensor, 0, tensor.numel).view(tensor.shape)
     team.agree({"the tensor that a module is given whole": f"{tensor.name} {tensor.shape}"})
     values = torch.empty(tensor.numel, dtype=tensor.dtype, device="cpu")

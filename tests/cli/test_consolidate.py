@@ -1,7 +1,6 @@
 """Checkpoints that the stock tools wrote, against the live model and zero_to_fp32.py."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -209,10 +208,6 @@ def test_it_runs_without_deepspeed(tmp_path):
     code = "import sys; sys.modules['deepspeed'] = None; from dist_tiedsave.cli.main import run; run()"
     subprocess.run([sys.executable, "-c", code, "consolidate", tmp_path / "src", tmp_path / "out"], check=True)
     assert_same(stock_read(tmp_path / "out"), live)
-    shutil.copy(
-        tmp_path / "out/model.safetensors", tmp_path / "src/pytorch_model/layer_0_expert_1_mp_rank_00_model_states.pt"
-    )
-    assert "parallelism" in cli("consolidate", tmp_path / "src", tmp_path / "no", status=2)["error"]
 
 
 @pytest.mark.parametrize("frozen", ["model.embed_tokens", "model.layers"])

@@ -94,7 +94,7 @@ def check_wrapper(name, stage, precision, settings):
     assert optimizers.wraps_optimizer(optimizer) and not optimizers.wraps_optimizer(optimizers.inner(optimizer))
     for question in ("is_on_nvme", "is_partly_offloaded", "uses_zenflow", "uses_muon", "autocast_scaler"):
         assert not getattr(optimizers, question)(optimizer), question
-    assert zero.parallelism(engine) is None and not upstream.uses_zenflow(engine)
+    assert not zero.parallelism(engine) and not upstream.uses_zenflow(engine)
     assert_masters_are_the_weights(optimizer, 3)
     if stage == 3:
         check_partitions(engine)

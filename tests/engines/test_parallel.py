@@ -10,7 +10,6 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
-from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
@@ -34,27 +33,6 @@ def assert_refused(model, folder, kind):
     if dist.get_rank() == 0:
         with pytest.raises(dts.UnsupportedError, match=f"runs under .*{kind}.*only this rank's share"):
             dts.save_model(model, folder, state_dict=model.state_dict())
-
-
-@needs_sizes
-def test_a_stage_of_transformers_pipeline_is_refused_but_can_be_filled(tmp_path):
-    llama(tied=False).save_pretrained(tmp_path / "in")
-    llama(1, tied=False).save_pretrained(tmp_path / "other")
-
-    def work(rank):
-        model = distributed(LlamaForCausalLM, tmp_path / "in", pp_size=2)
-        for part in (model, model.model, nn.ModuleDict({"policy": model})):
-            assert_refused(part, tmp_path / "refused", "pipeline parallelism")
-        stages = [None, None]
-        dist.all_gather_object(stages, weights(model))
-        dts.save_model(model, tmp_path / "out", state_dict=stages[0] | stages[1])
-        dts.load_model(model, tmp_path / "other", strict=False)
-        return weights(model)
-
-    first, second = run(work)
-    assert_same(first | second, weights(llama(1, tied=False)))
-    assert not (tmp_path / "refused").exists()
-    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama(tied=False)))
 
 
 @needs_sizes
@@ -110,28 +88,24 @@ def test_other_plain_shares_are_refused_by_name(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["bystander"]
 
 
-def moe_model():
-    from deepspeed.moe.layer import MoE
-
-    return nn.Sequential(nn.Linear(4, 4), MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2))
-
-
-@pytest.mark.parametrize("kind", ["expert", "tensor", "pipeline"])
-def test_deepspeed_model_parallelism_is_refused_by_name(tmp_path, kind):
+def test_what_deepspeed_does_not_describe_is_refused_by_name(tmp_path):
     def work(rank):
+        from deepspeed.moe.layer import MoE
+
         deepspeed.init_distributed("gloo")
-        config = engines.zero_config(0)
-        if kind == "expert":
-            model = moe_model()
-        elif kind == "tensor":
-            model, config["tensor_parallel"] = llama(intermediate_size=24), {"autotp_size": 2}
-        else:
-            model = deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2, loss_fn=torch.dist)
-        if kind != "tensor":  # the others split the model as it is built, before there is an engine
-            assert_refused(model, tmp_path / "out", f"{kind} parallelism")
+        experts = MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)
+        assert_refused(experts, tmp_path / "out", "expert parallelism with no engine yet")
+
+        layers = deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2, loss_fn=torch.dist)
+        layers.register_load_state_dict_pre_hook(lambda *_: None)
+        assert_refused(layers, tmp_path / "out", "pipeline parallelism with load code of its own")
+
+        model, config = llama(intermediate_size=24), engines.zero_config(0, tensor_parallel={"autotp_size": 2})
         engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+        # As the releases leave it that have no affine maps.
+        vars(model.model.layers[1].mlp.up_proj.weight).pop("ds_autotp_universal_checkpoint_meta", None)
         for target in (engine, model):
-            assert_refused(target, tmp_path / "out", f"{kind} parallelism")
+            assert_refused(target, tmp_path / "out", "tensor parallelism with no map of how")
 
     run(work)
     assert not list(tmp_path.iterdir())

@@ -45,9 +45,9 @@ def make(engine, out, model, *, cls=Trainer, register=(), precision="no", callba
         options |= {"gradient_checkpointing": False}
     rows = Dataset.from_list(rows) if cls.__name__ == "SFTTrainer" else rows
     defaults = {"max_steps": 6, "save_steps": 3, "learning_rate": 0.01, "warmup_steps": 2, "max_grad_norm": 0.0}
+    defaults["per_device_train_batch_size"] = GLOBAL_BATCH // state.num_processes
     args = arguments(
         str(out),
-        per_device_train_batch_size=GLOBAL_BATCH // state.num_processes,
         accelerator_config={"use_configured_state": True},
         use_cpu=engine in ("single", "ddp") or precision == "bf16",
         bf16=precision == "bf16",

@@ -274,11 +274,16 @@ def test_sharded_state_that_is_not_element_wise_falls_back_and_says_so_once(tmp_
     not at_least("deepspeed", "0.19.6"),
     reason="this DeepSpeed cannot load its own fp32 checkpoint of experts",
 )
-def test_expert_parallelism_keeps_the_engines_files(tmp_path):
-    def work(rank):
-        from tests.engines.test_parallel import moe_model
+def test_parallelism_that_is_not_described_keeps_the_engines_files(tmp_path):
+    def with_load_code(seed):
+        from deepspeed.moe.layer import MoE
 
-        live = job("zero0", model=lambda seed: moe_model())
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), MoE(4, torch.nn.Linear(4, 4), num_experts=2, ep_size=2))
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+        return model
+
+    def work(rank):
+        live = job("zero0", model=with_load_code)
         saved = weights(live.model.module)
         live.accelerator.save_state(tmp_path)
         for param in live.model.parameters():
