@@ -12,7 +12,7 @@ from tests.support.environment import ON_GPU
 # isort: split
 import torch
 
-from benchmarks import buckets, consolidate, contenders, due, merge, planner, report
+from benchmarks import buckets, consolidate, contenders, due, merge, parallel, planner, report
 from benchmarks.measure import compare
 from tests.support import ranks
 
@@ -23,6 +23,7 @@ PARTS = [
     "large",
     "bucket",
     "bucket-large",
+    "parallel",
     "consolidate",
     "optimizer",
     "merge",
@@ -90,6 +91,9 @@ def main() -> None:
             if "bucket-large" in args.parts:
                 found = buckets.measure(engine, 10, scratch, 1, peers=False, count=RANKS)
                 timings |= {f"{engine} {task}, 10 times the size": rows for task, rows in found.items()}
+        if "parallel" in args.parts:
+            for kind in ("autotp", "autoep"):
+                timings[f"{kind} export"] = parallel.measure(kind, args.scale, scratch, args.rounds)
         if "consolidate" in args.parts:
             timings["consolidate"] = consolidate.measure(scratch, 1, 3)
             timings["consolidate, 4 times the size"] = consolidate.measure(scratch, 4, 3)
