@@ -17,9 +17,9 @@ from tests.support.ranks import free_port
 pytestmark = pytest.mark.launch
 
 
-def torchrun(ranks, script, output):
+def torchrun(ranks, script, output, *more):
     options = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    arguments = ["--output", output, "--steps", 5, "--save-every", 2]
+    arguments = ["--output", output, "--steps", 5, "--save-every", 2, *more]
     return losses(launch("torchrun", *options, ROOT / "examples" / script, *arguments))
 
 
@@ -51,3 +51,13 @@ def test_the_deepspeed_script_resumes_bit_for_bit(tmp_path):
     assert torchrun(2, "train_with_deepspeed.py", tmp_path) == {step: unbroken[step] for step in (3, 4, 5)}
     assert_same(stock_read(tmp_path / "final"), final)
     assert stock_model(LlamaForCausalLM, tmp_path / "global_step4")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["autotp", "autoep", "pipeline"])
+def test_the_model_parallel_script_resumes_bit_for_bit_under_each_config(tmp_path, kind):
+    config = ROOT / f"launch_configs/{kind}.json"
+    unbroken, final = torchrun(2, "train_model_parallel.py", tmp_path, config), stock_read(tmp_path / "final")
+    shutil.rmtree(tmp_path / "final")
+    assert torchrun(2, "train_model_parallel.py", tmp_path, config) == {5: unbroken[5]}
+    assert_same(stock_read(tmp_path / "final"), final)
