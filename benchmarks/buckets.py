@@ -1,6 +1,7 @@
 """Exports to MinIO on loopback, and loads from it. It shares this machine's cores and disk with the ranks."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
@@ -9,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 import dist_tiedsave as dts
 from benchmarks.contenders import CHUNK, OURS, Training, chunks
 from benchmarks.measure import Contender, Place, compare
+from benchmarks.models import llama
 from tests.support import ranks
 from tests.support.buckets import Bucket, Server
 from tests.support.proxy import Proxy
@@ -76,7 +78,7 @@ def measure(engine: str, scale: float, scratch: Path, rounds: int, *, peers: boo
     """The tables, by task. The load's bytes are those that it downloads."""
 
     def work(rank: int) -> dict[str, dict]:
-        live, place = Training(engine, scale, train=False, optimize=False), InBucket(bucket.use())
+        live, place = Training(engine, partial(llama, scale), train=False, optimize=False), InBucket(bucket.use())
         contenders = exports(live, bucket)
         found = {"export to a bucket": compare(contenders if peers else contenders[:2], scratch, rounds, place)}
         load = Contender(OURS, lambda folder: dts.load_model(live.model, bucket / folder.name), contenders[0].run)

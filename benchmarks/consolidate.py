@@ -4,12 +4,14 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.contenders import OURS, Training
 from benchmarks.measure import files_in, flush, status, summary
+from benchmarks.models import llama
 from tests.support import ranks
 
 
@@ -47,7 +49,7 @@ def compare_commands(commands: dict[str, list], source: Path, out: Path, rounds:
 
 def _stock_checkpoint(scratch: Path, scale: int, *, train: bool) -> Path:
     def save(rank: int) -> None:
-        live = Training("zero3", scale, train=train)
+        live = Training("zero3", partial(llama, scale), train=train)
         live.accelerator.save_state(str(scratch / "zero"))
         live.model.module.config.save_pretrained(scratch / "config" / str(rank))
 

@@ -1,6 +1,7 @@
-"""The model, and every way of saving and loading it."""
+"""A training job, and every way of saving and loading it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,46 +9,25 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 from torch.distributed.checkpoint import state_dict as dcp_state
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import dist_tiedsave as dts
 from benchmarks.measure import Contender, compare
+from benchmarks.models import randomize
 from tests.support import engines
 
 OURS, FLOOR = "dist_tiedsave", "floor: own bytes"
 CHUNK = 8 << 20
-# Width and depth for about 230M parameters, and for multiples of that.
-SIZES = {0.01: (64, 2), 0.4: (768, 8), 1: (1024, 12), 2: (1024, 26), 4: (2048, 13), 10: (2560, 22)}
-
-
-def build(scale: float, dtype: torch.dtype, deeper: int = 1) -> LlamaForCausalLM:
-    width, depth = SIZES[scale]
-    depth *= deeper
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width - 64, "num_attention_heads": width // 64}
-    with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=depth, tie_word_embeddings=True)).to(dtype)
-    model.to_empty(device="cpu").tie_weights()
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    return model
-
-
-def randomize(tensors: list[torch.Tensor]) -> None:
-    noise = torch.randn(1 << 20) / 50
-    for tensor in tensors:
-        for part in tensor.view(-1).split(len(noise)):
-            part.copy_(noise[: len(part)])
 
 
 class Training:
-    """ZeRO-3 in bf16 or FSDP2 in fp32, after one step of AdamW if it is to `train`."""
+    """ZeRO-3 in bf16, or FSDP2 or DDP in fp32, after one step of AdamW if it is to `train`."""
 
-    def __init__(self, engine: str, scale: float = 1, *, train: bool = True, optimize: bool = True) -> None:
-        self.is_zero = engine == "zero3"
+    def __init__(self, engine: str, build: Callable, *, train: bool = True, optimize: bool = True) -> None:
+        self.is_zero, self.is_ddp = engine == "zero3", engine == "ddp"
         zero = {"stage3_gather_16bit_weights_on_model_save": True, "sub_group_size": 10**9}
         zero |= {"reduce_bucket_size": 5_000_000, "stage3_param_persistence_threshold": 100_000}
         self.accelerator = engines.start(engine, "bf16" if self.is_zero else "no", zero=zero)
-        model = build(scale, torch.bfloat16 if self.is_zero else torch.float32)
-        self.parameters = model.num_parameters()
+        model = build(torch.bfloat16 if self.is_zero else torch.float32)
         self.optimizer = None
         if optimize:
             randomize([param.data for param in model.parameters()])
@@ -56,23 +36,32 @@ class Training:
             self.model = self.accelerator.prepare(model)
             randomize(self.own_weights())
         if train:
-            tokens = torch.randint(32_000, (1, 8), device=self.accelerator.device)
-            self.accelerator.backward(self.model(input_ids=tokens, labels=tokens).loss)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            self.step()
+
+    def step(self) -> None:
+        tokens = torch.randint(64, (1, 8), device=self.accelerator.device)
+        self.accelerator.backward(self.model(input_ids=tokens, labels=tokens).loss)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def stock_save(self, folder: Path) -> None:
         Accelerator.save_state(self.accelerator, str(folder))
 
     def own_weights(self) -> list[torch.Tensor]:
-        return [(p.ds_tensor if self.is_zero else p.to_local()).detach() for p in self.model.parameters()]
+        return [param.ds_tensor.detach() if self.is_zero else self._own(param) for param in self.model.parameters()]
+
+    def _own(self, value: torch.Tensor) -> torch.Tensor:
+        """Under DDP, an even share."""
+        if self.is_ddp:
+            return value.detach().view(-1).tensor_split(dist.get_world_size())[dist.get_rank()]
+        return value.to_local().detach()
 
     def own_state(self) -> list[torch.Tensor]:
         """The least that resuming needs. ZeRO's bf16 weights follow from its masters."""
         moments = [value for state in self.optimizer.state.values() for value in state.values() if value.ndim]
         if self.is_zero:
             return [tensor.detach() for tensor in (*self.model.optimizer.fp32_partitioned_groups_flat, *moments)]
-        return self.own_weights() + [moment.to_local() for moment in moments]
+        return self.own_weights() + [self._own(moment) for moment in moments]
 
     def for_dcp(self, *, state: bool) -> dict:
         """It knows nothing of ZeRO, so there it is given each rank's flat tensors, which only this job could read."""
@@ -163,17 +152,7 @@ def measure_state(live: Training, scratch: Path, rounds: int) -> dict[str, dict]
     return results
 
 
-def measure_stall(live: Training, scratch: Path, rounds: int) -> dict[str, dict]:
-    """How long training stands still for a checkpoint."""
-    accelerator, group = live.accelerator, dist.new_group(backend="gloo")
-    with dts.register(accelerator, background=True) as handle:
-        stalls = [
-            Contender(OURS, accelerator.save_state, finish=lambda _: handle.wait()),
-            Contender("stock", live.stock_save),
-            Contender(
-                "torch DCP, async",
-                lambda folder: dcp.async_save(live.for_dcp(state=True), checkpoint_id=folder, process_group=group),
-                finish=lambda future: future.result(),
-            ),
-        ]
-        return compare(stalls, scratch, rounds)
+def measure_saves(live: Training, scratch: Path, rounds: int) -> dict[str, dict]:
+    with dts.register(live.accelerator):
+        saves = [Contender(OURS, live.accelerator.save_state), Contender("stock", live.stock_save)]
+        return compare(saves, scratch, rounds)

@@ -7,7 +7,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from benchmarks.consolidate import compare_commands
-from benchmarks.contenders import OURS, build, randomize
+from benchmarks.contenders import OURS
+from benchmarks.models import llama, randomize
 from tests.support import ranks
 
 WITH_PEFT = """
@@ -27,7 +28,7 @@ def measure(scratch: Path, scale: float, deeper: int, rounds: int) -> dict[str, 
     base, adapter = source / "base", source / "adapter"
 
     def save(rank: int) -> None:
-        model = build(scale, torch.bfloat16, deeper)
+        model = llama(scale, torch.bfloat16, deeper)
         randomize([param.data for param in model.parameters()])
         model.save_pretrained(base)
         config = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)

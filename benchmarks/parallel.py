@@ -4,22 +4,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import MixtralConfig, MixtralForCausalLM
 
 import dist_tiedsave as dts
-from benchmarks.contenders import FLOOR, OURS, build, randomize, write_own
+from benchmarks.contenders import FLOOR, OURS, write_own
 from benchmarks.measure import Contender, compare
+from benchmarks.models import llama, mixtral, randomize
 from tests.support import parallel, ranks
-
-
-def build_mixtral(experts: int, width: int, inner: int, depth: int, dtype: torch.dtype) -> MixtralForCausalLM:
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "num_local_experts": experts}
-    config = MixtralConfig(**sizes, num_attention_heads=8, tie_word_embeddings=True)
-    with torch.device("meta"):
-        model = MixtralForCausalLM(config).to(dtype)
-    model.to_empty(device="cpu").tie_weights()
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    return model
 
 
 def gather_experts(engine: object) -> dict[str, torch.Tensor]:
@@ -42,7 +32,7 @@ def measure(kind: str, scale: float, scratch: Path, rounds: int) -> dict[str, di
     """On 2 ranks under ZeRO-0, in bf16. One layer of the experts has 176 MB."""
 
     def work(rank: int) -> dict[str, dict]:
-        model = build(scale, torch.bfloat16) if kind == "autotp" else build_mixtral(8, 1024, 3584, 3, torch.bfloat16)
+        model = llama(scale, torch.bfloat16) if kind == "autotp" else mixtral(8, 1024, 3584, 3, torch.bfloat16)
         randomize([param.data for param in model.parameters()])
         engine = parallel.start(f"{kind}:2:0", precision="bf16", model=model).model
 

@@ -17,8 +17,6 @@ from dist_tiedsave.core.tensors import TensorSet, in_stripe
 # Width, MLP width and depth of Llama 3.1. Both have 128,256 tokens and 1,024 columns of keys and values.
 MODELS = {"70B": (8192, 28672, 80), "405B": (16384, 53248, 126)}
 RANKS, PER_NODE = (8, 64, 256, 1024), 8
-# The assumptions of the expected times, in bytes a second.
-NODE_RATE, FILE_SYSTEM_RATE = 2e9, 50e9
 
 
 def llama_shapes(width: int, mlp: int, depth: int) -> dict[str, tuple[int, ...]]:
@@ -43,16 +41,12 @@ def _plan(shapes: dict[str, tuple[int, ...]], ranks: int, *, state: bool) -> dic
     plan = make_plan(sets, parse_size(DEFAULT_SHARD_SIZE))
     plan.outline()
     places = [RankLocation(f"node{rank // PER_NODE}", True, None, (rank,)) for rank in range(ranks)]
-    routes = pickle.loads(pickle.dumps(make_routes(plan, places, "auto")))
-    by_node = [0] * -(-ranks // PER_NODE)
-    for file, owner in zip(plan.files, routes.owners, strict=True):
-        by_node[owner // PER_NODE] += file.nbytes
+    pickle.loads(pickle.dumps(make_routes(plan, places, "auto")))
     return {
         "tensors": sum(len(tensor_set.tensors) for tensor_set in sets),
         "ranks": ranks,
         "files": len(plan.files),
-        "bytes": sum(by_node),
-        "modelled_seconds": max(max(by_node) / NODE_RATE, sum(by_node) / FILE_SYSTEM_RATE),
+        "bytes": plan.nbytes,
     }
 
 

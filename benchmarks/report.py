@@ -22,12 +22,17 @@ def tables(results: dict) -> Iterator[str]:
     if "due" in results:
         yield "\n| | median ms |\n|---|--:|"
         yield from (f"| {name} | {seconds * 1000:.2f} |" for name, seconds in results["due"].items())
+    if "scale" in results:
+        counts = results["scale"]
+        yield f"\n| ranks | {' | '.join(map(str, counts))} |\n|---|{'--:|' * len(counts)}"
+        for name in next(iter(counts.values())):
+            yield f"| {name} | {' | '.join(f'{row[name]:,.4g}' for row in counts.values())} |"
     if "planner" in results:
-        yield "\n| | tensors | files | GB | plan s | plan MiB | modelled save s |\n|---|--:|--:|--:|--:|--:|--:|"
+        yield "\n| | tensors | files | GB | plan s | plan MiB |\n|---|--:|--:|--:|--:|--:|"
         for name, row in results["planner"].items():
             yield (
                 f"| {name} | {row['tensors']:,} | {row['files']:,} | {row['bytes'] / 1e9:,.0f} "
-                f"| {row['plan_seconds']:.2f} | {row['plan_memory'] / 2**20:.1f} | {row['modelled_seconds']:,.0f} |"
+                f"| {row['plan_seconds']:.2f} | {row['plan_memory'] / 2**20:.1f} |"
             )
 
 
@@ -43,7 +48,7 @@ def chart(results: dict, path: Path) -> None:
             rows = {
                 name: row
                 for name, row in results["timings"][f"{engine} {task}"].items()
-                if not name.endswith(("=1", "untuned"))
+                if not name.endswith(("=1", "untuned", "share"))
             }
             names = sorted(rows, key=lambda name: (name != OURS, name == FLOOR))[::-1]
             colors = ["#1f6feb" if name == OURS else "#d0d7de" if name == FLOOR else "#8c959f" for name in names]
