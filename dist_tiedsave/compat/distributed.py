@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from dist_tiedsave.compat.base import need
+from dist_tiedsave.compat.base import at_least, need
 
 
 def _need(owner: object, name: str) -> Any:
@@ -74,12 +75,18 @@ def gloo_group(store: Any, rank: int, size: int, timeout: timedelta, address: st
     """A gloo group that torch does not know of. With no `address` to listen on, gloo chooses one. Collective.
 
     In torch 2.6, `timeout` cannot be changed later, and only a send or a receive can be waited for longer.
+    From torch 2.13, two ranks connect at their first message, whose send and receive each block until the other comes.
     """
-    gloo = _need(dist, "ProcessGroupGloo")
-    if address is None:
+    gloo, interface = _need(dist, "ProcessGroupGloo"), os.environ.get("GLOO_SOCKET_IFNAME", "")
+    lazy = {"lazy_init": True} if at_least("torch", "2.13") else {}
+    if address is not None:
+        device = gloo.create_device(hostname=address, **lazy)
+    elif not lazy or "," in interface:  # with several interfaces, two ranks have several connections
         return gloo(store, rank, size, timeout)
+    else:
+        device = gloo.create_device(interface=interface, **lazy) if interface else gloo.create_default_device(**lazy)
     options = _need(gloo, "_Options")()
-    for name, value in (("_devices", [gloo.create_device(hostname=address)]), ("_timeout", timeout)):
+    for name, value in (("_devices", [device]), ("_timeout", timeout)):
         _need(type(options), name)
         setattr(options, name, value)
     return gloo(store, rank, size, options)

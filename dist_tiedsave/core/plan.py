@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -53,13 +54,14 @@ class Plan:
                     seen.add(conversion)
                     yield from conversion.inputs.values()
 
+    @functools.cached_property
     def groups(self) -> dict[Hashable, int | None]:
         """This rank's part in each group of ranks, in an order that is the same on all ranks."""
         return dict(sharded.index for tensor in self.sources() if (sharded := tensor.sharded))
 
     def outline(self) -> dict[str, str]:
         """What must be equal on all ranks, in words that can go into a message."""
-        number = {group: index for index, group in enumerate(self.groups())}
+        number = {group: index for index, group in enumerate(self.groups)}
         lines = {f"{s.stem}: {alias}": f"an alias of {kept}" for s in self.sets for alias, kept in s.ties.items()}
         for file in self.files:
             for tensor in (entry.tensor for entry in file.entries):
@@ -73,15 +75,15 @@ class Plan:
 
     def with_sources(self, change: Callable[[TensorSpec], TensorSpec]) -> Plan:
         """The same plan, reading from other memory."""
-        changed: dict[Conversion[TensorSpec], Conversion[TensorSpec]] = {}
+        # What is one object here stays one, since suppliers are told by the object.
+        once = functools.cache(change)
+
+        @functools.cache
+        def converted(old: Conversion[TensorSpec]) -> Conversion[TensorSpec]:
+            return Conversion({name: once(source) for name, source in old.inputs.items()}, old.run)
 
         def moved(tensor: TensorSpec) -> TensorSpec:
-            old = tensor.conversion
-            if old is None:
-                return change(tensor)
-            if old not in changed:
-                changed[old] = Conversion({name: change(source) for name, source in old.inputs.items()}, old.run)
-            return replace(tensor, conversion=changed[old])
+            return tensor.but(conversion=converted(tensor.conversion)) if tensor.conversion else once(tensor)
 
         files = (replace(f, entries=tuple(Entry(moved(e.tensor), e.offset) for e in f.entries)) for f in self.files)
         return Plan(self.sets, tuple(files))
@@ -90,7 +92,7 @@ class Plan:
 def make_plan(sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
     files = []
     for tensor_set in sets:
-        tensors = list(map(_without_conversion, _ordered(join_chains(tensor_set.tensors))))
+        tensors = list(map(without_conversion, _ordered(join_chains(tensor_set.tensors))))
         shards = _split(tensors, max_shard_size if tensor_set.splittable else None)
         for name, shard in zip(shard_files(tensor_set.stem, len(shards)), shards, strict=True):
             files.append(File(name, lay_out(shard), tensor_set))
@@ -101,7 +103,7 @@ def make_plan(sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
     return plan
 
 
-def _without_conversion(tensor: TensorSpec) -> TensorSpec:
+def without_conversion(tensor: TensorSpec) -> TensorSpec:
     """An output that is only a range of an input is read from there, so that no rank needs that input whole."""
     conversion = tensor.conversion
     if conversion is None or not conversion.ranges:
@@ -156,13 +158,13 @@ def _sharding_fault(placement: Sharded, spans: list[Span]) -> str | None:
 
 
 def find_holders(plan: Plan, parts_by_rank: Sequence[Sequence[int | None]]) -> list[dict[int, int]]:
-    """For each of `plan.groups()`, the rank that supplies each part: the lowest of those that hold it."""
+    """For each of `plan.groups`, the rank that supplies each part: the lowest of those that hold it."""
     holders: list[dict[int, int]] = [{} for _ in parts_by_rank[0]]
     for rank, parts in enumerate(parts_by_rank):
         for holder, part in zip(holders, parts, strict=True):
             if part is not None:
                 holder.setdefault(part, rank)
-    by_group = dict(zip(plan.groups(), holders, strict=True))
+    by_group = dict(zip(plan.groups, holders, strict=True))
     for tensor in plan.sources():
         sharded = tensor.sharded
         if sharded is None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dist_tiedsave.core.plan import Entry, File, Plan, find_holders, lay_out
-from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.core.tensors import Conversion, TensorSpec
+from dist_tiedsave.core.placement import Replicated
+from dist_tiedsave.core.plan import Plan, find_holders
+from dist_tiedsave.core.tensors import TensorSpec
+
+# A smaller tensor takes longer to compare between two ranks than to write.
+LEAST_SHARED_BYTES = 128 << 10
 
 
 class RankLocation(NamedTuple):
@@ -28,6 +31,8 @@ class Routes:
     # The ranks that may write their own byte ranges, each with its disk.
     disks: Mapping[int, str]
     holders: tuple[Mapping[int, int], ...]
+    # The ranks that supply a replicated tensor in rank 0's place, by the names of its file and of the tensor.
+    helpers: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
     def writes_beside(self, rank: int, owner: int) -> bool:
         return rank in self.disks and self.disks[rank] == self.disks.get(owner)
@@ -49,67 +54,48 @@ def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str) 
         heapq.heapreplace(loads, (load + file.nbytes, order, rank))
         owners.append(rank)
     disks = {rank: disk for rank in able if (disk := places[rank].disk) and len(able) > 1}
-    return Routes(tuple(owners), disks, tuple(find_holders(plan, [place.parts for place in places])))
+    holders = find_holders(plan, [place.parts for place in places])
+    helpers = _share_replicated(plan, owners, {rank: places[rank].host for rank in able}) if len(able) > 1 else {}
+    return Routes(tuple(owners), disks, tuple(holders), helpers)
+
+
+def _share_replicated(plan: Plan, owners: Sequence[int], hosts: Mapping[int, str]) -> dict[tuple[str, str], int]:
+    """Deals the tensors out evenly, each among the ranks of the host that writes it, so that none crosses a network."""
+    loads: dict[str, list[tuple[int, int]]] = {}
+    for rank in sorted(hosts):
+        loads.setdefault(hosts[rank], []).append((0, rank))
+    large = [
+        (entry.tensor, file.name, hosts[owner])
+        for file, owner in zip(plan.files, owners, strict=True)
+        for entry in file.entries
+        if isinstance(entry.tensor.placement, Replicated)
+        and entry.tensor.conversion is None
+        and entry.tensor.nbytes >= LEAST_SHARED_BYTES
+    ]
+    helpers = {}
+    for tensor, file_name, host in sorted(large, key=lambda item: -item[0].nbytes):
+        load, rank = loads[host][0]
+        heapq.heapreplace(loads[host], (load + tensor.nbytes, rank))
+        if rank:
+            helpers[file_name, tensor.name] = rank
+    return helpers
 
 
 class Suppliers:
-    """Tells which rank supplies a part of a tensor. Rank 0 supplies all that is replicated."""
+    """Tells which rank supplies a part of a tensor. Rank 0 supplies all that is replicated and has no helper."""
 
     def __init__(self, plan: Plan, routes: Routes) -> None:
-        self._holders: dict[Hashable, Mapping[int, int]] = dict(zip(plan.groups(), routes.holders, strict=True))
+        self._holders: dict[Hashable, Mapping[int, int]] = dict(zip(plan.groups, routes.holders, strict=True))
+        self._helpers: dict[TensorSpec, int] = {}
+        for file in plan.files if routes.helpers else ():
+            self._helpers |= {e.tensor: routes.helpers.get((file.name, e.tensor.name), 0) for e in file.entries}
 
     def of(self, tensor: TensorSpec, part: int) -> int:
         index = tensor.shard_index
-        return self._holders[index.group][part] if index else 0
+        return self._holders[index.group][part] if index else self._helpers.get(tensor, 0)
 
     def is_me(self, tensor: TensorSpec, rank: int) -> bool:
         index = tensor.shard_index
-        part = index.part if index else 0
-        return part is not None and self.of(tensor, part) == rank
-
-
-@dataclass(frozen=True)
-class Window:
-    """At most one chunk of a file, or of the inputs of a conversion: each rank sends one message for it."""
-
-    file: File
-    # Entries, each with a range of its elements.
-    slices: list[tuple[Entry, int, int]]
-    conversion: Conversion[TensorSpec] | None = None
-    # On a conversion's last window, the entries of the file that can now be made.
-    outputs: tuple[Entry, ...] = ()
-
-    @property
-    def progress(self) -> int:
-        if self.conversion:
-            return sum(entry.tensor.nbytes for entry in self.outputs)
-        return sum((high - low) * entry.tensor.dtype.itemsize for entry, low, high in self.slices)
-
-
-def windows(file: File) -> Iterator[Window]:
-    """A file's windows, front to back. There is always one, so that a file of no bytes is written too."""
-    if not file.entries:
-        yield Window(file, [])
-    for conversion, run in itertools.groupby(file.entries, key=lambda entry: entry.tensor.conversion):
-        if conversion is None:
-            yield from (Window(file, slices) for slices in _cut(tuple(run)))
-        else:
-            *first, last = _cut(lay_out(conversion.inputs.values()))
-            yield from (Window(file, slices, conversion) for slices in first)
-            yield Window(file, last, conversion, tuple(run))
-
-
-def _cut(entries: Sequence[Entry]) -> Iterator[list[tuple[Entry, int, int]]]:
-    slices: list[tuple[Entry, int, int]] = []
-    room = CHUNK
-    for entry in entries:
-        itemsize, low, numel = entry.tensor.dtype.itemsize, 0, entry.tensor.numel
-        while low < numel:
-            if room < itemsize:
-                yield slices
-                slices, room = [], CHUNK
-            high = min(numel, low + room // itemsize)
-            slices.append((entry, low, high))
-            room -= (high - low) * itemsize
-            low = high
-    yield slices
+        if index is None:
+            return self._helpers.get(tensor, 0) == rank
+        return index.part is not None and self._holders[index.group][index.part] == rank

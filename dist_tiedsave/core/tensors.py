@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
@@ -89,9 +89,9 @@ class TensorSpec:
     def sharded(self) -> Sharded | None:
         """How the ranks share it, if they are known to. None does not mean replicated: only `placement` says that."""
         placement = self.placement
-        if isinstance(placement, Unrecognised):
-            return placement.within
-        return placement if isinstance(placement, Sharded) else None
+        if isinstance(placement, Sharded):
+            return placement
+        return placement.within if isinstance(placement, Unrecognised) else None
 
     @property
     def share(self) -> Share | None:
@@ -122,6 +122,12 @@ class TensorSpec:
     @property
     def strided(self) -> bool:
         return self.sharding.strided if self.sharding else any(piece.span.runs > 1 for piece in self.pieces)
+
+    def but(self, **changes: Any) -> TensorSpec:
+        """As `dataclasses.replace` at a tenth of its cost, for code that runs on every tensor of every save."""
+        copy = object.__new__(TensorSpec)
+        vars(copy).update(vars(self), **changes)
+        return copy
 
     def on_meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")

@@ -201,17 +201,17 @@ class _Walk:
             if found := self._elsewhere.get(name):
                 key = first_keys.setdefault(id(value), found.key)
                 tensor = replace(tensor, pieces=found.pieces, placement=found.placement, key=key)
-            tensors[name] = replace(tensor, name=name)
+            tensors[name] = tensor.but(name=name)
         return tensors
 
     def _describe(self, value: torch.Tensor, *, is_parameter: bool) -> TensorSpec:
         tensor = describe_value(value)
         if not is_parameter:
-            tensor = replace(tensor, key=id(value), kind="buffer")
+            tensor = tensor.but(key=id(value), kind="buffer")
         elif is_packed(value):
-            tensor = replace(tensor, key=id(value), kind="packed", trainable=value.requires_grad)
+            tensor = tensor.but(key=id(value), kind="packed", trainable=value.requires_grad)
         else:
-            tensor = replace(tensor, key=id(value), kind="parameter", trainable=value.requires_grad)
+            tensor = tensor.but(key=id(value), kind="parameter", trainable=value.requires_grad)
         for engine in self._engines:
             tensor = engine.amend(value, tensor)
         return tensor

@@ -99,7 +99,7 @@ def _own_slot(param: torch.Tensor, group: int) -> Slot:
 
 
 def _cut_own(key: int, value: torch.Tensor) -> list[TensorSpec]:
-    return [replace(describe_value(value), key=key)]
+    return [describe_value(value).but(key=key)]
 
 
 def is_optimizer(optimizer: Any) -> bool:

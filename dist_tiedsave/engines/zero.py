@@ -262,9 +262,9 @@ def _cut_flat(members: Sequence[tuple[Any, int]], ranks: Any, stripe: torch.Tens
         parts, shard_index = 1, _ALONE
     else:
         parts, shard_index = dist.get_world_size(ranks), ShardIndex(ranks, dist.get_rank(ranks))
-    return [replace(in_stripe(tuple(p.shape), stripe, offset, parts, shard_index), key=id(p)) for p, offset in members]
+    return [in_stripe(tuple(p.shape), stripe, offset, parts, shard_index).but(key=id(p)) for p, offset in members]
 
 
 def _cut_stage3(params: Sequence[Any], flat: torch.Tensor) -> list[TensorSpec]:
     stripes = flat.detach().split([deepspeed.partition_numel(param) for param in params])
-    return [replace(_partition(p, stripe), key=id(p)) for p, stripe in zip(params, stripes, strict=True)]
+    return [_partition(p, stripe).but(key=id(p)) for p, stripe in zip(params, stripes, strict=True)]

@@ -7,11 +7,14 @@ import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import msgspec
+
 from dist_tiedsave.core.errors import DamagedError
 
 
 def json_bytes(value: object, *, sort_keys: bool = False) -> bytes:
-    return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
+    # Given an indent, json leaves its C encoder for one in Python, which is ten times slower.
+    return msgspec.json.format(json.dumps(value, sort_keys=sort_keys).encode(), indent=2) + b"\n"
 
 
 def checked_name(name: object, source: Path) -> str:

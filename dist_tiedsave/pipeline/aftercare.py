@@ -79,6 +79,7 @@ def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None
     manifest = source.manifest
     assert manifest
     leaders = team.decide(leads_node, lambda leads: [rank for rank, leading in enumerate(leads) if leading and rank])
+    team.connect(leaders if team.rank == 0 else ())
     for rank in leaders:
         if team.rank == 0:
             serve(team, [rank], lambda: Reader(source))

@@ -103,6 +103,7 @@ class Draft:
         """Copies to rank 0 the files of ranks that cannot see its folder. Rank 0's own win. Collective."""
         team, folder = self.team, self.folder
         own = [] if self.sees else [(name, disk.size_of(folder / name)) for name in disk.files_under(folder)]
+        team.connect([0] if own else [])
         for rank, files in enumerate(team.gather(own)):
             if files:
                 with asking(team, rank) as fetcher:

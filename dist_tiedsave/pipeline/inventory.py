@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dist_tiedsave.core.names import belongs_to, index_file
-from dist_tiedsave.core.plan import Plan
-from dist_tiedsave.format.header import encode_header
+from dist_tiedsave.core.plan import File, Plan
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest, SetRecord
 from dist_tiedsave.pipeline.contents import Checksums, Contents
 from dist_tiedsave.pipeline.draft import Draft
@@ -101,11 +100,12 @@ def make_manifest(
     sums: Checksums,
     others: dict[str, FileRecord | None],
     contents: Contents,
+    header_of: Callable[[File], bytes],
 ) -> Manifest:
     files: dict[str, FileRecord | None] = {}
     sets = {s.stem: SetRecord([], dict(s.ties), dict(sums[s.stem])) for s in plan.sets}
     for file in plan.files:
-        header = encode_header(file)
+        header = header_of(file)
         files[file.name] = FileRecord(len(header) + file.nbytes, crc32(header))
         sets[file.set.stem].files.append(file.name)
     for stem, record in sets.items():

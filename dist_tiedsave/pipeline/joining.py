@@ -6,7 +6,7 @@ import hashlib
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -41,9 +41,8 @@ def decide_by_kind(team: Team, value: T, rule: Callable[[list[T], list[int]], An
 
     senders, kinds = sort(team.gather(hashlib.sha256(repr(value).encode()).digest()))
     senders = team.broadcast(senders)
-    if team.rank in senders[1:]:
-        team.send_object(value, 0)
-    return team.lead(lambda: rule([value, *map(team.receive_object, senders[1:])], kinds))
+    values = team.gather(value if team.rank in senders else None)
+    return team.lead(lambda: rule([cast(T, values[rank]) for rank in senders], kinds))
 
 
 def to_write(team: Team, tensors: Iterable[TensorSpec], embeddings: Collection[str] = ()) -> list[TensorSpec]:

@@ -47,6 +47,8 @@ class CheckpointReader:
     @contextmanager
     def fetcher(self, team: Team) -> Iterator[Fetcher]:
         """Collective."""
+        if self.unseeing:
+            team.connect(self.unseeing if team.rank == 0 else ())
         if self.folder is None:
             with asking(team, 0) as fetcher:
                 yield fetcher

@@ -12,7 +12,7 @@ Every phase is collective.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,17 +21,20 @@ from dist_tiedsave.core.errors import our_errors
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.core.options import Options, parse_size
-from dist_tiedsave.core.plan import Plan, make_plan
+from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
 from dist_tiedsave.pipeline.aftercare import Aftercare, copy_and_prune
 from dist_tiedsave.pipeline.background import Background, wait_for_all
 from dist_tiedsave.pipeline.contents import Checksums, Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.draft import Draft, Save
 from dist_tiedsave.pipeline.inventory import flush_others, make_manifest
+from dist_tiedsave.pipeline.kept_plan import KeptPlan
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.replacing import over_earlier
+from dist_tiedsave.pipeline.replicas import confirm_helpers
 from dist_tiedsave.pipeline.tensor_files import write_files, write_indexes
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.patience import PATIENCE
@@ -48,6 +51,11 @@ class Planned:
     contents: Contents
     plan: Plan
     routes: Routes
+    kept: KeptPlan
+
+    def is_supplied_here(self) -> Callable[[TensorSpec], bool]:
+        suppliers = Suppliers(self.plan, self.routes)
+        return lambda tensor: suppliers.is_me(tensor, self.draft.team.rank)
 
 
 @dataclass(frozen=True)
@@ -88,13 +96,12 @@ def begin_save(
         yield Save(resources.enter_context(meeting), path, options, began, resources, folders)
 
 
-def plan_files(draft: Draft, contents: Contents) -> Planned:
+def plan_files(draft: Draft, contents: Contents, kept: KeptPlan | None = None) -> Planned:
     """Decides where each tensor goes and who writes it, and writes the configs and the other small files."""
-    team, options = draft.team, draft.save.options
-    plan = make_plan(contents.sets, parse_size(options.max_shard_size))
-    team.agree(plan.outline())
+    team, options, kept = draft.team, draft.save.options, kept or KeptPlan()
+    plan = kept.agreed(team, contents.sets, parse_size(options.max_shard_size))
     draft.collect()
-    locations = team.gather(draft.place(tuple(plan.groups().values())))
+    locations = team.gather(draft.place(tuple(plan.groups.values())))
     for configs in contents.configs:
         _write_with_values(draft, configs)
     if team.rank == 0:
@@ -102,7 +109,7 @@ def plan_files(draft: Draft, contents: Contents) -> Planned:
         draft.staging.announce([file.name for file in plan.files])
     routes = team.lead(lambda: make_routes(plan, locations, options.writers))
     wait_for_devices(plan.sources())
-    return Planned(draft, contents, plan, routes)
+    return Planned(draft, contents, plan, confirm_helpers(team, plan, routes), kept)
 
 
 def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
@@ -112,7 +119,9 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     # A file that is finished in place could replace that of a job that has taken the folder over.
     before_finish = staging.require_turn if staging.is_in_place else lambda: None
     with progress_bar(f"Saving {draft.path.name}", plan.nbytes, show) as progress:
-        checksums = write_files(team, plan, planned.routes, staging.tensor_folder, progress, before_finish)
+        checksums = write_files(
+            team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.kept.header
+        )
     if team.rank == 0:
         write_indexes(plan, draft.folder)
         for configs in planned.contents.all_configs():
@@ -127,7 +136,9 @@ def commit(written: Written) -> Report:
     team = draft.team
     files: tuple[str, ...] = ()
     if team.rank == 0:
-        manifest = make_manifest(draft, plan, written.checksums, written.other_files, contents)
+        manifest = make_manifest(
+            draft, plan, written.checksums, written.other_files, contents, written.planned.kept.header
+        )
         # The commit flushes and deletes, and where there is no rename it copies.
         with team.ticking_while(lambda: disk.size_under(draft.path), silent=True):
             draft.staging.await_files(_sizes_by_path(draft, plan, manifest), draft.save.options.timeout)
@@ -151,10 +162,8 @@ def finish(planned: Planned, aftercare: Aftercare, *, show_progress: bool = True
 
 def finish_in_background(planned: Planned, aftercare: Aftercare, background: Background) -> None:
     """Returns once this rank's pieces are copied to host memory. A thread then takes over the save."""
-    save, suppliers = planned.draft.save, Suppliers(planned.plan, planned.routes)
-    copied = snapshot(
-        planned.plan, background.memory, lambda tensor: suppliers.is_me(tensor, save.team.rank), save.team.tick
-    )
+    save = planned.draft.save
+    copied = snapshot(planned.plan, background.memory, planned.is_supplied_here(), save.team.tick)
     resources = save.resources.pop_all()
 
     def rest() -> None:

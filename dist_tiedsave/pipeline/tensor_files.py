@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,9 +21,9 @@ def write_files(
     folder: Path,
     progress: Callable[[int], object],
     before_finish: Callable[[], None] = lambda: None,
+    header: Callable[[File], bytes] = encode_header,
 ) -> dict[str, dict[str, int]]:
     """Writes and flushes the plan's files. Returns each tensor's checksum, by stem and name. Collective."""
-    header = functools.cache(encode_header)
     shared = {file for file, owner in zip(plan.files, routes.owners, strict=True) if routes.writes_beside(owner, owner)}
     if shared:
         for file, owner in zip(plan.files, routes.owners, strict=True):
@@ -41,11 +40,12 @@ def write_files(
         shares.append(share)
         if "/" in file.name:
             disk.make_folder((folder / file.name).parent)
+        start = header(file)
         return writer.Writer(
             folder / file.name,
-            header(file),
+            start,
             share,
-            size=len(header(file)) + file.nbytes,
+            size=len(start) + file.nbytes,
             shared=file in shared,
             flushing=team.waiting_for_disk,
             before_finish=before_finish,

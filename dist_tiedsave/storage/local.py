@@ -17,7 +17,7 @@ from dist_tiedsave.core.errors import StorageError
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import real_path
-from dist_tiedsave.storage.mounts import if_supported
+from dist_tiedsave.storage.mounts import if_supported, is_in_memory
 from dist_tiedsave.storage.threads import in_threads
 
 # The ranges that one process asks a bucket for at once.
@@ -29,6 +29,9 @@ def reserve(path: Path, header: bytes, nbytes: int) -> None:
     with open(real_path(path), "xb") as file:
         file.write(header)
         file.flush()
+        if is_in_memory(path):  # getting the pages is half of the work there, which the ranks share as they write
+            file.truncate(len(header) + nbytes)
+            return
         # Where the file system lacks the call, glibc imitates it by reading, which this descriptor may not.
         with if_supported(also=errno.EBADF):
             os.posix_fallocate(file.fileno(), 0, len(header) + nbytes)

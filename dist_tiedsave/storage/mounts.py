@@ -42,6 +42,10 @@ def local_disk(path: Path) -> str | None:
     return None
 
 
+def is_in_memory(path: Path) -> bool:
+    return _mount_under(path)[1] == "tmpfs"
+
+
 def is_bucket_mount(path: Path) -> bool:
     """Such a mount makes up its inodes, so that each host has other numbers for the same files."""
     source, file_system = _mount_under(path)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage.checksums import advanced, crc32
+from dist_tiedsave.storage.mapped_output import MappedOutput
+from dist_tiedsave.storage.mounts import is_in_memory
 from dist_tiedsave.storage.store import store_for
 
 if TYPE_CHECKING:
@@ -39,7 +41,8 @@ class Writer:
     ) -> None:
         self._start, self._sums, self._flushing = len(header), sums, flushing
         self._before_finish = before_finish
-        self._output = store_for(path).create(path, shared=shared, size=size)
+        is_mapped = shared and is_in_memory(path)
+        self._output = MappedOutput(path) if is_mapped else store_for(path).create(path, shared=shared, size=size)
         self._header = None if shared else header
 
     def __enter__(self) -> Writer:

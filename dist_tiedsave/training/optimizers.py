@@ -149,7 +149,7 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
             for master in slot.members:
                 weight = names.weight.get(master.key)
                 if weight is None or weight.dtype != master.dtype:
-                    tensors.append(replace(master, name=f"{MASTER}/{names[master.key]}"))
+                    tensors.append(master.but(name=f"{MASTER}/{names[master.key]}"))
         live = optimizer.basic.state.get(slot.holder, {})
         state = portable.states.get(names[slot.members[0].key])
         if state is None:
@@ -157,8 +157,23 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
         for key, dtype in state.tensors.items():
             # A rank that holds none of the parameter has no state for it, and must still describe the same tensors.
             value = live[key] if key in live else slot.like[:0].to(torch_dtype(dtype))
-            tensors += [replace(t, name=f"{key}/{names[t.key]}", kind="buffer") for t in slot.cut(value)]
+            tensors += [t.but(name=f"{key}/{names[t.key]}", kind="buffer") for t in slot.cut(value)]
     return tensors
+
+
+def bytes_to_come(portable: PortableOptimizer, ranks: int) -> int:
+    """A guess at this rank's share of the moments of an optimizer that has not stepped yet."""
+    sharded, replicated = 0, [0]
+    for slot in () if portable.states else portable.optimizer.slots:
+        options = portable.optimizer.basic.param_groups[slot.group]
+        moments = 2 if "betas" in options else int(bool(options.get("momentum")))
+        for tensor in slot.members if slot.is_master or slot.holder.requires_grad else ():
+            if tensor.sharding or tensor.share:
+                sharded += moments * tensor.dtype.itemsize * sum(piece.span.size for piece in tensor.pieces)
+            else:
+                replicated += [tensor.nbytes] * moments
+    # Replicated tensors are dealt out whole, so a share can be one tensor over the mean.
+    return sharded + min(sum(replicated), sum(replicated) // ranks + max(replicated))
 
 
 def saved_masters(listing: Listing, names: ParameterNames) -> dict[Hashable, Stored]:

@@ -8,6 +8,7 @@ with saver.begin(call, path, described) as (draft, rung):
 
 from __future__ import annotations
 
+import gc
 import signal
 import threading
 from collections.abc import Iterator
@@ -23,16 +24,19 @@ from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.background import Background
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.pipeline.draft import Draft, open_draft
+from dist_tiedsave.pipeline.kept_plan import KeptPlan
 from dist_tiedsave.pipeline.load import loading
 from dist_tiedsave.pipeline.reentry import refuse_interruption
 from dist_tiedsave.pipeline.save import begin_rehearsal, begin_save, finish, finish_in_background, plan_files
 from dist_tiedsave.training.data.saved_places import rank_files
+from dist_tiedsave.training.optimizers import bytes_to_come
 from dist_tiedsave.training.own_files import write_own_files
 from dist_tiedsave.training.policy import Policy
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.run_files import HostFiles, contents_of
 from dist_tiedsave.training.rungs import DescribedRun, Rung, announce, choose_rung, describe_run
 from dist_tiedsave.training.triggers import Triggers
+from dist_tiedsave.transfer.host import reserve_snapshot
 from dist_tiedsave.transfer.store import world
 from dist_tiedsave.transfer.team import Team
 
@@ -43,6 +47,18 @@ _LAST_SAVE = "the save before the job ends"
 _SECONDS_FOR_OTHERS = 10
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A description is many small objects, none of them garbage. Searching them would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Saver:
     """Owns one front end's save in flight, with its host memory, and the triggers that say when to save."""
 
@@ -51,9 +67,10 @@ class Saver:
         self.policy = policy or Policy()
         self.triggers = Triggers(self.policy, options.timeout)
         self._background = Background()
+        self._plan = KeptPlan()
         self._turn = threading.RLock()
         self._running: str | None = None
-        self._has_saved_alone = False
+        self.has_saved_alone = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Saver, (self.options, self.native, self.in_background, self.policy)
@@ -79,7 +96,7 @@ class Saver:
         if number is None:
             return
         # A launcher ends all ranks when one exits, so none may exit before the commit.
-        if self._has_saved_alone and world()[0] == 0:
+        if self.has_saved_alone and world()[0] == 0:
             self.wait()
             # The script may save on the main process only. The other ranks are then in their next step.
             with suppress(RankError), loading(_LAST_SAVE, Path(), min(self.options.timeout, _SECONDS_FOR_OTHERS)):
@@ -100,7 +117,7 @@ class Saver:
         with self._turn:
             if self._running:
                 refuse_interruption(call, self._running)
-            with self.triggers.listener.holding_back():
+            with self.triggers.listener.holding_back(), _without_garbage_collection():
                 try:
                     self._running = call
                     yield
@@ -127,7 +144,7 @@ class Saver:
         within: AbstractContextManager[object] | None = None,
     ) -> Iterator[tuple[Draft, Rung]]:
         """Meets, agrees on a rung, and opens a draft. Collective unless `alone`."""
-        self._has_saved_alone = alone
+        self.has_saved_alone = alone
         with begin_save(call, path, described.options, alone=alone, owner=self._background, within=within) as save:
             rung = choose_rung(save.team, described)
             announce(save.team, rung)
@@ -140,7 +157,7 @@ class Saver:
                 write_own_files(draft.team, rung.described.run, folder, with_weights=rung.has_own_weights)
         for name, data in rank_files(rung.described.places, rung.described.run).items():
             draft.write(name, data)
-        planned = plan_files(draft, contents_of(draft, rung, host))
+        planned = plan_files(draft, contents_of(draft, rung, host), self._plan)
         aftercare = replace(aftercare, keep_state=self.policy.keep_state)
         report = Report()
         if self.in_background:
@@ -157,6 +174,10 @@ class Saver:
             announce(save.team, rung)
             draft = open_draft(save)
             draft.try_uploading()
-            plan_files(draft, contents_of(draft, rung, HostFiles()))
+            planned = plan_files(draft, contents_of(draft, rung, HostFiles()), self._plan)
+            if self.in_background:
+                more = sum(bytes_to_come(optimizer, save.team.size) for optimizer in rung.optimizers)
+                with save.team.waiting_for_disk():
+                    reserve_snapshot(planned.plan, self._background.memory, planned.is_supplied_here(), more)
         self.triggers.restart_clock()
         return rung

@@ -88,6 +88,7 @@ class _Exchange(Fetcher):
 @contextmanager
 def exchanging(team: Team, locate: Locate, read_own: ReadInto) -> Iterator[Fetcher]:
     """`locate` cuts a range into those that each rank has, and `read_own` reads one of this rank's. Collective."""
+    team.connect(range(team.size))
     exchange = _Exchange(team, locate, read_own)
     yield exchange
     exchange.serve_the_rest()

@@ -8,20 +8,22 @@ in one order, so the earliest unfinished window can always finish, and nothing d
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.plan import Entry, File, Plan
-from dist_tiedsave.core.routes import Routes, Suppliers, Window, windows
+from dist_tiedsave.core.routes import Routes, Suppliers
 from dist_tiedsave.core.spans import Span
+from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.tensors import Piece, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, memory, select
+from dist_tiedsave.core.windows import Window, stretches, windows
 from dist_tiedsave.transfer.host import Buffer, Copier, as_bytes, cuda_device, read_ahead
 from dist_tiedsave.transfer.team import Team
 
@@ -30,6 +32,28 @@ _TAGS = 1024
 
 # An entry, some of its elements, and their bytes.
 Part = tuple[Entry, Span, torch.Tensor]
+
+
+class _Cut(NamedTuple):
+    """Some elements of one of this rank's pieces, which has `before` others before them."""
+
+    entry: Entry
+    span: Span
+    piece: Piece
+    before: int
+
+    def as_part(self, copier: Copier, spare: Buffer) -> Part:
+        dtype = self.entry.tensor.dtype
+        return self.entry, self.span, as_bytes(copier, self.piece, self.before, self.span.size, dtype, spare)
+
+
+@dataclass
+class _Supplies:
+    """What one rank has to supply, but for the parts of its own files that it collects."""
+
+    # By the number of the window among its owner's, and the owner.
+    sent: dict[tuple[int, int], list[_Cut]] = field(default_factory=dict)
+    written: dict[File, list[_Cut]] = field(default_factory=dict)
 
 
 class Sink(Protocol):
@@ -72,76 +96,116 @@ class Gather:
         self._team, self._routes, self._open_file, self._progress = team, routes, open_file, progress
         self._suppliers = Suppliers(plan, routes)
         self._device = cuda_device(plan.sources())
-        self._files: dict[int, list[File]] = {}
-        for file, owner in zip(plan.files, routes.owners, strict=True):
-            self._files.setdefault(owner, []).append(file)
+        self._owners = dict(zip(plan.files, routes.owners, strict=True))
+        self._stretches = {file: stretches(file) for file in plan.files}
+        # An owner's windows are numbered through all of its files.
+        self._first_window: dict[File, int] = {}
+        counts: Counter[int] = Counter()
+        for file, owner in self._owners.items():
+            self._first_window[file] = counts[owner]
+            counts[owner] += sum(stretch.count for stretch in self._stretches[file])
 
     def run(self) -> None:
         """Collective."""
         if self._team.size == 1:
             self._collect()
-        else:
-            self._team.together(self._supply, self._collect)
+            return
+        supplies = self._supplies()
+        self._team.connect(owner for _, owner in supplies.sent)
+        self._team.together(lambda: self._supply(supplies), self._collect)
 
-    def _windows(self, owner: int) -> Iterator[tuple[int, int, Window]]:
-        every = itertools.chain.from_iterable(map(windows, self._files.get(owner, ())))
-        return ((owner, number % _TAGS, window) for number, window in enumerate(every))
-
-    def _writes_itself(self, rank: int, owner: int, window: Window, tensor: TensorSpec) -> bool:
+    def _writes_itself(self, rank: int, owner: int, tensor: TensorSpec, *, is_converted: bool) -> bool:
         # A block of columns would take a system call for each row, so the owner puts those together.
-        return self._routes.writes_beside(rank, owner) and window.conversion is None and not tensor.strided
+        return self._routes.writes_beside(rank, owner) and not is_converted and not tensor.strided
 
-    def _own_cuts(self, window: Window) -> Iterator[tuple[Entry, Span, Piece, int]]:
+    def _supplies(self) -> _Supplies:
+        me, supplies = self._team.rank, _Supplies()
+        for file, owner in self._owners.items():
+            first = self._first_window[file]
+            for stretch in self._stretches[file]:
+                for entry in stretch.entries:
+                    tensor = entry.tensor
+                    if not tensor.pieces or not self._suppliers.is_me(tensor, me):
+                        continue
+                    if self._writes_itself(me, owner, tensor, is_converted=stretch.conversion is not None):
+                        supplies.written.setdefault(file, []).extend(_in_chunks(entry))
+                        continue
+                    for piece in tensor.pieces if owner != me else ():
+                        for number, span, before in stretch.cuts(entry, piece.span):
+                            cut = _Cut(entry, span, piece, before)
+                            supplies.sent.setdefault((first + number, owner), []).append(cut)
+                first += stretch.count
+        return supplies
+
+    def _supply(self, supplies: _Supplies) -> None:
+        team, copier, spare = self._team, Copier(), Buffer(self._device)
+        report = self._reporter(len(supplies.sent) + sum(map(len, supplies.written.values())))
+        buffers = itertools.cycle([Buffer(self._device) for _ in range(_IN_FLIGHT)])
+        sending: deque[Callable[[], None]] = deque()
+        for number, owner in sorted(supplies.sent):
+            if len(sending) == _IN_FLIGHT:
+                sending.popleft()()
+            message = _message(copier, supplies.sent[number, owner], next(buffers))
+            sending.append(team.send(message, owner, number % _TAGS))
+            report(1)
+        for wait in sending:
+            wait()
+        # A file takes one write at a time, so the ranks begin with different ones.
+        files = deque(supplies.written)
+        files.rotate(-team.rank)
+        for file in files:
+            with self._open_file(file) as sink:
+                for batch in _batches(supplies.written[file]):
+                    spare.clear()
+                    parts = [cut.as_part(copier, spare) for cut in batch]
+                    copier.finish()
+                    sink.write(_addressed(parts))
+                    team.tick()
+                    report(len(batch))
+
+    def _reporter(self, steps: int) -> Callable[[int], None]:
+        """This rank's `steps` stand for the progress of all files, but for those that it writes alone."""
+        me, done = self._team.rank, 0
+        shares_own = self._routes.writes_beside(me, me)
+        total = sum(file.nbytes for file, owner in self._owners.items() if owner != me or shares_own)
+
+        def report(count: int) -> None:
+            nonlocal done
+            self._progress(total * (done + count) // steps - total * done // steps)
+            done += count
+
+        if not steps:
+            self._progress(total)
+        return report
+
+    def _own_cuts(self, window: Window) -> Iterator[_Cut]:
         for entry, low, high in window.slices:
             if self._suppliers.is_me(entry.tensor, self._team.rank):
                 for piece in entry.tensor.pieces:
                     for span, before in piece.span.clip(low, high):
-                        yield entry, span, piece, before
+                        yield _Cut(entry, span, piece, before)
 
-    def _supply(self) -> None:
-        team, copier, spare = self._team, Copier(), Buffer(self._device)
-        buffers = itertools.cycle([Buffer(self._device) for _ in range(_IN_FLIGHT)])
-        sending: deque[Callable[[], None]] = deque()
-        turns = itertools.zip_longest(*map(self._windows, self._files))
-        with ExitStack() as stack:
-            files = {owner: stack.enter_context(_OpenFile(self._open_file)) for owner in self._files}
-            for owner, tag, window in filter(None, itertools.chain.from_iterable(turns)):
-                spare.clear()
-                written: list[Part] = []
-                sent = []
-                for entry, span, piece, before in self._own_cuts(window):
-                    dtype = entry.tensor.dtype
-                    if self._writes_itself(team.rank, owner, window, entry.tensor):
-                        written.append((entry, span, as_bytes(copier, piece, before, span.size, dtype, spare)))
-                    elif owner != team.rank:
-                        sent.append((piece, before, span.size, dtype))
-                if sent:
-                    if len(sending) == _IN_FLIGHT:
-                        sending.popleft()()
-                    sending.append(team.send(_message(copier, sent, next(buffers)), owner, tag))
-                if written:
-                    copier.finish()
-                    files[owner].sink(window.file).write(_addressed(written))
-                if sent or written:
-                    team.tick()
-                if owner != team.rank or self._routes.writes_beside(owner, owner):
-                    self._progress(window.progress)
-            for wait in sending:
-                wait()
+    def _windows_to_collect(self) -> Iterator[tuple[int, Window]]:
+        """Each with its tag. A file of which every rank writes its own parts has none."""
+        team = self._team
+        all_write = all(self._routes.writes_beside(rank, team.rank) for rank in range(team.size))
+        for file in (file for file, owner in self._owners.items() if owner == team.rank):
+            if not all_write or any(entry.tensor.conversion or entry.tensor.strided for entry in file.entries):
+                for number, window in enumerate(windows(file), self._first_window[file]):
+                    yield number % _TAGS, window
 
     def _collect(self) -> None:
         team, copier, spare, scratch = self._team, Copier(), Buffer(self._device), Buffer(None)
-        shared = self._routes.writes_beside(team.rank, team.rank)
+        me = team.rank
+        shared = self._routes.writes_beside(me, me)
         inputs: Values = {}
         with _OpenFile(self._open_file) as file:
             for arrival in self._arrivals():
                 window, parts = arrival.window, arrival.parts
                 spare.clear()
-                for entry, span, piece, before in self._own_cuts(window):
-                    if not self._writes_itself(team.rank, team.rank, window, entry.tensor):
-                        parts.append(
-                            (entry, span, as_bytes(copier, piece, before, span.size, entry.tensor.dtype, spare))
-                        )
+                for cut in self._own_cuts(window):
+                    if not self._writes_itself(me, me, cut.entry.tensor, is_converted=window.conversion is not None):
+                        parts.append(cut.as_part(copier, spare))
                 copier.finish()
                 for wait in arrival.waits:
                     wait()
@@ -161,7 +225,7 @@ class Gather:
         """The windows that this rank owns. The next one is being received while the caller writes this one."""
         buffers = itertools.cycle([Buffer(None) for _ in range(_IN_FLIGHT)])
         posted: deque[_Arrival] = deque()
-        for _, tag, window in self._windows(self._team.rank):
+        for tag, window in self._windows_to_collect():
             if self._team.size == 1:  # as in consolidate, whose pieces lie in mapped files
                 for _, span, piece, before in self._own_cuts(window):
                     read_ahead(piece, before, span.size)
@@ -171,13 +235,13 @@ class Gather:
         yield from posted
 
     def _post(self, window: Window, tag: int, buffer: Buffer) -> _Arrival:
-        me = self._team.rank
+        me, is_converted = self._team.rank, window.conversion is not None
         expected: dict[int, list[tuple[Entry, Span]]] = {}
         for entry, low, high in window.slices:
             tensor, sharding = entry.tensor, entry.tensor.sharding
             for part in sharding.parts_within(low, high) if sharding else (0,):
                 rank = self._suppliers.of(tensor, part)
-                if rank != me and not self._writes_itself(rank, me, window, tensor):
+                if rank != me and not self._writes_itself(rank, me, tensor, is_converted=is_converted):
                     for held in sharding.spans(part) if sharding else (Span(0, tensor.numel),):
                         for span, _ in held.clip(low, high):
                             expected.setdefault(rank, []).append((entry, span))
@@ -191,13 +255,37 @@ class Gather:
         return arrival
 
 
-def _message(copier: Copier, cuts: list[tuple[Piece, int, int, torch.dtype]], buffer: Buffer) -> torch.Tensor:
+def _in_chunks(entry: Entry) -> Iterator[_Cut]:
+    """This rank's pieces, each of which is one run."""
+    step = CHUNK // entry.tensor.dtype.itemsize
+    for piece in entry.tensor.pieces:
+        start, length = piece.span.start, piece.span.length
+        for before in range(0, length, step):
+            yield _Cut(entry, Span(start + before, min(step, length - before)), piece, before)
+
+
+def _batches(cuts: Iterable[_Cut]) -> Iterator[list[_Cut]]:
+    """Each fits in one chunk."""
+    batch: list[_Cut] = []
+    room = CHUNK
+    for cut in cuts:
+        nbytes = cut.span.length * cut.entry.tensor.dtype.itemsize
+        if nbytes > room:
+            yield batch
+            batch, room = [], CHUNK
+        batch.append(cut)
+        room -= nbytes
+    yield batch
+
+
+def _message(copier: Copier, cuts: list[_Cut], buffer: Buffer) -> torch.Tensor:
     buffer.clear()
     if len(cuts) == 1:
-        message = as_bytes(copier, *cuts[0], buffer)
+        message = cuts[0].as_part(copier, buffer)[2]
     else:
-        for piece, before, count, dtype in cuts:
-            copier.to_host(copier.data(piece), before, buffer.take(count * dtype.itemsize).view(dtype))
+        for entry, span, piece, before in cuts:
+            dtype = entry.tensor.dtype
+            copier.to_host(copier.data(piece), before, buffer.take(span.size * dtype.itemsize).view(dtype))
         message = buffer.taken()
     copier.finish()
     return message

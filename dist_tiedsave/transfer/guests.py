@@ -6,6 +6,8 @@ an invitation in the job's store, and waits a moment before it closes its draft.
 on time    its files go into the draft, and are committed with the rest
 late       it waits for the outcome, and adds its files only to a checkpoint that was committed
 uninvited  rank 0 is not making this save
+
+If all are on time, and have the same things to save, there are no guests: they make the save together, as one team.
 """
 
 from __future__ import annotations
@@ -24,6 +26,10 @@ _PATIENCE_SECONDS = 5.0
 _SHARE_OF_JOB_TIMEOUT = 0.9
 _JOINED, _CLOSED = "joined", "closed"
 _DELIVERED, _FAILED = b"+", b"-"
+# The welcome that calls the ranks to one team.
+TOGETHER = b"together"
+# Rank 0 adds this to the count of knocks, as it closes.
+_TOO_LATE = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,12 @@ class Occasion:
     # A checksum of the training state, and the number of collectives so far. Either marks a point in the program.
     stamp: int
     collectives: int
+    # Equal on ranks that could make the save together. None on one that could not.
+    signature: str | None
 
     @classmethod
-    def now(cls, folder_name: str, stamp: int) -> Occasion:
-        return cls(folder_name, stamp, collectives_so_far())
+    def now(cls, folder_name: str, stamp: int, signature: str | None) -> Occasion:
+        return cls(folder_name, stamp, collectives_so_far(), signature)
 
     def is_at_the_point_of(self, other: Occasion) -> bool:
         return self.stamp == other.stamp or self.collectives == other.collectives
@@ -50,6 +58,18 @@ class Invitation:
         self._store, self._timeout = job_store("guests"), timeout
         self._number = self._store.add("invitations", 1)
         self._store.set(f"{self._number}/occasion", json.dumps(vars(occasion)))
+        self._guests, self._has_signature = range(1, world()[1]), occasion.signature is not None
+        self._patience_ends: float | None = None
+
+    def call_together(self) -> bool:
+        """Whether all ranks have come with rank 0's signature. If so, they are told to save as one team."""
+        if not self._has_signature or not self._wait_for_all():
+            return False
+        if self._store.add(f"{self._number}/alike", 0) < len(self._guests):
+            return False
+        self.admit(TOGETHER)
+        self._forget_earlier()
+        return True
 
     def admit(self, welcome: bytes) -> None:
         """Tells the guests what they need to know, such as where the draft is."""
@@ -57,13 +77,12 @@ class Invitation:
 
     def close(self) -> dict[int, bytes]:
         """Waits for the guests that have come, and returns what each has handed over."""
-        store, number, guests = self._store, self._number, range(1, world()[1])
-        # A script that saved on rank 0 alone the last time is not kept waiting again.
-        if number == 1 or store.add(f"{number - 1}/came", 0) == len(guests):
-            deadline = time.monotonic() + min(_PATIENCE_SECONDS, self._timeout)
-            poll(lambda: store.add(f"{number}/came", 0) == len(guests) or time.monotonic() > deadline)
+        store, number = self._store, self._number
+        if self._wait_for_all():
+            self._forget_earlier()
+        knocked = self._guests if store.add(f"{number}/knocks", _TOO_LATE) > _TOO_LATE else ()
         joined = [
-            rank for rank in guests if store.compare_set(f"{number}/door/{rank}", "", _CLOSED).decode() == _JOINED
+            rank for rank in knocked if store.compare_set(f"{number}/door/{rank}", "", _CLOSED).decode() == _JOINED
         ]
         keys = {rank: f"{number}/parcel/{rank}" for rank in joined}
         heartbeat, began = job_heartbeat(self._timeout), time.monotonic()
@@ -82,6 +101,36 @@ class Invitation:
             parcels[rank] = parcel.removeprefix(_DELIVERED)
         return parcels
 
+    def _wait_for_all(self) -> bool:
+        """Whether all have come. A script that saved on rank 0 alone the last time is not kept waiting again."""
+
+        def have_come(number: int) -> bool:
+            return bool(self._store.add(f"{number}/came", 0) == len(self._guests))
+
+        if self._patience_ends is None:
+            are_expected = self._number == 1 or have_come(self._number - 1)
+            self._patience_ends = time.monotonic() + are_expected * min(_PATIENCE_SECONDS, self._timeout)
+        deadline = self._patience_ends
+        poll(lambda: have_come(self._number) or time.monotonic() > deadline)
+        return have_come(self._number)
+
+    def _forget_earlier(self) -> None:
+        """Frees the keys of the earlier invitations, which no rank will read once all have come to this one."""
+        forgotten = self._store.add("forgotten", 0)
+        names = [
+            "occasion",
+            "welcome",
+            "outcome",
+            "knocks",
+            "came",
+            "alike",
+            *(f"door/{rank}" for rank in self._guests),
+        ]
+        for number in range(forgotten + 1, self._number):
+            for name in names:
+                self._store.delete_key(f"{number}/{name}")
+        self._store.add("forgotten", self._number - 1 - forgotten)
+
     def __enter__(self) -> None:
         pass
 
@@ -93,13 +142,20 @@ class Invitation:
 class Visit:
     """Another rank's side."""
 
-    def __init__(self, number: int, timeout: float) -> None:
+    def __init__(self, number: int, timeout: float, *, is_alike: bool) -> None:
+        self._is_alike = is_alike
         self._store, self._number, self._rank = job_store("guests"), number, world()[0]
         self._heartbeat = job_heartbeat(timeout)
 
     def enter(self) -> bytes | None:
-        """Rank 0's welcome. None if this rank is late, or the save has failed. Otherwise call `leave` or `fail`."""
-        door = self._store.compare_set(f"{self._number}/door/{self._rank}", "", _JOINED).decode()
+        """Rank 0's welcome. None if this rank is late, or the save has failed.
+
+        Unless it is that or `TOGETHER`, call `leave` or `fail`.
+        """
+        door = _CLOSED
+        if self._store.add(f"{self._number}/knocks", 1) < _TOO_LATE:
+            door = self._store.compare_set(f"{self._number}/door/{self._rank}", "", _JOINED).decode()
+        self._store.add(f"{self._number}/alike", int(self._is_alike))
         self._store.add(f"{self._number}/came", 1)
         if door == _CLOSED or self._first_of("outcome", "welcome") != "welcome":
             return None
@@ -137,7 +193,7 @@ def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
         for number, posted in _unseen_invitations():
             if posted.is_at_the_point_of(occasion):
                 if posted.folder_name == occasion.folder_name:
-                    visit = Visit(number, timeout)
+                    visit = Visit(number, timeout, is_alike=posted.signature == occasion.signature)
                     return True
                 # Rank 0 has made a save of its own first, or the ranks name the folder differently.
                 give_up = time.monotonic() + _PATIENCE_SECONDS

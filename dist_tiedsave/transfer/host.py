@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import torch
 
@@ -139,6 +138,8 @@ def _clear_last_error(device: int) -> None:
 
 
 def cuda_device(tensors: Iterable[TensorSpec]) -> int | None:
+    if not torch.cuda.is_initialized():
+        return None
     sources = (piece.source for tensor in tensors for piece in tensor.pieces)
     return next((data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda), None)
 
@@ -212,15 +213,27 @@ def _unpin(pages: torch.Tensor, device: int, process: int) -> None:
             _clear_last_error(device)
 
 
-def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[TensorSpec], bool], tick: Callable[[], None]) -> Plan:
-    """The same plan, reading from a host copy of the pieces that this rank supplies."""
-    tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
+def _places(tensors: Iterable[TensorSpec]) -> tuple[dict[tuple[Piece, torch.dtype], int], int]:
+    """Where the copy of each piece lies, and the size of them all."""
     offsets: dict[tuple[Piece, torch.dtype], int] = {}
     total = 0
     for tensor in tensors:
         for piece in tensor.pieces:
             if offsets.setdefault((piece, tensor.dtype), total) == total:
                 total += -(-piece.span.size * tensor.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return offsets, total
+
+
+def reserve_snapshot(plan: Plan, host: HostMemory, supplied: Callable[[TensorSpec], bool], more: int) -> None:
+    """Gets the pages for a snapshot and `more` bytes, so that a lack of them shows now and the first save is quick."""
+    tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
+    host.reserve(_places(tensors)[1] + more, cuda_device(plan.sources()))[:: mmap.PAGESIZE] = 0
+
+
+def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[TensorSpec], bool], tick: Callable[[], None]) -> Plan:
+    """The same plan, reading from a host copy of the pieces that this rank supplies."""
+    tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
+    offsets, total = _places(tensors)
     memory, copier = host.reserve(total, cuda_device(tensors)), Copier()
     copies = {}
     for (piece, dtype), offset in offsets.items():
@@ -233,5 +246,5 @@ def snapshot(plan: Plan, host: HostMemory, supplied: Callable[[TensorSpec], bool
         tick()
     copier.finish()
     return plan.with_sources(
-        lambda t: replace(t, pieces=tuple(copies[piece, t.dtype] for piece in t.pieces) if supplied(t) else ())
+        lambda t: t.but(pieces=tuple(copies[piece, t.dtype] for piece in t.pieces) if supplied(t) else ())
     )

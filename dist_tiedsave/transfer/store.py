@@ -92,11 +92,15 @@ def job_heartbeat(timeout: float) -> Heartbeat:
 
 
 def poll(done: Callable[[], bool]) -> None:
-    """A blocking wait would hold the store's one connection against the process's other threads."""
-    pause = 0.0002
+    """A blocking wait would hold the store's one connection against the process's other threads.
+
+    One server answers all ranks, so the more there are, the less often each asks.
+    """
+    ranks = world()[1]
+    pause, longest = 0.0001 * ranks, max(0.05, 0.0005 * ranks)
     while not done():
         time.sleep(pause)
-        pause = min(pause * 1.2, 0.05)
+        pause = min(pause * 1.2, longest)
 
 
 def roll_call(channel: str, call: str, timeout: float, *, connected: bool) -> tuple[str, bool]:
@@ -119,6 +123,12 @@ def roll_call(channel: str, call: str, timeout: float, *, connected: bool) -> tu
         raise RankError(verdict)
     confirm_attempt(meeting.attempt)
     return meeting.key, verdict == "reuse"
+
+
+def forget_roll_call(key: str) -> None:
+    """Frees a meeting's keys, once every rank has read the verdict."""
+    for name in ("count", "verdict", "warnings"):
+        lasting_store().delete_key(f"{key}/{name}")
 
 
 class _RollCall:

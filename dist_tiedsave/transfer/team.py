@@ -13,7 +13,7 @@ import pickle
 import resource
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
@@ -23,8 +23,16 @@ import torch
 from dist_tiedsave.compat.distributed import job_timeout
 from dist_tiedsave.core.errors import RankError, TiedSaveError, UnsupportedError, as_ours, our_errors
 from dist_tiedsave.transfer.attempt import lasting_store
-from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, connect, hang_up
-from dist_tiedsave.transfer.store import Heartbeat, job_heartbeat, name_ranks, poll, report_failure, world
+from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, Links, connect
+from dist_tiedsave.transfer.store import (
+    Heartbeat,
+    forget_roll_call,
+    job_heartbeat,
+    name_ranks,
+    poll,
+    report_failure,
+    world,
+)
 
 T = TypeVar("T")
 
@@ -103,6 +111,9 @@ class Team:
 
     def xor(self, values: Sequence[int]) -> list[int]:
         return list(values)
+
+    def connect(self, peers: Iterable[int]) -> None:
+        """Must come before two ranks send to each other. It is enough that one of them names the other."""
 
     def send(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
         """Starts to send a host tensor. Call the result to wait for the end."""
@@ -188,15 +199,14 @@ class Team:
 
 
 class _Ranks(Team):
-    def __init__(self, key: str, group: Any, timeout: float) -> None:
+    def __init__(self, key: str, links: Links, timeout: float) -> None:
         self._watched = job_heartbeat(timeout)
         super().__init__(self._watched)
         self.rank, self.size = world()
-        self._store, self._key, self._group, self._timeout = lasting_store(), key, group, timeout
+        self._store, self._key, self._group, self._timeout = lasting_store(), key, links.group, timeout
         # In older torch, gloo's own collectives give up after the time that was allowed for connecting, whatever
         # the progress. So ours are made of sends and receives, along a binary tree.
-        self._parent = (self.rank - 1) // 2
-        self._children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < self.size]
+        self._links, self._parent, self._children = links, links.parent or 0, links.children
         self._waiting: dict[int, float] = {}
         # Another rank's failure, where that came before this rank's own and is not the same.
         self.earlier: TiedSaveError | None = None
@@ -204,10 +214,22 @@ class _Ranks(Team):
         self.watchdog = threading.Thread(target=self._watch, name="dist_tiedsave watchdog", daemon=True)
 
     def gather(self, value: T) -> list[T]:
+        pickles = {self.rank: pickle.dumps(value)} if self.rank else {}
+        for child in self._children:
+            pickles |= self.receive_object(child)
         if self.rank:
-            self.send_object(value, 0)
+            self.send_object(pickles, self._parent)
             return []
-        return [value, *(self.receive_object(rank) for rank in range(1, self.size))]
+        return [value, *(pickle.loads(pickles[rank]) for rank in range(1, self.size))]
+
+    def connect(self, peers: Iterable[int]) -> None:
+        # One bit for each rank. This exchange also shows that all are here: connecting blocks, and cannot be woken.
+        own = sum(1 << peer for peer in set(peers) - self._links.peers - {self.rank})
+        wishes: list[int] = self.decide(own, lambda all_: all_ if any(all_) else [])
+        try:
+            self._links.add(rank for rank, theirs in enumerate(wishes) if (own >> rank | theirs >> self.rank) & 1)
+        except RuntimeError as error:
+            raise _CutOffError from error
 
     def broadcast(self, value: T) -> T:
         result: T = self._pass(value, self.rank == 0, self._spread)
@@ -252,7 +274,7 @@ class _Ranks(Team):
                 first = report_failure(self._store, self._key, type(ours), message, remedy)
                 self.earlier = None if str(first).endswith(str(ours)) else first
         self._failed = True
-        hang_up(self._group)
+        self._links.hang_up()
 
     def raise_cause(self) -> NoReturn:
         """Raises what cut this rank off. If no rank has said why, those that do not answer are named."""
@@ -286,6 +308,7 @@ class _Ranks(Team):
         return value if sending else pickle.loads(first[8:] + rest)
 
     def _start(self, operation: Callable[..., Any], data: torch.Tensor, rank: int, tag: int) -> Callable[[], None]:
+        assert rank in self._links.peers, "connect() comes first"
         self.tick()
         try:
             work = operation([data], rank, tag)
@@ -336,12 +359,15 @@ def meet(
         with our_errors():
             yield team_of_one(timeout)
         return
-    team = _Ranks(*connect(call, folder_name, timeout), timeout)
+    key, links = connect(call, folder_name, timeout)
+    team = _Ranks(key, links, timeout)
     try:
         with our_errors():
             try:
                 team.watchdog.start()
                 team.agree({"the call": call, **(facts or {})})
+                if team.rank == 0:
+                    forget_roll_call(key)
                 yield team
                 team.barrier()
             except _CutOffError as error:

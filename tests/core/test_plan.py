@@ -12,11 +12,12 @@ import dist_tiedsave as dts
 from dist_tiedsave.core.options import parse_size
 from dist_tiedsave.core.placement import Sharded
 from dist_tiedsave.core.plan import find_holders, make_plan
-from dist_tiedsave.core.routes import RankLocation, make_routes, windows
+from dist_tiedsave.core.routes import RankLocation, make_routes
 from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Striped
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.tensors import Piece, TensorSet, TensorSpec, in_stripe
+from dist_tiedsave.core.windows import windows
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 shapes = st.lists(st.integers(1, 6), min_size=1, max_size=4).map(tuple)

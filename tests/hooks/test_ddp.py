@@ -1,4 +1,4 @@
-"""Under DDP rank 0 saves alone, and the other ranks may or may not call save_state."""
+"""Under DDP the other ranks may or may not call save_state. With a hook, rank 0 saves alone even if they do."""
 
 import json
 import time
@@ -78,10 +78,13 @@ def test_a_rank_that_is_very_late_still_gets_its_random_state_back(tmp_path, slo
     run(work)
 
 
-def test_ranks_number_alike_after_a_background_failure_that_rank_0_caught(tmp_path):
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_ranks_number_alike_after_a_background_failure_that_was_caught(tmp_path, is_alone):
     def work(rank):
         project = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
         live = job("ddp", model=noisy, register={"background": True}, project_config=project)
+        if is_alone:
+            note_hook(rank, live)
         if rank == 0:
             faults.inject(save, "write_files", "full disk")
         failures = 0
@@ -96,7 +99,7 @@ def test_ranks_number_alike_after_a_background_failure_that_rank_0_caught(tmp_pa
         assert live.train([3, 4]) == unbroken and not warnings
         return path.name, failures
 
-    assert run(work) == [("checkpoint_2", 1), ("checkpoint_2", 0)]
+    assert run(work) == [("checkpoint_2", 1), ("checkpoint_2", 0 if is_alone else 1)]
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["checkpoint_2"]
 
 

@@ -4,15 +4,15 @@ import errno
 import os
 import signal
 
-from dist_tiedsave.pipeline import save
+from dist_tiedsave.pipeline import kept_plan, save
 from dist_tiedsave.storage import series, store
 from dist_tiedsave.transfer import gather, team
 
 # Where each phase is struck: on rank 0, and on another rank, which has no part in some of them but waits.
 # A phase that touches files is struck in the store. Pruning is not, because the move deletes files too.
 PHASES = {
-    "plan": [(save, "make_plan")] * 2,
-    "transfer": [(gather.Gather, "_post"), (gather.Gather, "_own_cuts")],
+    "plan": [(kept_plan.KeptPlan, "agreed")] * 2,
+    "transfer": [(gather.Gather, "_windows_to_collect"), (gather.Gather, "_supply")],
     "write": [(store.LocalOutput, "write"), (store.LOCAL, "sync")],
     "commit": [(store.LOCAL, "commit"), (save, "flush_others")],
     "move": [(store.LOCAL, "move"), (team.Team, "barrier")],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import msgspec
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import as_ours
 from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
@@ -22,7 +24,7 @@ from dist_tiedsave.storage.patience import PATIENCE
 from dist_tiedsave.training import stateful
 from dist_tiedsave.training.data import saved_places
 from dist_tiedsave.training.rungs import DescribedRun
-from dist_tiedsave.transfer.guests import Invitation, Occasion, find_invitation
+from dist_tiedsave.transfer.guests import TOGETHER, Invitation, Occasion, find_invitation
 from dist_tiedsave.transfer.team import meet
 
 # What a rank that cannot see the draft may send through the job's store, which refuses a value of 8 MiB.
@@ -38,6 +40,26 @@ class _Welcome(msgspec.Struct, frozen=True):
     name: str
     can_rename: bool
     objects: dict[str, stateful.Summary]
+
+
+def signature(accelerator: Any, path: Path, described: DescribedRun, *, in_background: bool) -> str | None:
+    """A digest of all that a team would have to agree on. Ranks that differ in any of it can still be guests.
+
+    Hooks and the lower rungs run other people's code, which may count on rank 0's being alone.
+    """
+    if users_hooks(accelerator, "save_hooks") or described.native or described.stock_weights:
+        return None
+    run = described.run
+    models = [
+        [
+            (tie[0].dtype, tie[0].shape, [(t.name, t.trainable) for t in tie])
+            for tie in find_ties(model.tensors.values())
+        ]
+        for model in described.models
+    ]
+    optimizers = [(optimizer.groups, optimizer.states) for optimizer in described.optimizers]
+    facts = str(path), described.options, in_background, models, optimizers, len(run.schedules or ()), list(run.objects)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def admit(invitation: Invitation, draft: Draft, described: DescribedRun) -> None:
@@ -58,8 +80,11 @@ def take_parcels(invitation: Invitation, draft: Draft) -> int:
     return len(parcels)
 
 
-def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occasion) -> None:
-    """Adds this rank's RNG and loader state, its objects' state where that differs, and what its hooks write."""
+def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occasion) -> bool:
+    """Adds this rank's RNG and loader state, its objects' state where that differs, and what its hooks write.
+
+    Returns False, having added nothing, if the ranks are to save together.
+    """
     rank = accelerator.process_index
     PATIENCE.begin(described.options.timeout)
     with tempfile.TemporaryDirectory() as scratch:
@@ -67,6 +92,8 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
         rng_state = disk.read_bytes(Path(scratch, rank_files.rng_file(rank)))
     guest = find_invitation(occasion, described.options.timeout)
     welcome = guest.enter() if guest else None
+    if welcome == TOGETHER:
+        return False
     if guest and welcome:
         try:
             parcel = _add_on_time(accelerator, path, described, msgspec.msgpack.decode(welcome, type=_Welcome))
@@ -74,12 +101,13 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
             guest.fail(str(as_ours(error)))
             raise
         guest.leave(msgspec.msgpack.encode({**parcel, rank_files.rng_file(rank): rng_state}))
-        return
+        return True
     # A checkpoint that is there and is not this save's must stay as it is.
     may_add = guest.was_committed() if guest else not disk.exists(path / MANIFEST)
     if may_add:
         rank_files.add(rng_state, path, rank, occasion.stamp)
         _run_hooks(accelerator, described, path)
+    return True
 
 
 def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome: _Welcome) -> dict[str, bytes]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,15 +56,20 @@ class Request:
 
 
 def save_state(saver: Saver, request: Request, *, together: bool) -> None:
-    """Collective if `together`. Otherwise rank 0 saves alone, and the other ranks add their files if they come."""
+    """Collective if `together`, or if all ranks turn out to come. Otherwise rank 0 saves alone, with any guests."""
     accelerator, described, invitation = request.accelerator, request.described, None
     if not together and accelerator.num_processes > 1:
-        occasion = Occasion.now(request.path.name, rank_files.stamp(described.run))
-        if not accelerator.is_main_process:
+        if not saver.has_saved_alone:
+            saver.wait()  # a failure of the last save is then raised on all ranks, before any looks for another
+        signature = guests.signature(accelerator, request.path, described, in_background=saver.in_background)
+        occasion = Occasion.now(request.path.name, rank_files.stamp(described.run), signature)
+        if accelerator.is_main_process:
+            invitation = _invite(saver, occasion, described.options.timeout)
+        else:
             with our_errors():
-                guests.visit(accelerator, request.path, described, occasion)
-            return
-        invitation = Invitation(occasion, described.options.timeout)
+                if guests.visit(accelerator, request.path, described, occasion):
+                    return
+        together = invitation is None
 
     with saver.begin("save_state", request.path, described, alone=not together, within=invitation) as (draft, rung):
         if draft.team.rank == 0:
@@ -82,6 +87,17 @@ def save_state(saver: Saver, request: Request, *, together: bool) -> None:
             global_step=request.optimizer_steps,
         )
         saver.finish(draft, rung, host, _aftercare(accelerator, request.series))
+
+
+def _invite(saver: Saver, occasion: Occasion, timeout: float) -> Invitation | None:
+    """None if the ranks save together."""
+    invitation = Invitation(occasion, timeout)
+    with ExitStack() as unless_sound:
+        unless_sound.enter_context(invitation)
+        saver.wait()  # this failure is rank 0's alone, so it must come before the others are called to a team
+        together = invitation.call_together()
+        unless_sound.pop_all()
+    return None if together else invitation
 
 
 def _aftercare(accelerator: Any, series: Series | None) -> Aftercare:

@@ -1,0 +1,107 @@
+"""What one save has planned, kept for the next.
+
+It holds names and numbers, and no tensor. Each save describes the live tensors anew, so memory that has moved is never
+read, and memory that training has freed is not kept alive. That description's fingerprint says if the plan still holds.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from dist_tiedsave.core.chains import join_chains
+from dist_tiedsave.core.placement import Sharded
+from dist_tiedsave.core.plan import Entry, File, Plan, make_plan, without_conversion
+from dist_tiedsave.core.tensors import Conversion, TensorSet, TensorSpec
+from dist_tiedsave.format.header import encode_header
+from dist_tiedsave.transfer.team import Team
+
+
+class _KeptFile(NamedTuple):
+    name: str
+    set_number: int
+    # By the tensors' names, in order.
+    offsets: dict[str, int]
+
+
+class KeptPlan:
+    def __init__(self) -> None:
+        self._fingerprint: list[object] | None = None
+        self._files: list[_KeptFile] = []
+        self._digest = ""
+        self._headers: dict[str, bytes] = {}
+
+    def agreed(self, team: Team, sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
+        """The plan for `sets`, which is the same on all ranks. Collective."""
+        fingerprint = _Fingerprint(max_shard_size)
+        tensors = [fingerprint.add(tensor_set) for tensor_set in sets]
+        if fingerprint.facts == self._fingerprint:
+            plan = Plan(tuple(sets), tuple(_filled(file, sets, tensors) for file in self._files))
+        else:
+            plan = make_plan(sets, max_shard_size)
+            self._keep(plan, fingerprint.facts)
+        if not team.same(self._digest):
+            team.agree(plan.outline())
+        return plan
+
+    def header(self, file: File) -> bytes:
+        """Of a file of the last plan."""
+        if file.name not in self._headers:
+            self._headers[file.name] = encode_header(file)
+        return self._headers[file.name]
+
+    def _keep(self, plan: Plan, fingerprint: list[object]) -> None:
+        numbers = {id(tensor_set): number for number, tensor_set in enumerate(plan.sets)}
+        self._fingerprint, self._headers = None, {}
+        self._files = [
+            _KeptFile(file.name, numbers[id(file.set)], {entry.tensor.name: entry.offset for entry in file.entries})
+            for file in plan.files
+        ]
+        self._digest = hashlib.sha256(json.dumps(plan.outline(), sort_keys=True).encode()).hexdigest()
+        self._fingerprint = fingerprint
+
+
+def _filled(file: _KeptFile, sets: Sequence[TensorSet], tensors: Sequence[dict[str, TensorSpec]]) -> File:
+    by_name = tensors[file.set_number]
+    entries = tuple(Entry(by_name[name], offset) for name, offset in file.offsets.items())
+    return File(file.name, entries, sets[file.set_number])
+
+
+class _Fingerprint:
+    """All that `make_plan`, its checks and the headers depend on. It is compared whole, and not hashed."""
+
+    def __init__(self, max_shard_size: int) -> None:
+        self.facts: list[object] = [max_shard_size]
+        # Groups of ranks and conversions are new objects each time, so they count by the order in which they come.
+        self._numbers: dict[Hashable, int] = {}
+
+    def add(self, tensor_set: TensorSet) -> dict[str, TensorSpec]:
+        """Returns its tensors as a plan has them, by name."""
+        options = dict(tensor_set.metadata), tensor_set.splittable, tensor_set.partial
+        self.facts.append((tensor_set.stem, dict(tensor_set.ties), options))
+        planned = {}
+        for given in join_chains(tensor_set.tensors):
+            tensor = planned[given.name] = without_conversion(given)
+            self._add_tensor(tensor)
+            if given.conversion:
+                self._add_conversion(given.conversion, is_run=tensor.conversion is not None)
+        return planned
+
+    def _add_tensor(self, tensor: TensorSpec) -> None:
+        placement: object = tensor.placement
+        if isinstance(placement, Sharded):
+            placement = placement.sharding, self._number(placement.index.group), placement.index.part
+        self.facts.append(
+            (tensor.name, tensor.dtype, tensor.shape, placement, *[piece.span for piece in tensor.pieces])
+        )
+
+    def _add_conversion(self, conversion: Conversion[TensorSpec], *, is_run: bool) -> None:
+        is_new = conversion not in self._numbers
+        self.facts.append((self._number(conversion), is_run))
+        for tensor in conversion.inputs.values() if is_new else ():
+            self._add_tensor(tensor)
+
+    def _number(self, thing: Hashable) -> int:
+        return self._numbers.setdefault(thing, len(self._numbers))
