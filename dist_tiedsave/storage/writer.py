@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage.checksums import advanced, crc32
-from dist_tiedsave.storage.mapped_output import MappedOutput
+from dist_tiedsave.storage.mapped_output import STEP, MappedOutput
 from dist_tiedsave.storage.mounts import is_in_memory
 from dist_tiedsave.storage.store import store_for
 
 if TYPE_CHECKING:
     from dist_tiedsave.core.plan import Entry
+
+    Part = tuple[Entry, int, memoryview]
 
 _MAX_BUFFERS = 512  # per system call; IOV_MAX is 1024
 
@@ -43,6 +45,7 @@ class Writer:
         self._before_finish = before_finish
         is_mapped = shared and is_in_memory(path)
         self._output = MappedOutput(path) if is_mapped else store_for(path).create(path, shared=shared, size=size)
+        self._step = STEP if is_mapped else CHUNK
         self._header = None if shared else header
 
     def __enter__(self) -> Writer:
@@ -58,23 +61,28 @@ class Writer:
             finally:
                 self._output.close()
 
-    def write(self, parts: Iterable[tuple[Entry, int, memoryview]]) -> None:
+    def write(self, parts: Iterable[Part]) -> None:
         """Writes each part at a byte offset within its entry. Neighbours go in one system call."""
         if self._header is not None:
             self._send([memoryview(self._header)], 0)
             self._header = None
         batch: list[memoryview] = []
         start = end = 0
-        for entry, offset, data in parts:
-            share = advanced(crc32(data), entry.tensor.nbytes - offset - len(data))
-            self._sums[entry] = self._sums.get(entry, 0) ^ share
+        for entry, offset, data in self._in_steps(parts):
             position = self._start + entry.offset + offset
-            if position != end or len(batch) == _MAX_BUFFERS or end - start >= CHUNK:
+            if position != end or len(batch) == _MAX_BUFFERS or end - start >= self._step:
                 self._send(batch, start)
                 batch, start = [], position
+            share = advanced(crc32(data), entry.tensor.nbytes - offset - len(data))
+            self._sums[entry] = self._sums.get(entry, 0) ^ share
             batch.append(data)
             end = position + len(data)
         self._send(batch, start)
+
+    def _in_steps(self, parts: Iterable[Part]) -> Iterator[Part]:
+        for entry, offset, data in parts:
+            for at in range(0, len(data), self._step):
+                yield entry, offset + at, data[at : at + self._step]
 
     def _send(self, batch: list[memoryview], start: int) -> None:
         if batch:

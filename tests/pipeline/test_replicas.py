@@ -1,6 +1,8 @@
 """The ranks share the work on replicated tensors, and the checkpoint is still rank 0's."""
 
+import fcntl
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -117,14 +119,19 @@ def test_the_rehearsal_reserves_all_the_memory_of_the_first_background_save(tmp_
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs tmpfs")
 @pytest.mark.parametrize("can_populate", [True, False])
 def test_on_tmpfs_the_files_are_those_on_a_disk(tmp_path, can_populate):
+    def busy(descriptor, operation):
+        if operation != fcntl.LOCK_UN:
+            raise BlockingIOError
+
     def work(rank):
         from dist_tiedsave.storage import mapped_output
 
         stock, calls = mapped_output._madvise, []
         mapped_output._madvise = lambda *args: calls.append(True) or (stock(*args) if can_populate else -1)
         model = scripts.script("fsdp2", model=wide).model
+        mapped_output.fcntl = types.SimpleNamespace(**vars(fcntl) | {"flock": busy if rank else fcntl.flock})
         dts.save_model(model, folder)
-        assert calls
+        assert calls or rank == 0
         dts.save_model(model, tmp_path)
 
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
