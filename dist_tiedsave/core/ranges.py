@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 
 import torch
 
@@ -24,9 +23,9 @@ def range_of(tensor: TensorSpec, first: int, like: TensorSpec) -> TensorSpec:
     if isinstance(placement, Sharded):
         whole = placement.sharding
         if isinstance(whole, Striped):
-            placement = replace(placement, sharding=replace(whole, numel=like.numel, offset=whole.offset + first))
+            placement = Sharded(Striped(like.numel, whole.parts, whole.size, whole.offset + first), placement.index)
         else:
-            placement = replace(placement, sharding=Range(whole, first, like.numel))
+            placement = Sharded(Range(whole, first, like.numel), placement.index)
     return TensorSpec(like.name, like.dtype, like.shape, pieces, placement, like.key, like.kind)
 
 

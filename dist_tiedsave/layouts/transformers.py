@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +26,8 @@ from dist_tiedsave.layouts.splits import try_on_meta
 
 # What a converter raises when its inputs are not the ones that it was written for.
 _CONVERTER_ERRORS = (RuntimeError, ValueError, KeyError, IndexError, AttributeError, NotImplementedError, TypeError)
+# The last few layouts that transformers was seen to read back. To try that is most of the work of planning for experts.
+_READ_BACK: deque[object] = deque(maxlen=4)
 
 
 class TransformersLayout(Layout):
@@ -131,14 +134,21 @@ class TransformersLayout(Layout):
         return unchanged
 
     def _reads_back(self, written: list[TensorSpec], tensors: dict[str, TensorSpec], renamed: dict[str, str]) -> bool:
+        live = [(name, tensor.shape) for name, tensor in tensors.items()]
+        fingerprint = type(self.model), live, renamed, [(t.name, t.dtype, t.shape) for t in written]
+        if fingerprint in tuple(_READ_BACK):  # another thread may add to it
+            return True
         stored = {t.name: Stored(t.name, dtype_name(t.dtype), t.shape, "", 0) for t in written}
         sources, _ = self._sources(stored, {**dict.fromkeys(self.model.state_dict()), **tensors})
-        return len(stored) == len(written) and all(
+        is_sound = len(stored) == len(written) and all(
             (source := sources.get(name)) is not None
             and source.shape == tensor.shape
             and (source.name == renamed.get(name) if isinstance(source, Stored) else name not in renamed)
             for name, tensor in tensors.items()
         )
+        if is_sound:
+            _READ_BACK.append(fingerprint)
+        return is_sound
 
     def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
         listing = listings["model"]

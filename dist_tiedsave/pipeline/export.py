@@ -19,6 +19,7 @@ from dist_tiedsave.layouts import has_adapters, is_peft
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.pipeline.draft import open_draft
+from dist_tiedsave.pipeline.kept_plan import KeptPlan
 from dist_tiedsave.pipeline.reentry import refuse_to_interrupt
 from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.weights import Weights, choose_weights, model_contents
@@ -26,6 +27,8 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.transfer.solo import SoloSaves
 from dist_tiedsave.transfer.store import world
 from dist_tiedsave.transfer.team import meet
+
+_EXPORTS_PLAN = KeptPlan()
 
 
 def export(
@@ -79,7 +82,7 @@ def export(
                         _keep_model_card(path, draft.folder)
                     if add_files:
                         add_files(folder)
-            return finish(plan_files(draft, contents), Aftercare(leads_node))
+            return finish(plan_files(draft, contents, _EXPORTS_PLAN), Aftercare(leads_node))
 
     if gathered:
         with solo.alone() if solo else nullcontext():

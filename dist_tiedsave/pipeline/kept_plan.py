@@ -26,41 +26,52 @@ class _KeptFile(NamedTuple):
     offsets: dict[str, int]
 
 
+class Headers:
+    """Those of one plan's files. Each is encoded once."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, bytes] = {}
+
+    def of(self, file: File) -> bytes:
+        if file.name not in self._by_name:
+            self._by_name[file.name] = encode_header(file)
+        return self._by_name[file.name]
+
+
+class _Kept(NamedTuple):
+    fingerprint: list[object]
+    files: list[_KeptFile]
+    # Of the plan's outline.
+    digest: str
+    headers: Headers
+
+
 class KeptPlan:
     def __init__(self) -> None:
-        self._fingerprint: list[object] | None = None
-        self._files: list[_KeptFile] = []
-        self._digest = ""
-        self._headers: dict[str, bytes] = {}
+        self._last: _Kept | None = None
 
-    def agreed(self, team: Team, sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
+    def agreed(self, team: Team, sets: Sequence[TensorSet], max_shard_size: int) -> tuple[Plan, Headers]:
         """The plan for `sets`, which is the same on all ranks. Collective."""
-        fingerprint = _Fingerprint(max_shard_size)
+        fingerprint, kept = _Fingerprint(max_shard_size), self._last
         tensors = [fingerprint.add(tensor_set) for tensor_set in sets]
-        if fingerprint.facts == self._fingerprint:
-            plan = Plan(tuple(sets), tuple(_filled(file, sets, tensors) for file in self._files))
+        if kept and kept.fingerprint == fingerprint.facts:
+            plan = Plan(tuple(sets), tuple(_filled(file, sets, tensors) for file in kept.files))
         else:
             plan = make_plan(sets, max_shard_size)
-            self._keep(plan, fingerprint.facts)
-        if not team.same(self._digest):
+            kept = self._last = _keep(plan, fingerprint.facts)
+        if not team.same(kept.digest):
             team.agree(plan.outline())
-        return plan
+        return plan, kept.headers
 
-    def header(self, file: File) -> bytes:
-        """Of a file of the last plan."""
-        if file.name not in self._headers:
-            self._headers[file.name] = encode_header(file)
-        return self._headers[file.name]
 
-    def _keep(self, plan: Plan, fingerprint: list[object]) -> None:
-        numbers = {id(tensor_set): number for number, tensor_set in enumerate(plan.sets)}
-        self._fingerprint, self._headers = None, {}
-        self._files = [
-            _KeptFile(file.name, numbers[id(file.set)], {entry.tensor.name: entry.offset for entry in file.entries})
-            for file in plan.files
-        ]
-        self._digest = hashlib.sha256(json.dumps(plan.outline(), sort_keys=True).encode()).hexdigest()
-        self._fingerprint = fingerprint
+def _keep(plan: Plan, fingerprint: list[object]) -> _Kept:
+    numbers = {id(tensor_set): number for number, tensor_set in enumerate(plan.sets)}
+    files = [
+        _KeptFile(file.name, numbers[id(file.set)], {entry.tensor.name: entry.offset for entry in file.entries})
+        for file in plan.files
+    ]
+    digest = hashlib.sha256(json.dumps(plan.outline(), sort_keys=True).encode()).hexdigest()
+    return _Kept(fingerprint, files, digest, Headers())
 
 
 def _filled(file: _KeptFile, sets: Sequence[TensorSet], tensors: Sequence[dict[str, TensorSpec]]) -> File:

@@ -30,7 +30,7 @@ from dist_tiedsave.pipeline.background import Background, wait_for_all
 from dist_tiedsave.pipeline.contents import Checksums, Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.draft import Draft, Save
 from dist_tiedsave.pipeline.inventory import flush_others, make_manifest
-from dist_tiedsave.pipeline.kept_plan import KeptPlan
+from dist_tiedsave.pipeline.kept_plan import Headers, KeptPlan
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.replacing import over_earlier
@@ -51,7 +51,7 @@ class Planned:
     contents: Contents
     plan: Plan
     routes: Routes
-    kept: KeptPlan
+    headers: Headers
 
     def is_supplied_here(self) -> Callable[[TensorSpec], bool]:
         suppliers = Suppliers(self.plan, self.routes)
@@ -99,7 +99,7 @@ def begin_save(
 def plan_files(draft: Draft, contents: Contents, kept: KeptPlan | None = None) -> Planned:
     """Decides where each tensor goes and who writes it, and writes the configs and the other small files."""
     team, options, kept = draft.team, draft.save.options, kept or KeptPlan()
-    plan = kept.agreed(team, contents.sets, parse_size(options.max_shard_size))
+    plan, headers = kept.agreed(team, contents.sets, parse_size(options.max_shard_size))
     draft.collect()
     locations = team.gather(draft.place(tuple(plan.groups.values())))
     for configs in contents.configs:
@@ -109,7 +109,7 @@ def plan_files(draft: Draft, contents: Contents, kept: KeptPlan | None = None) -
         draft.staging.announce([file.name for file in plan.files])
     routes = team.lead(lambda: make_routes(plan, locations, options.writers))
     wait_for_devices(plan.sources())
-    return Planned(draft, contents, plan, confirm_helpers(team, plan, routes), kept)
+    return Planned(draft, contents, plan, confirm_helpers(team, plan, routes), headers)
 
 
 def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
@@ -120,7 +120,7 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     before_finish = staging.require_turn if staging.is_in_place else lambda: None
     with progress_bar(f"Saving {draft.path.name}", plan.nbytes, show) as progress:
         checksums = write_files(
-            team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.kept.header
+            team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.headers.of
         )
     if team.rank == 0:
         write_indexes(plan, draft.folder)
@@ -137,7 +137,7 @@ def commit(written: Written) -> Report:
     files: tuple[str, ...] = ()
     if team.rank == 0:
         manifest = make_manifest(
-            draft, plan, written.checksums, written.other_files, contents, written.planned.kept.header
+            draft, plan, written.checksums, written.other_files, contents, written.planned.headers.of
         )
         # The commit flushes and deletes, and where there is no rename it copies.
         with team.ticking_while(lambda: disk.size_under(draft.path), silent=True):
