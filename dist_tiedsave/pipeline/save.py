@@ -13,11 +13,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dist_tiedsave.core.errors import our_errors
+from dist_tiedsave.core.errors import TiedSaveError, our_errors
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.core.options import Options, parse_size
@@ -160,14 +160,14 @@ def finish(planned: Planned, aftercare: Aftercare, *, show_progress: bool = True
     return report
 
 
-def finish_in_background(planned: Planned, aftercare: Aftercare, background: Background) -> None:
+def finish_in_background(planned: Planned, aftercare: Aftercare, background: Background, *, reports: bool) -> None:
     """Returns once this rank's pieces are copied to host memory. A thread then takes over the save."""
     save = planned.draft.save
     copied = snapshot(planned.plan, background.memory, planned.is_supplied_here(), save.team.tick)
     resources = save.resources.pop_all()
 
     def rest() -> None:
-        with resources:
+        with nullcontext() if reports else suppress(TiedSaveError), resources:
             finish(replace(planned, plan=copied), aftercare, show_progress=False)
 
     background.start(rest)

@@ -70,7 +70,7 @@ class Saver:
         self._plan = KeptPlan()
         self._turn = threading.RLock()
         self._running: str | None = None
-        self.has_saved_alone = False
+        self._has_saved_alone = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Saver, (self.options, self.native, self.in_background, self.policy)
@@ -96,7 +96,7 @@ class Saver:
         if number is None:
             return
         # A launcher ends all ranks when one exits, so none may exit before the commit.
-        if self.has_saved_alone and world()[0] == 0:
+        if self._has_saved_alone and world()[0] == 0:
             self.wait()
             # The script may save on the main process only. The other ranks are then in their next step.
             with suppress(RankError), loading(_LAST_SAVE, Path(), min(self.options.timeout, _SECONDS_FOR_OTHERS)):
@@ -144,14 +144,19 @@ class Saver:
         within: AbstractContextManager[object] | None = None,
     ) -> Iterator[tuple[Draft, Rung]]:
         """Meets, agrees on a rung, and opens a draft. Collective unless `alone`."""
-        self.has_saved_alone = alone
+        self._has_saved_alone = alone
         with begin_save(call, path, described.options, alone=alone, owner=self._background, within=within) as save:
             rung = choose_rung(save.team, described)
             announce(save.team, rung)
             yield open_draft(save), rung
 
-    def finish(self, draft: Draft, rung: Rung, host: HostFiles, aftercare: Aftercare) -> Report:
-        """Adds the run's state to what the host has written, and commits it. Collective."""
+    def finish(
+        self, draft: Draft, rung: Rung, host: HostFiles, aftercare: Aftercare, *, reports: bool = True
+    ) -> Report:
+        """Adds the run's state to what the host has written, and commits it. Collective.
+
+        Unless this rank `reports`, it leaves it to the others to raise a failure in the background.
+        """
         if rung.has_own_files:
             with draft.foreign_writes() as folder:
                 write_own_files(draft.team, rung.described.run, folder, with_weights=rung.has_own_weights)
@@ -161,7 +166,7 @@ class Saver:
         aftercare = replace(aftercare, keep_state=self.policy.keep_state)
         report = Report()
         if self.in_background:
-            finish_in_background(planned, aftercare, self._background)
+            finish_in_background(planned, aftercare, self._background, reports=reports)
         else:
             report = finish(planned, aftercare)
         self.triggers.restart_clock()

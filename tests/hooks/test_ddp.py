@@ -99,7 +99,7 @@ def test_ranks_number_alike_after_a_background_failure_that_was_caught(tmp_path,
         assert live.train([3, 4]) == unbroken and not warnings
         return path.name, failures
 
-    assert run(work) == [("checkpoint_2", 1), ("checkpoint_2", 0 if is_alone else 1)]
+    assert run(work) == [("checkpoint_2", 1), ("checkpoint_2", 0)]
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["checkpoint_2"]
 
 

@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import ProjectConfiguration
+from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 
 import dist_tiedsave as dts
 from dist_tiedsave.compat.distributed import default_store
+from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.pipeline import replicas
 from dist_tiedsave.storage import writer
 from dist_tiedsave.transfer import host
 from tests.support import scripts
@@ -54,7 +56,7 @@ def test_under_ddp_every_rank_writes_a_share_and_the_files_are_those_of_rank_0_a
         assert digests(tmp_path / "together" / folder) == digests(tmp_path / "alone" / folder) != {}
 
 
-@pytest.mark.parametrize("difference", ["one bit", "two rows swapped"])
+@pytest.mark.parametrize("difference", ["one bit", "two rows swapped", "each row in another order"])
 def test_replicas_that_differ_are_not_mixed(tmp_path, difference):
     def work(rank):
         dist.init_process_group("gloo")
@@ -62,14 +64,38 @@ def test_replicas_that_differ_are_not_mixed(tmp_path, difference):
         for param in (param.data for param in model.parameters() if rank and param.ndim == 2):
             if difference == "one bit":
                 param.view(torch.int32)[-1, -1] ^= 1
-            else:
+            elif difference == "two rows swapped":
                 param[[0, -1]] = param[[-1, 0]]
+            else:
+                param.copy_(param.roll(2, dims=1))
         with dts.Checkpointer(tmp_path, {"model": model}, background=True) as checkpointer:
             checkpointer.save(1)
 
     run(work)
     stored, expected = stock_read(tmp_path / "checkpoint-1"), weights(wide(0))
     assert_same(stored, {name: expected[name] for name in stored})
+
+
+def test_the_hash_for_a_device_sees_what_a_sum_would_miss():
+    values = torch.randn(CHUNK // 8 + 5000, dtype=torch.float64)
+    mask, last = torch.zeros(8192, dtype=torch.int64), values.clone()
+    mask[3], last[-1] = 1, 0
+    swapped = values[[1, 0, *range(2, len(values))]]
+    cases = [values, values.clone(), -values, swapped, last, mask, mask.roll(1)]
+    hashes = [replicas.summary(case.view(torch.uint8)).numpy().tobytes() for case in cases]
+    assert hashes[0] == hashes[1] and len(set(hashes)) == len(cases) - 1
+
+
+def test_only_rank_0_writes_a_stateful_loaders_file(tmp_path):
+    def work(rank):
+        accelerator = job("ddp", dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)).accelerator
+        accelerator.prepare_data_loader(torch.utils.data.DataLoader(range(20)))
+        written, stock = [], torch.save
+        torch.save = lambda value, file, **options: written.append(str(file)) or stock(value, file, **options)
+        accelerator.save_state(tmp_path)
+        return sum(name.endswith("dl_state_dict.bin") for name in written)
+
+    assert run(work) == [1, 0]
 
 
 def test_ranks_with_other_models_are_guests_as_before(tmp_path):

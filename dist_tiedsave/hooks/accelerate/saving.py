@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.accelerate import held
-from dist_tiedsave.core.errors import UsageError, our_errors
+from dist_tiedsave.core.errors import TiedSaveError, UsageError, our_errors
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.model import DescribedModel, is_sharded
 from dist_tiedsave.format.run_state import PLAIN
@@ -56,22 +56,29 @@ class Request:
 
 
 def save_state(saver: Saver, request: Request, *, together: bool) -> None:
-    """Collective if `together`, or if all ranks turn out to come. Otherwise rank 0 saves alone, with any guests."""
-    accelerator, described, invitation = request.accelerator, request.described, None
-    if not together and accelerator.num_processes > 1:
-        if not saver.has_saved_alone:
-            saver.wait()  # a failure of the last save is then raised on all ranks, before any looks for another
-        signature = guests.signature(accelerator, request.path, described, in_background=saver.in_background)
-        occasion = Occasion.now(request.path.name, rank_files.stamp(described.run), signature)
-        if accelerator.is_main_process:
-            invitation = _invite(saver, occasion, described.options.timeout)
-        else:
-            with our_errors():
-                if guests.visit(accelerator, request.path, described, occasion):
-                    return
-        together = invitation is None
+    """Collective if `together`. Otherwise the save and its errors are rank 0's, and others help if they come."""
+    accelerator, described = request.accelerator, request.described
+    if together or accelerator.num_processes == 1:
+        _save(saver, request, alone=not together)
+        return
+    signature = guests.signature(accelerator, request.path, described, in_background=saver.in_background)
+    occasion = Occasion.now(request.path.name, rank_files.stamp(described.run), signature)
+    if accelerator.is_main_process:
+        invitation = _invite(saver, occasion, described.options.timeout)
+        _save(saver, request, alone=invitation is not None, invitation=invitation)
+        return
+    with our_errors():
+        was_guest = guests.visit(accelerator, request.path, described, occasion)
+    if not was_guest:
+        with suppress(TiedSaveError):
+            _save(saver, request, alone=False, reports=False)
 
-    with saver.begin("save_state", request.path, described, alone=not together, within=invitation) as (draft, rung):
+
+def _save(
+    saver: Saver, request: Request, *, alone: bool, invitation: Invitation | None = None, reports: bool = True
+) -> None:
+    accelerator, described = request.accelerator, request.described
+    with saver.begin("save_state", request.path, described, alone=alone, within=invitation) as (draft, rung):
         if draft.team.rank == 0:
             _check_number(request)
         hooks = _write_host_files(request, draft, rung, invitation)
@@ -86,7 +93,7 @@ def save_state(saver: Saver, request: Request, *, together: bool) -> None:
             stamp=stamp,
             global_step=request.optimizer_steps,
         )
-        saver.finish(draft, rung, host, _aftercare(accelerator, request.series))
+        saver.finish(draft, rung, host, _aftercare(accelerator, request.series), reports=reports)
 
 
 def _invite(saver: Saver, occasion: Occasion, timeout: float) -> Invitation | None:
@@ -125,6 +132,8 @@ def _write_host_files(request: Request, draft: Draft, rung: Rung, invitation: In
             guests.admit(invitation, draft, request.described)
 
     hooks, hidden = Hooks(accelerator, run, draft, let_guests_in), _hidden(rung)
+    if draft.team.rank > 0:
+        hidden = (*hidden, "loaders")  # stock has every rank write a stateful loader's state to one and the same file
     with draft.foreign_writes() as folder:
         if rung.stock_weights and run.engine == PLAIN:
             # Stock takes the weights that it writes from the hooks' hands, so they run in the middle of its call.
