@@ -1,6 +1,5 @@
 """Random partitions through the plan, with torch's own indexing as the oracle."""
 
-import json
 import math
 from dataclasses import replace
 
@@ -19,7 +18,6 @@ from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.tensors import Piece, TensorSet, TensorSpec, in_stripe
 from dist_tiedsave.core.windows import windows
-from dist_tiedsave.format.text import json_bytes
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 shapes = st.lists(st.integers(1, 6), min_size=1, max_size=4).map(tuple)
@@ -154,15 +152,3 @@ def test_a_bad_option_is_named_before_anything_is_written(tmp_path, option):
     with pytest.raises(dts.UsageError, match=next(iter(option))):
         dts.save_model(torch.nn.Linear(1, 1), tmp_path / "out", **option)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        {"b": [], "a": {}, "c": [1e-8, 0.1, 10**30, None, {"\xe9": "x"}]},
-        {"name": "\udc80"},
-        {"limit": [0.0, float("inf")]},
-    ],
-)
-def test_json_is_laid_out_as_the_standard_library_does_it(value):
-    assert json_bytes(value, sort_keys=True).decode() == json.dumps(value, indent=2, sort_keys=True) + "\n"
