@@ -93,7 +93,7 @@ def test_only_rank_0_writes_a_stateful_loaders_file(tmp_path):
         written, stock = [], torch.save
         torch.save = lambda value, file, **options: written.append(str(file)) or stock(value, file, **options)
         accelerator.save_state(tmp_path)
-        return sum(name.endswith("dl_state_dict.bin") for name in written)
+        return sum(name.startswith(str(tmp_path)) and name.endswith("dl_state_dict.bin") for name in written)
 
     assert run(work) == [1, 0]
 

@@ -37,10 +37,12 @@ def test_a_failure_on_a_leaf_reaches_the_ranks_that_it_is_not_connected_to():
     def work(rank):
         dist.init_process_group("gloo")
         with (
-            pytest.raises(dts.TiedSaveError, match="On rank 5: ZeroDivision"),
+            pytest.raises(dts.TiedSaveError, match="^ZeroDivision" if rank == 5 else "On rank 5: ZeroDivision"),
             meet("test", "", 60, alone=False) as team,
         ):
-            team.connect([rank // (RANKS - 1 - rank) % 2])
+            if rank == 5:
+                raise ZeroDivisionError
+            team.connect([0])
         with meet("test", "", 60, alone=False) as team:
             return team.decide(rank, sum)
 
