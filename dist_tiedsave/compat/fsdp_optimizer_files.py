@@ -1,18 +1,22 @@
-"""Accelerate's loader of FSDP's sharded optimizer files, which can drop the optimizer's state."""
+"""Accelerate's loader of FSDP's optimizer files, which can drop the optimizer's state or refuse it."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dist_tiedsave.compat.base import at_least, imported, need
+import torch.distributed as dist
+
+from dist_tiedsave.compat.base import imported, need
 from dist_tiedsave.core.patches import patched
 
 _DCP = "torch.distributed.checkpoint"
+_STATE_DICTS = f"{_DCP}.state_dict"
 
 
 def whole_optimizer_loads(caller: ModuleType) -> AbstractContextManager[None]:
@@ -20,6 +24,7 @@ def whole_optimizer_loads(caller: ModuleType) -> AbstractContextManager[None]:
 
     From sharded files it reads only the entries that the live optimizer has already. A new optimizer has none, so the
     run would go on in silence without its moments. accelerate 1.15 has mended that for FSDP2, and not for FSDP1.
+    Under FSDP2 it also refuses files that have no state for some parameter, as for one that never had a gradient.
     """
     stock = need(caller, "load_fsdp_optimizer", library=caller.__name__.partition(".")[0])
     return patched(caller, load_fsdp_optimizer=functools.partial(_load, stock))
@@ -35,24 +40,47 @@ def _load(
     index: int = 0,
     **kwargs: Any,
 ) -> None:
-    is_dcp = plugin.state_dict_type.name == "SHARDED_STATE_DICT" and kwargs.get("use_dcp", True)
-    if not is_dcp or (plugin.fsdp_version == 2 and at_least("accelerate", "1.15")):
-        stock(plugin, accelerator, optimizer, model, folder, index, **kwargs)
+    if plugin.state_dict_type.name == "SHARDED_STATE_DICT" and kwargs.get("use_dcp", True):
+        accelerator.wait_for_everyone()
+        _load_sharded(_unwrapped(optimizer), model, Path(folder, f"optimizer_{index}"))
         return
-    accelerator.wait_for_everyone()
-    # torch fills a new optimizer by stepping it, and Accelerate's wrapper may skip a step.
-    if isinstance(optimizer, imported("accelerate.optimizer", "AcceleratedOptimizer")):
-        optimizer = optimizer.optimizer
+    stock_set = imported(_STATE_DICTS, "set_optimizer_state_dict")  # only FSDP2's load calls it
+    lenient_set = functools.partial(_set_with_unused, stock_set)
+    with patched(sys.modules[_STATE_DICTS], set_optimizer_state_dict=lenient_set):
+        stock(plugin, accelerator, optimizer, model, folder, index, **kwargs)
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """torch fills a new optimizer by stepping it, and Accelerate's wrapper may skip a step."""
+    is_wrapped = isinstance(optimizer, imported("accelerate.optimizer", "AcceleratedOptimizer"))
+    return optimizer.optimizer if is_wrapped else optimizer
+
+
+def _load_sharded(optimizer: Any, model: Any, folder: Path) -> None:
     if not optimizer.state:
         optimizer.zero_grad()  # torch does not fill one that has gradients waiting
-    reader = imported(_DCP, "FileSystemReader")(Path(folder, f"optimizer_{index}"))
+    reader = imported(_DCP, "FileSystemReader")(folder)
     # Each saved entry has a path, such as ("optimizer", "state", "lm_head.weight", "exp_avg").
     saved = {path[:3] for path in reader.read_metadata().planner_data.values()}
-    wanted = imported(f"{_DCP}.state_dict", "get_optimizer_state_dict")(model, optimizer)
-    # A parameter that never had a gradient has no state in the files.
+    wanted = imported(_STATE_DICTS, "get_optimizer_state_dict")(model, optimizer)
     unused = [name for name in wanted["state"] if ("optimizer", "state", name) not in saved]
     for name in unused:
         del wanted["state"][name]
     imported(_DCP, "load")({"optimizer": wanted}, storage_reader=reader)
-    wanted["state"].update({name: {} for name in unused})
-    imported(f"{_DCP}.state_dict", "set_optimizer_state_dict")(model, optimizer, wanted)
+    imported(_STATE_DICTS, "set_optimizer_state_dict")(model, optimizer, _emptied(wanted, unused))
+
+
+def _set_with_unused(stock_set: Callable[..., None], model: Any, optimizer: Any, saved: Any, **options: Any) -> None:
+    """torch's `set_optimizer_state_dict`. `saved` may be None on all ranks but the first."""
+    groups = saved["param_groups"] if saved else []
+    from_rank_0 = [[name for group in groups for name in group["params"] if name not in saved["state"]]]
+    dist.broadcast_object_list(from_rank_0)
+    unused = from_rank_0[0]
+    stock_set(model, optimizer, saved and _emptied(saved, unused), **options)
+    if unused:  # torch has left them the state of the step with which it filled the optimizer
+        loaded = imported(_STATE_DICTS, "get_optimizer_state_dict")(model, optimizer)
+        stock_set(model, optimizer, _emptied(loaded, unused))
+
+
+def _emptied(state_dict: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return {**state_dict, "state": state_dict["state"] | {name: {} for name in names}}

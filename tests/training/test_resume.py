@@ -212,6 +212,26 @@ def test_a_parameter_that_never_had_a_gradient(tmp_path, engine):
     assert losses == pytest.approx(unbroken, abs=1e-5) and warned == (engine in ZERO)
 
 
+@pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_fsdp2s_own_files_resume_with_a_parameter_that_gets_its_first_gradient_later(tmp_path, state_dict_type):
+    def work(rank, seed):
+        options = {"register": {"native": True}, "fsdp": {"state_dict_type": state_dict_type}}
+        live = job("fsdp2", model=with_unused, seed=seed, **options)
+        if seed == 0:
+            live.train(BEFORE)
+            live.accelerator.save_state(tmp_path)
+        else:
+            live.accelerator.load_state(tmp_path)
+        live.model.unused.grad = torch.ones_like(live.model.unused)
+        live.optimizer.step()
+        live.optimizer.zero_grad()
+        live.train(AFTER)
+        return live.weights()
+
+    unbroken = run(lambda rank: work(rank, 0))[0]
+    assert_same(run(lambda rank: work(rank, 1))[0], unbroken)
+
+
 def half_frozen(seed):
     model = llama(seed)
     model.model.layers[0].load_state_dict(llama().model.layers[0].state_dict())
