@@ -23,6 +23,8 @@ class Checkpoint:
     absent: list[str] = field(default_factory=list)
     # Frozen parameters may have been left out on purpose.
     partial: bool = False
+    # The parameters that ZeRO-3 has stepped.
+    trained: list[str] = field(default_factory=list)
 
     def tie(self, alias: str, kept: str) -> None:
         self.tensors[alias] = replace(self.tensors[kept], name=alias)

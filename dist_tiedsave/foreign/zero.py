@@ -192,6 +192,7 @@ def _read_stage3(checkpoint: Checkpoint, files: ZeroFiles) -> None:
     if state["param_shapes"]:
         checkpoint.files += files.shards
         flats = [Flat(saved["fp32_flat_groups"]) for saved in files.optimizer_states]
+        checkpoint.trained = list(files.parameter_shapes())
         gathered += cut_evenly(files, files.parameter_shapes(), flats)
         size = sum(-(-tensor.numel // len(files.holders(tensor.name))) for tensor in gathered)
         if any(flat.size != size for flat in flats):

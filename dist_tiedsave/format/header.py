@@ -14,6 +14,8 @@ from dist_tiedsave.format.text import checked_name, json_bytes
 if TYPE_CHECKING:
     from dist_tiedsave.core.plan import File
 
+# safetensors 0.4 begins a file with no tensors so, which is not JSON. Stock ZeRO-3 leaves such files beside its shards.
+_OLD_EMPTY_FILE = b'{},"__metadata__":'
 TIES_KEY = "tiedsave.ties"
 PARTIAL_KEY = "tiedsave.partial"
 # A file begins with the length of its header.
@@ -61,6 +63,8 @@ def length_of(prefix: bytes, size: int, path: Path) -> int:
 def decode_header(text: bytes, size: int, path: Path, name: str) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors and metadata of the file at `path`, which has `size` bytes and which its checkpoint calls `name`."""
     start = PREFIX_BYTES + len(text)
+    if text.startswith(_OLD_EMPTY_FILE):
+        text = b"{" + text.removeprefix(b"{},")
     try:
         header = json.loads(text.decode())
         metadata = header.pop("__metadata__", None) or {}

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.adapter_layers import adapter_of_matrix
 from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
 from dist_tiedsave.core.names import DIFFUSION
 from dist_tiedsave.core.options import Options
@@ -238,8 +239,22 @@ def _is_native(path: Path) -> bool:
 
 
 def adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
-    """An engine's tensors under the names of the adapter file beside them, which may hold only placeholders."""
-    by_name = {re.sub(r"(\.modules_to_save)?\.default\b", "", name): t for name, t in checkpoint.tensors.items()}
+    """An engine's tensors under the names of the adapter file beside them, which may hold only placeholders.
+
+    Under ZeRO-3 that file may even hold nothing. A LoRA adapter is then all that was trained.
+    """
+
+    def in_file(name: str) -> str:
+        return re.sub(r"(\.modules_to_save)?\.default\b", "", name)
+
+    if not names:
+        if "default" not in map(adapter_of_matrix, checkpoint.trained):
+            raise DamagedError(
+                "The adapter's file is empty, so the names that PEFT would give its tensors are not known.",
+                remedy="Resume the run with this package, and save it again.",
+            )
+        names = [in_file(name) for name in checkpoint.trained]
+    by_name = {in_file(name): tensor for name, tensor in checkpoint.tensors.items()}
     if absent := [name for name in names if name not in by_name]:
         raise DamagedError(f"The engine's files lack {abbreviate(absent)}. Give the path of the adapter's own file.")
     return replace(checkpoint, tensors={name: replace(by_name[name], name=name) for name in names}, partial=False)

@@ -88,6 +88,9 @@ def examine(
     else:
         result.ties = confirm_ties(tensors.values(), {})
         result.checked = [(t.name, tie[0].name, "stored once") for tie in result.ties for t in tie[1:]]
+        if elsewhere and not checkpoint.tensors:
+            cause = "The model was saved under ZeRO-3 without gathering its parameters."
+            result.findings.append(Finding("missing", (), "It holds no tensors.", cause, rescue))
     if result.partial:
         result.notes.append("It was saved without frozen parameters. Load it into its base model with load_model.")
     if empty:

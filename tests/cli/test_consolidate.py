@@ -160,6 +160,13 @@ def test_an_adapter_of_placeholders_is_rescued_from_the_engines_files(tmp_path):
     rescued = PeftModel.from_pretrained(llama(), tmp_path / "out")
     assert torch.equal(models.logits(rescued), models.logits(adapted("modules to save")))
 
+    # transformers 4's Trainer saves no tensors there. The second header is how safetensors 0.4 writes that.
+    for header in (b'{"__metadata__":{"format":"pt"}}', b'{},"__metadata__":{"format":"pt"}}'):
+        (tmp_path / "src/adapter_model.safetensors").write_bytes((40).to_bytes(8, "little") + header.ljust(40))
+        assert "no tensors" in cli("verify", tmp_path / "src", status=1)["findings"][0]["problem"]
+        cli("consolidate", tmp_path / "src", tmp_path / "from empty")
+        assert digests(tmp_path / "from empty") == digests(tmp_path / "out")
+
 
 @pytest.mark.parametrize("build", [llama, models.mixtral])
 def test_our_own_checkpoint_gives_its_masters(tmp_path, build):
