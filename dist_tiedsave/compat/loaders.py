@@ -39,6 +39,15 @@ def fetches_ahead(loader: Any) -> bool:
     return isinstance(loader, loaded("accelerate.data_loader", "DataLoaderShard"))
 
 
+def sets_its_state_back(loader: Any) -> bool:
+    """Older releases take a batch for each other rank off a stateful loader's count. Only a dispatcher needs that."""
+    if not fetches_ahead(loader):
+        return False
+    adapter = imported("accelerate.data_loader", "DataLoaderAdapter")
+    adjusts = need(type(loader), "adjust_state_dict_for_prefetch", library="accelerate")
+    return adjusts is adapter.adjust_state_dict_for_prefetch
+
+
 def is_batch_shard(sampler: Any) -> bool:
     """It goes through all batches of its `batch_sampler`, and gives this rank's."""
     return isinstance(sampler, loaded("accelerate.data_loader", "BatchSamplerShard"))

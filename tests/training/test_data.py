@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import dist_tiedsave as dts
+from dist_tiedsave.compat.base import at_least
 from tests.support import engines
 from tests.support.loops import Rows, Stream, network, noisy_collate, shuffled, with_accelerate, with_checkpointer
 from tests.support.models import assert_same
@@ -81,6 +82,9 @@ def test_a_checkpointer_ends_as_the_unbroken_run_wherever_it_was_stopped(tmp_pat
     ],
 )
 def test_accelerate_ends_as_the_unbroken_run_wherever_it_was_stopped(tmp_path, engine, kind, config):
+    if kind == "batch sampler" and not at_least("accelerate", "1.15"):
+        pytest.skip("this Accelerate cannot even out batches of several sizes")
+
     def work(rank):
         engines.start_process_group(engine)
         engines.start_process_group = lambda _: None

@@ -50,7 +50,10 @@ class Follower:
         # The pass that is beginning at this moment.
         self._beginning: tuple[Pass, Order] | None = None
         self.start_anew()
-        self._undo = overriding(loader, __iter__=self._iterate)
+        methods: dict[str, Callable[..., Any]] = {"__iter__": self._iterate}
+        if loaders.sets_its_state_back(loader):  # a resume would repeat those batches
+            methods["adjust_state_dict_for_prefetch"] = lambda stock: None
+        self._undo = overriding(loader, **methods)
         _followers[loader] = self
 
     @property
