@@ -81,7 +81,10 @@ class ZeroFiles:
         self.first = folder / f"{'zero_pp_rank_0_' if self.is_sharded else ''}{self.suffix}_model_states.pt"
         self.state = _load_rank_file(self.first, model_rank)
         with malformed(folder):
-            self.stage = int(self.state["ds_config"].get("zero_optimization", {}).get("stage", 0))
+            # For a model with experts, older releases record neither their config nor what lies in ZeRO's buffers.
+            self.has_only_weights = "num_experts" in self.state and "ds_config" not in self.state
+            self.config: dict[str, Any] = {} if self.has_only_weights else self.state["ds_config"]
+            self.stage = int(self.config.get("zero_optimization", {}).get("stage", 0))
             self.ranks = int(self.state["dp_world_size"])
         prefix = "bf16_" if disk.glob(folder, "bf16_*") else ""
         self.shards = [
@@ -96,7 +99,7 @@ class ZeroFiles:
         """The same files, in which the parameters `names` are those of this one of the expert-parallel `ranks`."""
         files, copies = copy.copy(self), self.ranks // ranks
         files._experts, files._expert_holders = names, range(rank, self.ranks, ranks)
-        if self.state["ds_config"].get("use_data_before_expert_parallelism"):
+        if self.config.get("use_data_before_expert_parallelism"):
             files._expert_holders = range(rank * copies, (rank + 1) * copies)
         return files
 
@@ -160,7 +163,8 @@ def read_zero_weights(files: ZeroFiles, module: Mapping[str, TensorSpec], *, mas
     """`module` with the values that lie elsewhere. With `masters`, trained parameters have their masters' bytes."""
     state, stage = files.state, files.stage
     with malformed(files.folder):
-        written_by = f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}, {files.ranks} ranks"
+        engine = "DeepSpeed" if files.has_only_weights else f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}"
+        written_by = f"{engine}, {files.ranks} ranks"
         checkpoint = Checkpoint(dict(module), [files.first], written_by)
         # From stage 2 on, DeepSpeed lists the frozen parameters unless exclude_frozen_parameters=True was given.
         checkpoint.partial = stage >= 2 and state.get("frozen_param_shapes", {}) is None

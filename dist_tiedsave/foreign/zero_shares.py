@@ -58,7 +58,7 @@ def saved_shares(files: ZeroFiles) -> list[SavedShare]:
         return _autoep(files) if state.get("ds_autoep_layers") else _classic_experts(files)
     if state["module"] is None or disk.glob(folder, "layer_*-model_*"):
         return _stages(files, count)
-    degree = state["ds_config"].get("tensor_parallel", {}).get("autotp_size", 0)
+    degree = files.config.get("tensor_parallel", {}).get("autotp_size", 0)
     if degree > 1 or disk.glob(folder, "*mp_rank_01*"):
         return [_slice(ZeroFiles(folder, rank), rank) for rank in range(max(degree, count, 2))]
     return [SavedShare(files, _described(state["module"]))]
@@ -158,7 +158,7 @@ def _count_experts(names: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _autoep(files: ZeroFiles) -> list[SavedShare]:
-    config, layers = files.state["ds_config"]["expert_parallel"], files.state["ds_autoep_layers"]
+    config, layers = files.config["expert_parallel"], files.state["ds_autoep_layers"]
     if any(config.get(option) for option in _AUTOEP_OWN_NAMES):
         _refuse(files.folder, "AutoEP with a model that none of its presets has")
     paths, experts = _expert_files(files)

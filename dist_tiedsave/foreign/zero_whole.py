@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
+
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.shares import Location, placed
 from dist_tiedsave.core.tensors import Piece, TensorSpec
@@ -17,6 +19,8 @@ from dist_tiedsave.foreign.zero_optimizer import read_zero_optimizer
 from dist_tiedsave.foreign.zero_shares import SavedShare, saved_shares
 from dist_tiedsave.storage import disk
 
+_NO_NAMES = "is from a DeepSpeed that has no names for the master weights and optimizer state of a model with experts."
+
 
 class ZeroCheckpoint:
     def __init__(self, files: ZeroFiles) -> None:
@@ -28,7 +32,11 @@ class ZeroCheckpoint:
     def weights(self, *, masters: bool) -> Checkpoint:
         """In the model's own dtypes. With `masters`, trained parameters have the master weights' bytes."""
         files = self.files
-        has_masters = masters and precision_of(files.state["ds_config"]) != "fp32"
+        if masters and files.has_only_weights:
+            if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in self._shares[0].tensors.values()):
+                raise UnsupportedError(f"{files.folder} {_NO_NAMES}", remedy="Leave out --dtype.")
+            masters = False
+        has_masters = masters and precision_of(files.config) != "fp32"
         if self._is_split and has_masters and not files.stage and self._shares[0].more_files:
             raise UnsupportedError("The master weights of this ZeRO-0 checkpoint cannot be named. Leave out --dtype.")
         parts = [read_zero_weights(share.files, share.tensors, masters=masters) for share in self._shares]
@@ -50,6 +58,11 @@ class ZeroCheckpoint:
     def optimizer(self) -> SavedOptimizer | None:
         """None if the engine had no optimizer, or if all of its files were deleted."""
         files = self.files
+        if files.has_only_weights:
+            raise UnsupportedError(
+                f"{files.folder} {_NO_NAMES}",
+                remedy="Take its weights alone, or resume it as it was saved and save again with this package.",
+            )
         if self._is_split and not files.stage and (files.state.get("optimizer") or disk.glob(files.folder, "expp_*")):
             raise UnsupportedError(
                 f"{files.folder} is from model parallelism under ZeRO-0, whose optimizer state has no names."

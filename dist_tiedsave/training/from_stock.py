@@ -124,7 +124,9 @@ def _fits(path: Path, stock: StockLoad) -> bool:
     tag = deepspeed_tag(path)
     assert tag
     files = ZeroFiles(tag)
-    precision, degrees = precision_of(files.state["ds_config"]), degrees_of(files.state["ds_config"])
+    if files.has_only_weights:
+        return True
+    precision, degrees = precision_of(files.config), degrees_of(files.config)
     if degrees != live.degrees:
         return False
     # DeepSpeed's config does not tell of pipelines or of its own layers of experts, so stock is trusted with those.

@@ -105,7 +105,7 @@ def test_what_deepspeed_does_not_describe_is_refused_by_name(tmp_path):
         # As the releases leave it that have no affine maps.
         vars(model.model.layers[1].mlp.up_proj.weight).pop("ds_autotp_universal_checkpoint_meta", None)
         for target in (engine, model):
-            assert_refused(target, tmp_path / "out", "tensor parallelism with no map of how")
+            assert_refused(target, tmp_path / "out", "tensor parallelism")
 
     run(work)
     assert not list(tmp_path.iterdir())

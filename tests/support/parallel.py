@@ -124,6 +124,8 @@ def start(setup, seed=0, *, precision="no", model=None, **config):
     if len(rest) == 1:
         return _unsplit(kind, rest[0], seed)
     degree, stage = map(int, rest)
+    if (kind, stage) == ("pipeline", 0) and not at_least("deepspeed", "0.19"):
+        pytest.skip("this DeepSpeed cannot train a pipeline under ZeRO-0")
     deepspeed.init_distributed("gloo")
     engines.let_deepspeed_use_fp16()
     # DeepSpeed hangs if the ranks of a tensor-parallel group have different numbers of sub-groups.

@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 import safetensors.torch
+import torch
 
 import dist_tiedsave as dts
 from tests.support.cli import cli
@@ -58,6 +59,10 @@ def distance(first, second):
     # A key's bias has no gradient but rounding noise, which Adam blows up.
     values = (float((v - second[1][name]).abs().max()) for name, v in first[1].items() if "k_proj.bias" not in name)
     return max(*losses, *values)
+
+
+def engines_state(folder):
+    return torch.load(next(folder.glob("*/mp_rank_00_model_states.pt")), weights_only=False)
 
 
 def case(saved, *resumed, sweep=False):
@@ -138,6 +143,8 @@ def test_a_stock_checkpoint_is_consolidated_and_resumed_under_another_split(tmp_
         shutil.copy(tmp_path / "live/config.json", tmp_path / "stock")
     cli("consolidate", tmp_path / "stock", tmp_path / "consolidated")
     assert_same(stock_read(tmp_path / "consolidated"), stock_read(tmp_path / "live"))
+    if name.startswith("moe") and "ds_config" not in engines_state(tmp_path / "stock"):
+        pytest.skip("this DeepSpeed does not name the optimizer state of a model with experts")
     for setup in resumed:
         assert distance(resume(tmp_path, setup, tmp_path / "stock"), unbroken) < TOLERANCE
 
@@ -163,3 +170,20 @@ def test_stock_files_of_zero_0_give_their_weights_and_a_missing_one_is_named(tmp
     if not setup.startswith("pipeline"):
         max((tmp_path / "stock/tag").glob("*expert_1*" if setup.startswith("moe") else "mp_rank_01*")).unlink()
         assert "opy" in cli("consolidate", tmp_path / "stock", tmp_path / "no", status=(1, 2))["error"]
+
+
+def test_experts_as_older_deepspeed_saves_them_give_their_weights_and_no_guess_at_the_rest(tmp_path):
+    def work(rank):
+        live = start("moe:2:1", precision="bf16")
+        live.train(BEFORE)
+        live.model.save_checkpoint(str(tmp_path / "stock"), "tag")
+        dts.save_model(live.model, tmp_path / "live")
+
+    run(work)
+    state = engines_state(tmp_path / "stock")
+    entries = ("module", "lr_scheduler", "global_steps", "dp_world_size", "mp_world_size", "num_experts")
+    torch.save({name: state[name] for name in entries}, tmp_path / "stock/tag/mp_rank_00_model_states.pt")
+    cli("consolidate", tmp_path / "stock", tmp_path / "consolidated")
+    assert_same(stock_read(tmp_path / "consolidated"), stock_read(tmp_path / "live"))
+    for flags in (["--dtype", "fp32"], ["--with-optimizer"]):
+        assert "has no names" in cli("consolidate", tmp_path / "stock", tmp_path / "no", *flags, status=2)["error"]
