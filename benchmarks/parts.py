@@ -53,11 +53,14 @@ def stall(run: Settings) -> Tables:
 
 
 def lost(run: Settings) -> Tables:
+    """On a smaller model, because a step on a CPU can take ten seconds."""
+
     def measure(live: Training) -> dict:
         return background.measure_lost_time(live, run.scratch, run.rounds, live.step)
 
+    build = partial(models.llama, min(run.scale, 0.4))
     for engine in run.engines:
-        yield f"{engine} {background.STEPS} steps", run.on_ranks(engine, run.llama, measure)
+        yield f"{engine} {background.STEPS} steps", run.on_ranks(engine, build, measure)
 
 
 def lock(run: Settings) -> Tables:
