@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+from multiprocessing import forkserver
 from pathlib import Path
 
 import cloudpickle
@@ -59,6 +60,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _start_fork_server():
+    """It looks for `tests` in its working directory. Elsewhere it would silently preload nothing, and every rank of
+    every later test would import the libraries again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(Path(__file__).parents[2])
+        forkserver.ensure_running()
+
+
 def _rank_main(payload, rank, ranks, per_node, port, out, limit):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(LOCAL_RANK=str(rank % per_node), LOCAL_WORLD_SIZE=str(per_node))
@@ -83,6 +92,8 @@ def _rank_main(payload, rank, ranks, per_node, port, out, limit):
 
 def run(work, ranks=2, *, per_node=None, limit=120, may_die=False):
     """Returns `work(rank)` of each rank, or KILLED for one that a signal ended if `may_die`."""
+    if not ON_GPU:
+        _start_fork_server()
     with tempfile.TemporaryDirectory() as out:
         shared = (ranks, per_node or ranks, free_port(), out, limit)
         payload = cloudpickle.dumps(work)
