@@ -37,19 +37,19 @@ class Elsewhere:
 
 
 class Failing:
-    """A store in which one call fails: the call with this number, among those that change something."""
+    """A store in which one call fails: the call with this number, among those to the method with this name."""
 
     CHANGES = ("create", "write", "make_folder", "delete", "delete_tree", "lock", "sync", "commit", "move")
 
-    def __init__(self, number):
-        self._number, self._calls, self._local = number, itertools.count(), store.LocalStore()
-        self.failed = None
+    def __init__(self, name, number):
+        self._name, self._number, self._calls, self._local = name, number, itertools.count(), store.LocalStore()
+        self.failed = False
         self.committed = False
 
     def __getattr__(self, name):
         def call(*args, **options):
-            if name in self.CHANGES and next(self._calls) == self._number:
-                self.failed = name
+            if name == self._name and next(self._calls) == self._number:
+                self.failed = True
                 raise OSError(errno.EIO, "the store failed")
             result = getattr(self._local, name)(*args, **options)
             if name == "commit":
@@ -88,27 +88,26 @@ def test_a_store_with_no_file_system_under_its_paths_serves_every_call(tmp_path,
     assert not seen.exists()
 
 
-def test_a_store_that_fails_at_any_call_keeps_the_old_checkpoint_until_the_commit(tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", Failing.CHANGES)
+def test_a_store_that_fails_at_any_call_keeps_the_old_checkpoint_until_the_commit(tmp_path, monkeypatch, method):
     old, new = llama(1), llama(2)
     dts.save_model(old, tmp_path / "old", max_shard_size="9KB")
-    failed = set()
     for number in itertools.count():
-        folder, failing = shutil.copytree(tmp_path / "old", tmp_path / str(number)), Failing(number)
+        folder, failing = shutil.copytree(tmp_path / "old", tmp_path / str(number)), Failing(method, number)
         with monkeypatch.context() as patch:
             patch.setattr(store, "LOCAL", failing)
             try:
                 dts.save_model(new, folder)
             except StorageError as error:
                 assert "the store failed" in str(error)
-        if failing.failed is None:
+        if not failing.failed:
             break
-        failed.add(failing.failed)
         if failing.committed:
             assert_same(loaded(folder), weights(new))
         else:
             assert digests(folder, "*") == digests(tmp_path / "old", "*")
     assert failing.committed
-    assert failed == set(Failing.CHANGES)
+    assert number > 0, "a save makes no such call"
 
 
 @pytest.mark.parametrize("name", ["file", "folder", "link", "folder link", "broken", "loop", "absent", "file/below"])
