@@ -27,6 +27,12 @@ STEPS_PER_EPOCH = 4
 OPTIONS = {"signals": [signal.SIGTERM], "every": "0.7s", "keep_state": 2}
 
 
+def note_start(note):
+    """Only when all ranks have registered: until then a signal ends a rank, as it does in any script."""
+    torch.distributed.barrier()
+    note()
+
+
 def with_accelerate(engine, folder, epochs, note):
     config = {"deepspeed_config": {"gradient_accumulation_steps": 2}} if engine in engines.ZERO else {}
     accelerator = engines.start(engine, gradient_accumulation_steps=2, **config)
@@ -36,7 +42,7 @@ def with_accelerate(engine, folder, epochs, note):
     loader = accelerator.prepare(loader)
     schedule = linear_decay(2 * epochs * STEPS_PER_EPOCH)
     model, optimizer, scheduler = engines.prepare(accelerator, engine, trainers.noisy(0), None, schedule)
-    note()
+    note_start(note)
     for _ in range(handle.resume().epoch, epochs):
         for batch in loader:
             with accelerator.accumulate(model):
@@ -59,7 +65,7 @@ def with_trainer(engine, folder, epochs, note):
     trainer.args.per_device_train_batch_size = trainer._train_batch_size = 2
     model.model.norm.register_forward_hook(lambda *_: note())
     handle = dts.register(trainer, background=True, **OPTIONS)
-    note()
+    note_start(note)
     handle.resume()
     trainer.train()
     return trainer.model_wrapped
