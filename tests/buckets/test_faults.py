@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -182,7 +183,7 @@ def test_throttling_and_dropped_connections_are_ridden_out(bucket):
 
     def work(rank):
         through.use()
-        live = job("zero3", model=large)
+        live = job("zero3", model=large, register={"timeout": 60})
         for _ in range(2):
             live.accelerator.save_state(bucket / "state")
         dts.load_model(live.model, bucket / "other")
@@ -216,6 +217,30 @@ def test_each_request_of_an_overwrite_may_fail_once(bucket, monkeypatch, fault):
         model = large(3)
         dts.load_model(model, bucket / "model")
     assert_same(weights(model), weights(large(2)))
+
+
+def test_a_request_that_is_never_answered_is_sent_again(bucket, monkeypatch):
+    dts.save_model(llama(1), bucket / "model")
+    has_stalled, ended = threading.Event(), threading.Event()
+
+    def stall_the_copy_once(request):
+        is_copy = (request.method, request.path) == ("PUT", f"/{bucket.name}/model/model.safetensors")
+        if not is_copy or has_stalled.is_set():
+            return None
+        has_stalled.set()
+        ended.wait()
+        return "reset before"
+
+    with Proxy(bucket.endpoint, stall_the_copy_once) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        try:
+            dts.save_model(llama(2), bucket / "model", timeout=9)
+        finally:
+            ended.set()
+        model = llama(3)
+        dts.load_model(model, bucket / "model")
+    assert has_stalled.is_set()
+    assert_same(weights(model), weights(llama(2)))
 
 
 def test_a_part_that_never_gets_through_fails_all_ranks_and_aborts_the_uploads(bucket):

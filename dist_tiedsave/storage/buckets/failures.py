@@ -37,6 +37,8 @@ _ASKED_FOR_CREDENTIALS = re.compile(
 _DROPPED = re.compile(
     r"HTTP error|error sending request|error decoding response body|response body error", re.IGNORECASE
 )
+_TIMED_OUT = re.compile(r"timed ?out", re.IGNORECASE)
+_LONGER_THAN_ONE_TRY = 1.5
 
 
 class RequestError(BucketError):
@@ -51,15 +53,16 @@ def request(path: Path, verb: str, call: Callable[[Any, str], T]) -> T:
     """Calls `call(client, key)`, which must be safe to repeat.
 
     obstore tries again after throttling and 5xx answers. After a dropped connection it does so only for some
-    requests, so that is done here.
+    requests, so that is done here. A connection that goes silent uses up all the time in one try, so it gets a second.
     """
-    address, deadline, pause = address_of(path), time.monotonic() + PATIENCE.seconds, 0.1
+    address, began, pause = address_of(path), time.monotonic(), 0.1
     while True:
         try:
             return call(client_for(address), address.key)
         except (exceptions.BaseError, OSError, ValueError) as error:
             failure, may_repeat = explain(error, path, verb), _was_dropped(str(error))
-        if not may_repeat or time.monotonic() + pause > deadline:
+            limit = PATIENCE.seconds * (_LONGER_THAN_ONE_TRY if _TIMED_OUT.search(str(error)) else 1)
+        if not may_repeat or time.monotonic() - began + pause > limit:
             raise given_up(failure)
         time.sleep(random.SystemRandom().uniform(pause / 2, pause))
         pause *= 2
