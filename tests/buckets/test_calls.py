@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from tests.support.buckets import Bucket
+from tests.support.buckets import Bucket, needs_minio
 from tests.support.cli import cli, text
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.proxy import Proxy
@@ -68,7 +68,7 @@ def test_any_prefix_that_people_name(bucket, key):
     assert_same(loaded(bucket / key), weights(llama(2)))
 
 
-@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", [pytest.param("zero3", marks=needs_minio), "fsdp2"])
 def test_a_new_prefix_is_uploaded_once_and_downloaded_once(bucket, tmp_path, engine):
     def save(rank):
         through.use()

@@ -12,16 +12,16 @@ from tests.differential.scripts import script_of
 
 SAMPLE = [
     "peft/osf/single",
-    "peft/shira/single",
-    "peft/prefix_tuning/zero2",
+    pytest.param("peft/shira/single", marks=pytest.mark.sweep),
+    pytest.param("peft/prefix_tuning/zero2", marks=pytest.mark.sweep),
     "peft/vera/zero3",
     "peft/lora/fsdp2",
     "optim/adamw_torch_8bit/single",
-    "optim/adamw_bnb_8bit/single",
+    pytest.param("optim/adamw_bnb_8bit/single", marks=pytest.mark.sweep),
     "optim/schedule_free_adamw/zero2",
-    "scheduler/reduce_lr_on_plateau/fsdp2",
+    pytest.param("scheduler/reduce_lr_on_plateau/fsdp2", marks=pytest.mark.sweep),
     "trainer/sft+lora/zero3",
-    "trainer/dpo+lora/single",
+    pytest.param("trainer/dpo+lora/single", marks=pytest.mark.sweep),
     "trainer/sentence/single",
 ]
 CONTROL = BY_NAME["optim/adamw_torch/single"]

@@ -10,7 +10,7 @@ from tests.support.launchers import ROOT, launch
 pytestmark = pytest.mark.launch
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_the_installed_package_runs_the_demo_under_zero3(tmp_path, source):
     copy = tmp_path / "source"
     shutil.copytree(ROOT / "dist_tiedsave", copy / "dist_tiedsave", ignore=shutil.ignore_patterns("__pycache__"))

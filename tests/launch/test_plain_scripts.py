@@ -23,6 +23,7 @@ def torchrun(ranks, script, output, *more):
     return losses(launch("torchrun", *options, ROOT / "examples" / script, *arguments))
 
 
+@pytest.mark.sweep
 def test_the_fsdp2_script_resumes_with_its_moving_average_on_another_number_of_ranks(tmp_path):
     unbroken = torchrun(2, "train_with_fsdp2.py", tmp_path)
     average = weights(stock_model(LlamaForCausalLM, tmp_path / "final"))

@@ -164,6 +164,7 @@ def test_a_subclasses_own_save_runs_once(tmp_path):
     assert_same(weights(open_sentence_model(tmp_path)), weights(model))
 
 
+@pytest.mark.sweep
 def test_stock_load_state_reads_what_the_bare_hook_wrote(tmp_path):
     def work(rank):
         accelerator = engines.start("single")
