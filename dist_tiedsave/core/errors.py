@@ -97,6 +97,12 @@ def as_ours(error: BaseException) -> TiedSaveError:
     return ours
 
 
+def hides_ctrl_c(error: BaseException) -> bool:
+    """Ctrl-C can land in `Event.wait` just after that has let go of its lock. Python then raises this in its place."""
+    is_from_lock = isinstance(error, RuntimeError) and str(error) == "release unlocked lock"
+    return is_from_lock and isinstance(error.__context__, KeyboardInterrupt)
+
+
 @contextmanager
 def our_errors() -> Iterator[None]:
     """Raises whatever goes wrong inside as a TiedSaveError, with the original as its cause."""
@@ -105,4 +111,6 @@ def our_errors() -> Iterator[None]:
     except TiedSaveError:
         raise
     except Exception as error:
+        if hides_ctrl_c(error):
+            raise KeyboardInterrupt from None
         raise as_ours(error) from error

@@ -21,7 +21,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from dist_tiedsave.compat.distributed import job_timeout
-from dist_tiedsave.core.errors import RankError, TiedSaveError, UnsupportedError, as_ours, our_errors
+from dist_tiedsave.core.errors import RankError, TiedSaveError, UnsupportedError, as_ours, hides_ctrl_c, our_errors
 from dist_tiedsave.transfer.attempt import lasting_store
 from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, Links, connect
 from dist_tiedsave.transfer.store import (
@@ -376,7 +376,7 @@ def meet(
             except BaseException as error:
                 team.fail(error)
                 # A rank that fails clears its files, which makes others fail in turn. The first cause is the true one.
-                if team.earlier and isinstance(error, Exception):
+                if team.earlier and isinstance(error, Exception) and not hides_ctrl_c(error):
                     raise team.earlier from error
                 raise
     finally:

@@ -115,3 +115,15 @@ def test_a_write_that_fails_inside_torch_save_names_its_cause(tmp_path):
         assert isinstance(caught.value, dts.TiedSaveError) and caught.value.errno == errno.EFBIG
 
     run(work, 1)
+
+
+def test_ctrl_c_that_breaks_a_lock_of_pythons_own_is_still_ctrl_c(tmp_path, monkeypatch):
+    def interrupted(*args):
+        lock = threading.Lock()
+        with lock:
+            lock.release()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        dts.save_model(torch.nn.Linear(2, 2), tmp_path / "model")
