@@ -17,6 +17,7 @@ import cloudpickle
 import pytest
 
 from tests.support.environment import ON_GPU
+from tests.support.launchers import ROOT
 
 _context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")  # CUDA does not survive a fork
 _context.set_forkserver_preload(["tests.support.preload"])
@@ -64,7 +65,7 @@ def _start_fork_server():
     """It looks for `tests` in its working directory. Elsewhere it would silently preload nothing, and every rank of
     every later test would import the libraries again."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(Path(__file__).parents[2])
+        patch.chdir(ROOT)
         forkserver.ensure_running()
 
 
