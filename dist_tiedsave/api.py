@@ -76,14 +76,13 @@ def load_model(model: nn.Module, path: PathLike, *, strict: bool = True, timeout
 
 def save_file(
     tensors: Mapping[str, torch.Tensor],
-    filename: PathLike | None = None,
+    filename: PathLike,
     metadata: Mapping[str, str] | None = None,
     *,
-    path: PathLike | None = None,
     ties: str = "once",
 ) -> None:
     """As safetensors.torch.save_file, for tensors with any sharing. Local to the calling process."""
-    target, metadata = _file_named(filename, path), metadata or {}
+    target, metadata = disk.as_path(filename), metadata or {}
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise UsageError("metadata= must map text to text.")
     wait_for_all()
@@ -112,14 +111,10 @@ def _write_one_file(plan: Plan, path: Path) -> None:
 
 
 def load_file(
-    filename: PathLike | None = None,
-    device: str | int | torch.device = "cpu",
-    *,
-    backend: str = "mmap",
-    path: PathLike | None = None,
+    filename: PathLike, device: str | int | torch.device = "cpu", *, backend: str = "mmap"
 ) -> dict[str, torch.Tensor]:
     """As safetensors.torch.load_file. The names of one tensor come back as one tensor. Local."""
-    source = _file_named(filename, path)
+    source = disk.as_path(filename)
     place = device if isinstance(device, int) else str(device)
     with our_errors():
         stored, metadata = read_header(source, source.name)
@@ -128,11 +123,3 @@ def load_file(
         with local.copy_of(source) as real_path:
             tensors = read_tensors(real_path, stored, place, backend)
         return tensors | {alias: tensors[kept] for alias, kept in ties_in(metadata, stored, source).items()}
-
-
-def _file_named(filename: PathLike | None, path: PathLike | None) -> Path:
-    """`filename` is safetensors' name for the argument, and `path` is ours."""
-    given = [name for name in (filename, path) if name is not None]
-    if len(given) != 1:
-        raise UsageError("Name the file once: as filename=, or as path=.")
-    return disk.as_path(given[0])

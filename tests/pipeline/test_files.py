@@ -99,17 +99,17 @@ def test_the_arguments_of_safetensors_are_ours_too(name):
     ours, stock = (inspect.signature(getattr(home, name)).parameters for home in (dts, safetensors.torch))
     assert list(ours)[: len(stock)] == list(stock)
     for key, parameter in stock.items():
-        assert ours[key].kind == parameter.kind and parameter.default in (ours[key].default, parameter.empty)
+        assert ours[key].kind == parameter.kind and ours[key].default == parameter.default
 
 
-def test_the_file_is_named_by_filename_or_by_path(tmp_path):
+def test_the_file_is_named_by_filename_as_in_safetensors(tmp_path):
     tensors, file = {"a": torch.arange(3.0)}, tmp_path / "x.safetensors"
     dts.save_file(tensors=tensors, filename=file, metadata={"a": "b"})
     assert_same(dts.load_file(filename=file, device="cpu"), tensors)
-    dts.save_file({"b": tensors["a"]}, path=file)
-    assert_same(dts.load_file(path=file), {"b": tensors["a"]})
-    with pytest.raises(dts.UsageError, match="Name the file once"):
-        dts.save_file(tensors, file, path=file)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'path'"):
+        dts.save_file(tensors, path=file)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'path'"):
+        dts.load_file(path=file)
 
 
 @pytest.mark.skipif(not at_least("safetensors", "0.8"), reason="this safetensors has no backends")
