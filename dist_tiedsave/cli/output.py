@@ -73,6 +73,12 @@ def summary(found: Summary) -> Iterator[str]:
         yield from _rows("step", [] if state.step is None else [f"{state.step:,}"])
         yield from _rows("samples", [] if state.samples is None else [f"{state.samples:,}, in epoch {state.epoch}"])
         yield from _rows("optimizer", [_optimizer(state)] if state.optimizer_bytes else [])
+        yield from _rows("run", [f"{state.run}, {_origin(state)}"] if state.run else [])
+        yield from _rows("NOT FINITE", [abbreviate(state.non_finite, 4)] if state.non_finite else [])
+
+
+def _origin(state: Resumes) -> str:
+    return f"resumed from {state.resumed_from}" if state.resumed_from else "started anew"
 
 
 def _optimizer(state: Resumes) -> str:
@@ -82,15 +88,21 @@ def _optimizer(state: Resumes) -> str:
 
 def run_summary(found: RunSummary) -> Iterator[str]:
     width = max(len(PurePath(checkpoint.path).name) for checkpoint in found.checkpoints) + 2
-    yield f"{'checkpoint':<{width}}{'step':>10}{'samples':>16}{'size':>10}  optimizer"
+    yield f"{'checkpoint':<{width}}{'step':>10}{'samples':>16}{'size':>10}  {'run':<10}optimizer"
     for checkpoint in found.checkpoints:
         state, step, samples, about = checkpoint.resumes, "-", "-", "not saved through dist-tiedsave"
         if state:
             step, samples = ("-" if count is None else f"{count:,}" for count in (state.step, state.samples))
             about = _optimizer(state) if state.optimizer_bytes else "none: weights only"
+        if state and state.non_finite:
+            about = f"NOT FINITE: {abbreviate(state.non_finite, 2)}"
         if checkpoint.fault:
             about = f"DAMAGED: {checkpoint.fault}"
-        yield f"{PurePath(checkpoint.path).name:<{width}}{step:>10}{samples:>16}{size(checkpoint.bytes):>10}  {about}"
+        name, run = PurePath(checkpoint.path).name, state.run[:8] if state and state.run else "-"
+        yield f"{name:<{width}}{step:>10}{samples:>16}{size(checkpoint.bytes):>10}  {run:<10}{about}"
+    runs = {c.resumes.run[:8]: _origin(c.resumes) for c in found.checkpoints if c.resumes and c.resumes.run}
+    for run, origin in runs.items():
+        yield f"run {run} {origin}"
 
 
 def run_verdict(found: RunVerdict) -> Iterator[str]:

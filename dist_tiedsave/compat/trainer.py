@@ -57,6 +57,7 @@ def check() -> None:
     # One of these runs before stock deletes checkpoints at the end of training. The first went in transformers 5.
     if not hasattr(trainer, "_sorted_checkpoints"):
         need(trainer, "_finalize_training", library="transformers")
+        need(trainer_module(), "sort_checkpoints", library="transformers")
     for name, parameters in _METHODS.items():
         if list(inspect.signature(need(trainer, name, library="transformers")).parameters)[1:] != parameters:
             raise _changed(name)
@@ -102,6 +103,19 @@ def jit_callback(trainer: Any) -> Any:
         return None
     need(callback.jit_manager, "is_checkpoint_requested", library="transformers")
     return callback
+
+
+def is_stock_code(owner: object, method: str) -> bool:
+    """Whether transformers or TRL's stable trainers define what `owner` does for `method`, or nobody does."""
+    module = getattr(getattr(owner, method, None), "__module__", "transformers.")
+    return module.startswith(("transformers.", "trl.trainer.", "dist_tiedsave."))
+
+
+def will_push(trainer: Any) -> bool:
+    """Whether `_push_from_checkpoint` would copy the weights to output_dir now, and upload that."""
+    running = getattr(trainer, "push_in_progress", None)
+    is_busy = running is not None and not running.is_done() and not trainer.args.hub_always_push
+    return bool(trainer.is_world_process_zero() and trainer.args.hub_strategy != "end" and not is_busy)
 
 
 def uses_safetensors(arguments: Any) -> bool:

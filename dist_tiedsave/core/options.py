@@ -17,7 +17,13 @@ class DefaultTimeout(float):
     """A timeout that the user did not choose. It can be told from `timeout=300`, and is a plain number otherwise."""
 
 
-DEFAULT_SHARD_SIZE = "2GB"
+class DefaultShardSize(str):
+    """A max_shard_size that the user did not choose."""
+
+
+DEFAULT_SHARD_SIZE = DefaultShardSize("2GB")
+# For `one_file_up_to`, where stock code never splits a model.
+ANY_SIZE = 1 << 62
 # Half of NCCL's own limit, so that our message comes before its watchdog ends the job.
 DEFAULT_TIMEOUT = DefaultTimeout(300.0)
 
@@ -52,6 +58,10 @@ class Options:
     save_embedding_layers: bool | str = "auto"
     # Only for an export: a PEFT model is written with its active adapters merged.
     merge: bool = False
+    # Stock code would write a model of this many bytes as one file, which other code may open by its name.
+    one_file_up_to: int = 0
+    # Begins the name of the hidden folder in which a new checkpoint is staged.
+    staging_prefix: str = "."
 
     def __post_init__(self) -> None:
         parse_size(self.max_shard_size)
@@ -71,6 +81,9 @@ class Options:
             raise UsageError("merge=True writes the whole model, and trainable_only=True a part. Leave one out.")
         if self.variant is not None and not re.fullmatch(r"[\w.-]+", self.variant):
             raise UsageError(f"variant={self.variant!r} cannot be part of a file name. Use letters and digits.")
+
+    def wants_one_file(self, model_bytes: int) -> bool:
+        return isinstance(self.max_shard_size, DefaultShardSize) and model_bytes <= self.one_file_up_to
 
     def shared(self) -> dict[str, Any]:
         """The options on which all ranks must agree."""

@@ -6,8 +6,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
-Positive = Annotated[int, msgspec.Meta(ge=1)]
+MOST_STEPS = (1 << 63) - 1
+MOST_RANKS = 1 << 20
+# Of models, optimizers, schedulers, objects or data loaders in one run.
+MOST_OF_A_KIND = 1 << 16
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=MOST_STEPS)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=MOST_STEPS)]
+Ranks = Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)]
 
 # How a loader gets back to its place: by skipping indices, by its own state, or by reading and dropping batches.
 Method = Literal["index", "own state", "reading"]
@@ -32,7 +38,7 @@ class DataRecord(msgspec.Struct, frozen=True):
     is_of_batches: bool = False
     batch_size: Positive = 1
     # The number of ranks that each had a part of the order to themselves.
-    shares: Positive = 1
+    shares: Ranks = 1
     method: Method = "index"
 
 

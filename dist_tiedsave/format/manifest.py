@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,6 +57,10 @@ class Manifest:
     # when this part is damaged.
     state: object | None = None
     written_by: Provenance = field(default_factory=Provenance)
+    # Where an export shares the folder with training state: the export's files, which the next checkpoint may keep.
+    export: list[str] = field(default_factory=list)
+    # Set in a manifest that was read, if `state` does not have the checksum that was recorded for it.
+    is_state_altered: bool = False
 
     def run_state(self, path: Path) -> RunState | None:
         """The state, validated whole. `path` is where the manifest was read."""
@@ -63,6 +69,8 @@ class Manifest:
         try:
             state = msgspec.convert(self.state, RunState)
             check_against_sets(state, self.sets)
+            if self.is_state_altered:
+                raise ValueError("it was altered: its checksum is wrong")
         except (msgspec.ValidationError, ValueError) as error:
             raise DamagedError(
                 f"{path} has a malformed state ({error}). Restore it from a copy, "
@@ -71,17 +79,17 @@ class Manifest:
         return state
 
     def encode(self) -> bytes:
-        return json_bytes(
-            {
-                "format_version": FORMAT_VERSION,
-                "id": self.id,
-                "written_by": msgspec.to_builtins(self.written_by),
-                "state": self.state,
-                "sets": {stem: vars(record) for stem, record in self.sets.items()},
-                "files": {name: record and vars(record) for name, record in self.files.items()},
-                "replaces": self.replaces,
-            }
-        )
+        values = {
+            "format_version": FORMAT_VERSION,
+            "id": self.id,
+            "written_by": msgspec.to_builtins(self.written_by),
+            "state": self.state,
+            "sets": {stem: vars(record) for stem, record in self.sets.items()},
+            "files": {name: record and vars(record) for name, record in self.files.items()},
+            "replaces": self.replaces,
+            "export": self.export,
+        }
+        return json_bytes({**values, "checksums": _checksums(values)})
 
 
 def decode_manifest(raw: dict[str, Any], path: Path) -> Manifest:
@@ -102,19 +110,42 @@ def decode_manifest(raw: dict[str, Any], path: Path) -> Manifest:
         for name in (name for record in sets.values() for name in record.files):
             if files.get(name) is None:
                 raise ValueError(f"{name} has no size")
-        return Manifest(
+        recorded = _typed(raw.get("checksums", {}), dict)
+        altered = {part for part, crc in _checksums(raw).items() if recorded.get(part, crc) != crc}
+        manifest = Manifest(
             _typed(raw["id"], str),
             sets,
             files,
             [checked_name(name, path) for name in _typed(raw["replaces"], list)],
             None if raw["state"] is None else _typed(raw["state"], dict),
             _provenance(_typed(raw["written_by"], dict)),
+            [checked_name(name, path) for name in _typed(raw.get("export", []), list)],
+            is_state_altered="state" in altered,
         )
+        if "rest" in altered:
+            raise ValueError("it was altered: its checksum is wrong")
+        return manifest
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedError(
             f"{path} is malformed ({type(error).__name__}: {error}). Restore it from a copy, "
             "or use an earlier checkpoint. Without it the weights can be read unchecked, but training cannot resume."
         ) from error
+
+
+def _checksums(values: dict[str, Any]) -> dict[str, int]:
+    """Of the values, so that line ends, indentation and the order of keys do not matter.
+
+    The state has its own, because the weights are to load when only the state is damaged.
+    """
+    rest = {key: value for key, value in values.items() if key not in ("state", "checksums")}
+    parts = {"state": json.loads(json.dumps(values["state"]), parse_float=_plainest_number), "rest": rest}
+    return {name: zlib.crc32(json.dumps(part, sort_keys=True).encode()) for name, part in parts.items()}
+
+
+def _plainest_number(text: str) -> int | float:
+    """Formatters such as jq write 1.0 as 1."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _provenance(raw: dict[str, Any]) -> Provenance:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from dist_tiedsave.core.names import numbered
-from dist_tiedsave.format.data_record import Count, DataRecord, PacingRecord, Positive
+from dist_tiedsave.format.data_record import MOST_OF_A_KIND, Count, DataRecord, PacingRecord, Positive, Ranks
+from dist_tiedsave.format.lineage import Lineage
 
 TRAINER_STATE = "trainer_state.json"
 # The `engine` of a run that has no engine with files of its own: one process, DDP, or bare DTensors.
@@ -42,12 +43,12 @@ class Names(msgspec.Struct, frozen=True):
 class RunState(msgspec.Struct, frozen=True):
     # Such as "DeepSpeed ZeRO-2" or "FSDP2", or PLAIN.
     engine: str
-    ranks: Positive
+    ranks: Ranks
     # Why the optimizer state is in the engine's or the optimizer's own files. None if it is portable.
     native: str | None
     # The folder of each model's weights. None where they are not ours.
     models: list[str | None]
-    optimizers: Count
+    optimizers: Annotated[int, msgspec.Meta(ge=0, le=MOST_OF_A_KIND)]
     schedulers: list[SchedulerRecord]
     # Why the weights are those of the stock save. None if they are ours.
     stock_weights: str | None = None
@@ -70,6 +71,9 @@ class RunState(msgspec.Struct, frozen=True):
     pacing: PacingRecord | None = None
     # `keep_state` has taken out the optimizer state, the schedulers and the random states.
     thinned: bool = False
+    lineage: Lineage | None = None
+    # The first few trained weights or tensors of optimizer state that hold NaN or infinity.
+    non_finite: list[str] = []
 
     @property
     def training_data(self) -> DataRecord | None:
@@ -98,6 +102,8 @@ def optimizer_stem(index: int) -> str:
 
 def check_against_sets(state: RunState, sets: Collection[str]) -> None:
     """Raises ValueError unless the manifest has a tensor set for all that `state` counts."""
+    if max(map(len, (state.models, state.schedulers, state.objects or (), state.data))) > MOST_OF_A_KIND:
+        raise ValueError(f"it has over {MOST_OF_A_KIND:,} models, schedulers, objects or data loaders")
     for folder in state.models:
         if folder and not any(stem.startswith(f"{folder}/") for stem in sets):
             raise ValueError(f"it has a model in {folder!r}, where there are no weights")

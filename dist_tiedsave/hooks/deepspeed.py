@@ -15,6 +15,7 @@ import torch
 from dist_tiedsave.compat import checkpoint_writers
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.options import ANY_SIZE
 from dist_tiedsave.foreign.stock_folder import deepspeed_tag, front_end_of
 from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
 from dist_tiedsave.format.manifest import MANIFEST
@@ -35,6 +36,7 @@ from dist_tiedsave.training import roles
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.finding import Resumable, find
 from dist_tiedsave.training.from_stock import StockLoad, as_portable
+from dist_tiedsave.training.live_values import note_infinite_weights
 from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import choose_rung
@@ -43,6 +45,8 @@ from dist_tiedsave.training.stateful import CLIENT_STATE, ClientState
 from dist_tiedsave.transfer.team import Team
 
 _WEIGHTS_FILE = "pytorch_model.bin"
+# The tag under which stock save_state has the engine save. Scripts load it to get their client_state.
+_ACCELERATES_TAG = "pytorch_model"
 _STOCK_FILES = re.compile(r".*_(model|optim)_states\.pt")
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=False)
 
@@ -52,6 +56,7 @@ def take_over(engine: Any, saver: Saver) -> Handle:
     for name in ("save_checkpoint", "load_checkpoint", "save_16bit_model"):
         handle.patch(engine, name, getattr(ours, name))
     take_over_save_pretrained(handle, engine, saver.options)
+    note_infinite_weights([engine])
     return handle
 
 
@@ -74,11 +79,12 @@ class _Registered:
         tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
         root, client = as_path(save_dir), ClientState({} if client_state is None else client_state)
         options = replace(saver.options, trainable_only=True) if exclude_frozen_parameters else saver.options
+        path = as_path(root / tag)
         with saver.exclusively("save_checkpoint"):
-            described = saver.describe(self._run({CLIENT_STATE: client}), options)
+            described = saver.describe_on_all("save_checkpoint", path, self._run({CLIENT_STATE: client}), options)
             if reason := checkpoint_writers.state_of_its_own(engine):
                 described = replace(described, native=described.native or reason)
-            with saver.begin("save_checkpoint", as_path(root / tag), described) as (draft, rung):
+            with saver.begin("save_checkpoint", path, described) as (draft, rung):
                 if rung.native:
                     draft.team.barrier()  # no rank should enter the engine's collectives unless all will
                     with draft.foreign_writes() as folder, engines_writing([engine], described.run.engine):
@@ -122,6 +128,7 @@ class _Registered:
                     with team.foreign_reads():
                         loaded = _stock_load(engine, str(files.parent), files.name, flags)
                     found.opened.confirm_unchanged(team)
+                    self.saver.begin_run(run, found)
                     return (str(found.path), loaded[1]) if loaded[0] and disk.in_bucket(root) else loaded
                 if custom_load_fn is not None:
                     raise UsageError(
@@ -138,6 +145,7 @@ class _Registered:
                 restored.load_objects()
                 steps, samples = saved_progress(found, files)
                 found.opened.confirm_unchanged(team)
+            self.saver.begin_run(run, found)
             if not load_module_only:  # also where the optimizer state is left out
                 engine.global_steps, engine.global_samples = steps, samples or engine.global_samples
             return str(found.path), {"global_samples": engine.global_samples, **client.values}
@@ -185,7 +193,8 @@ class _Registered:
         if save_filename not in (_WEIGHTS_FILE, "model.safetensors"):
             return leave_to_stock()  # ours would replace the model that the folder is of
         options = replace(self.saver.options, trainable_only=exclude_frozen_parameters)
-        options = replace(options, for_stock_loader=save_filename != _WEIGHTS_FILE)
+        if save_filename != _WEIGHTS_FILE:
+            options = replace(options, for_stock_loader=True, one_file_up_to=ANY_SIZE)
         described = self.saver.describe(replace(self._run({}), optimizers=None, schedules=None), options)
         with begin_save("save_16bit_model", path, options, alone=False) as save:
             reason = choose_rung(save.team, described).stock_weights
@@ -208,6 +217,8 @@ def _checkpoint_in(root: Path, tag: object, *, stock_too: bool) -> str | None:
     """Where the checkpoint is, relative to `root`. One of another front end has no tag, so it may be `root` itself."""
     tag = _tag_in(root / LATEST) if tag is None else tag
     name = "." if tag is None else str(tag)
+    if name == _ACCELERATES_TAG and not disk.is_folder(root / name):
+        name = "."
     if not disk.is_folder(root / name):
         return None
     if open_folder(root / name).has_run_state:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.errors import TiedSaveError
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.offline.summary import Resumes, summarize
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_leniently
-from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, lacks_optimizer
+from dist_tiedsave.storage.series import Series, of_all_front_ends
 
 if TYPE_CHECKING:
     from dist_tiedsave.offline.verify import Verdict
-
-# What `verify` finds in these keeps a resume from taking a checkpoint. A NaN among the weights, say, does not.
-_STOPS_A_RESUME = ("missing file", "damaged file", "checksum", "stale files", "training state")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def series_at(path: Path) -> Series | None:
         Series(path, "checkpoint_", "random_states_0.pkl"),
         Series(path / "checkpoints", "checkpoint_", "random_states_0.pkl"),
     ]
-    return next((series for series in candidates if series.newest_first()), None)
+    return next((series for series in candidates if series.highest_first()), None)
 
 
 def has_weights(path: Path) -> bool:
@@ -65,9 +65,8 @@ def has_weights(path: Path) -> bool:
 
 
 def list_checkpoints(series: Series) -> list[Listed]:
-    """Oldest first."""
     listed = []
-    for checkpoint in reversed(series.newest_first()):
+    for checkpoint in _oldest_first(series):
         fault, resumes = series.fault(checkpoint), None
         try:
             resumes = summarize(checkpoint).resumes if open_leniently(checkpoint).manifest else None
@@ -75,6 +74,12 @@ def list_checkpoints(series: Series) -> list[Listed]:
             fault = fault or str(error)
         listed.append(Listed(str(checkpoint), _size(checkpoint), resumes, fault))
     return listed
+
+
+def _oldest_first(series: Series) -> list[Path]:
+    """The checkpoints in the order in which they were written, and then any other folders that have such names."""
+    checkpoints = [checkpoint.path for checkpoint in reversed(of_all_front_ends(series))]
+    return checkpoints + [path for path in reversed(series.highest_first()) if path not in checkpoints]
 
 
 def _size(checkpoint: Path) -> int:
@@ -85,9 +90,20 @@ def _size(checkpoint: Path) -> int:
 
 
 def verify_run(path: Path, series: Series) -> RunVerdict:
-    verdicts = {checkpoint: _verify_one(checkpoint, series) for checkpoint in reversed(series.newest_first())}
-    chosen = next((c for c in series.in_order_of_choice() if _can_resume(c, verdicts[c], series)), None)
-    return RunVerdict(str(path), list(verdicts.values()), None if chosen is None else str(chosen))
+    verdicts = [_verify_one(checkpoint, series) for checkpoint in _oldest_first(series)]
+    return RunVerdict(str(path), verdicts, _would_resume(series))
+
+
+def _would_resume(series: Series) -> str | None:
+    """By the search that a resume makes. The findings already say what it would warn of."""
+    from dist_tiedsave.training.finding import find
+    from dist_tiedsave.transfer.team import Team
+
+    with patched(logger, disabled=True), suppress(TiedSaveError):
+        found = find(Team(), None, series)
+        found.opened.release()
+        return str(found.path)
+    return None
 
 
 def _verify_one(checkpoint: Path, series: Series) -> Verdict:
@@ -102,12 +118,3 @@ def _verify_one(checkpoint: Path, series: Series) -> Verdict:
         cause, remedy = "The save was cut short, or files were lost since.", "Use another checkpoint."
         verdict.findings.append(Finding("damaged file", (checkpoint.name,), fault, cause, remedy))
     return verdict
-
-
-def _can_resume(checkpoint: Path, verdict: Verdict, series: Series) -> bool:
-    if not open_leniently(checkpoint).has_run_state and not disk.exists(checkpoint / series.stock_marker):
-        return False
-    faults = [finding for finding in verdict.findings if finding.kind in _STOPS_A_RESUME]
-    if lacks_optimizer(checkpoint):
-        faults = [finding for finding in faults if not OPTIMIZER_FILES.fullmatch(finding.subjects[0])]
-    return not faults

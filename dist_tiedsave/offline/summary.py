@@ -40,6 +40,11 @@ class Resumes:
     optimizer_bytes: int
     # Why a resume gets only the weights, if it does.
     weights_only: str | None
+    # The run that wrote it, and the name of the checkpoint from which that run was resumed.
+    run: str | None
+    resumed_from: str | None
+    # The first few tensors that hold NaN or infinity, for which a search passes over it.
+    non_finite: list[str]
 
 
 @dataclass
@@ -155,6 +160,9 @@ def _resumes(folder: Folder, state: RunState) -> Resumes:
         optimizer_classes=classes,
         optimizer_bytes=sum(disk.size_of(folder.locate(name)) for name in names),
         weights_only=weights_only,
+        run=state.lineage.run if state.lineage else None,
+        resumed_from=state.lineage.resumed_from if state.lineage else None,
+        non_finite=state.non_finite,
     )
 
 

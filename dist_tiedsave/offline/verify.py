@@ -26,7 +26,8 @@ from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
-from dist_tiedsave.storage.series import check_run_state
+from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.series import OPTIMIZER_FILES, check_run_state
 
 _NO_MAIN_WEIGHTS = "a folder of several sets of weights"
 _ABOUT_FILES = ("damaged file", "checksum")
@@ -84,6 +85,8 @@ def _check_folder(path: Path, verdict: Verdict) -> None:
         reported = {finding.subjects[0] for finding in verdict.findings}
         verdict.findings += [finding for finding in _against_manifest(folder) if finding.subjects[0] not in reported]
     verdict.findings += _bad_run_state(folder)
+    if not verdict.findings:
+        verdict.findings += _bad_optimizer_values(folder)
 
 
 def _check_one_file(path: Path, verdict: Verdict) -> None:
@@ -200,6 +203,20 @@ def _bad_run_state(folder: Folder) -> Iterator[Finding]:
     except DamagedError as error:
         name = TRAINER_STATE if TRAINER_STATE in str(error) else MANIFEST
         yield replace(damage(name, error), kind="training state")
+
+
+def _bad_optimizer_values(folder: Folder) -> Iterator[Finding]:
+    """Portable state is read, since earlier releases marked nothing. For an engine's own files the mark has to do."""
+    state, bad = parse_run_state(folder), []
+    if state is None or folder.manifest is None:
+        return
+    for stem in filter(OPTIMIZER_FILES.fullmatch, folder.manifest.sets):
+        tensors = read_safetensors(folder, folder.listing(stem)).tensors.values()
+        with progress_bar("Values", sum(tensor.nbytes for tensor in tensors), None) as progress:
+            bad += [t.name for t in tensors if _has_bad_values(t, t.name.startswith("master/"), progress)]
+    if bad := bad or state.non_finite:
+        problem = "The training state holds NaN or infinity."
+        yield Finding("not finite", tuple(bad), problem, "Training diverged.", "Use an earlier checkpoint.")
 
 
 def _bad_values(tensors: list[TensorSpec], examined: Examined) -> Iterator[Finding]:

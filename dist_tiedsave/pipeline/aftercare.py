@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
 from dist_tiedsave.storage.obsolete import obsolete_files
-from dist_tiedsave.storage.series import Series
+from dist_tiedsave.storage.pruning import clear_dead_saves, delete_checkpoint, over_the_limit, own_checkpoints
+from dist_tiedsave.storage.series import Series, checkpoint_at
 from dist_tiedsave.storage.thinning import thin_older
 from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
@@ -40,17 +41,30 @@ def copy_and_prune(team: Team, path: Path, timeout: float, aftercare: Aftercare)
     """Collective."""
     if disk.in_bucket(path):
         aftercare = replace(aftercare, leads_node=None)  # all nodes have the one copy
-    try:
-        if aftercare.leads_node is not None and team.size > 1:
+    if aftercare.leads_node is not None and team.size > 1:
+        with _after_commit_of(path):
             _mirror(team, path, timeout, leads_node=aftercare.leads_node)
-        if aftercare.series is None and aftercare.latest is None:
-            return
-        # Rank 0 goes first, since the others may share its disk.
-        for is_turn in (team.rank == 0, team.rank > 0 and aftercare.leads_node):
-            if is_turn:
-                with team.waiting_for_disk():
-                    _tidy(team, path, timeout, aftercare)
-            team.barrier()
+    if aftercare.series or aftercare.latest:
+        prune(team, path, timeout, aftercare)
+
+
+def prune(team: Team, path: Path, timeout: float, aftercare: Aftercare) -> None:
+    """Rank 0 goes first, since the other nodes may share its disk. Collective."""
+
+    def take_turn(*, is_mine: bool) -> None:
+        if is_mine:
+            with _after_commit_of(path), team.waiting_for_disk():
+                _tidy(team, path, timeout, aftercare)
+        team.barrier()
+
+    take_turn(is_mine=team.rank == 0)
+    take_turn(is_mine=team.rank > 0 and bool(aftercare.leads_node))
+
+
+@contextmanager
+def _after_commit_of(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, BucketError) as error:
         failure = StorageError(f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}")
         failure.errno = getattr(error, "errno", None)
@@ -61,10 +75,18 @@ def _tidy(team: Team, path: Path, timeout: float, aftercare: Aftercare) -> None:
     if aftercare.latest:
         file, tag = aftercare.latest
         disk.replace_file(file, tag.encode())
-    if aftercare.series:
-        aftercare.series.prune(path, aftercare.limit, aftercare.keep, team.tick)
-    if aftercare.series and aftercare.keep_state:
-        thin_older(aftercare.series, path, aftercare.keep_state, timeout)
+    if aftercare.series is None:
+        return
+    clear_dead_saves(aftercare.series, path, team.tick)
+    current = checkpoint_at(path)
+    if not (current and current.lineage and (aftercare.limit or aftercare.keep_state or current.is_non_finite)):
+        return
+    own = own_checkpoints(aftercare.series, current.lineage)
+    for checkpoint in over_the_limit(own, current, aftercare.limit, aftercare.keep):
+        delete_checkpoint(checkpoint.path, team.tick)
+        own.remove(checkpoint)
+    if aftercare.keep_state and not current.is_non_finite:
+        thin_older(own, aftercare.keep_state, timeout)
 
 
 def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:
@@ -101,7 +123,7 @@ def _copy_here(
             with team.waiting_for_disk():
                 disk.sync(staged.folder / name)
         with team.waiting_for_disk():
-            staged.commit(_over_this_nodes_files(manifest, staged))
+            staged.commit(replace(manifest, replaces=[]), timeout, _over_this_nodes_files)
 
 
 def _over_this_nodes_files(manifest: Manifest, staged: Staging) -> Manifest:

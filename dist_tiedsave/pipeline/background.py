@@ -29,6 +29,10 @@ class Background:
         self._thread.start()
         _started[self] = None
 
+    def has_succeeded(self) -> bool:
+        """False while a save is in flight. It does not wait."""
+        return self not in _started or (self._ended.is_set() and self._error is None)
+
     def wait(self, *, report: bool = True) -> None:
         """Returns when no save is in flight. With `report`, raises the failure of the last one, once."""
         if self not in _started or self._thread is threading.current_thread():

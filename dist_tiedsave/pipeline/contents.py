@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.format.manifest import Manifest
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.layouts.plain import Arranged
 
@@ -42,6 +43,14 @@ class Contents:
     state: RunState | None = None
     # The names in a stock checkpoint. Such files in the target go, where they can be proved to be one's.
     replaces: re.Pattern[str] | None = None
+    # The export at the target's root stays, because the first model's weights go elsewhere.
+    keeps_export: bool = False
+    # On this rank, some trained weights were infinite from the start, as a learned mask may be.
+    has_infinite_weights: bool = False
+    # What this rank has found not to be finite in state that the engine's or the optimizer's own code writes.
+    non_finite: list[str] = field(default_factory=list)
+    # A checkpoint in the target that stays, and to which the sets are added. Only rank 0 needs it.
+    amends: Manifest | None = None
 
     def all_configs(self) -> list[ModelConfigs]:
         return [configs for outer in self.configs for configs in outer.with_inner()]

@@ -7,15 +7,17 @@ has a temporary folder for the files beside the tensors, and uploads them. The t
 from __future__ import annotations
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.routes import RankLocation
+from dist_tiedsave.pipeline.beside import settle_neighbours, show_neighbours
 from dist_tiedsave.pipeline.download import download
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk, local, mounts
@@ -36,6 +38,8 @@ class Save:
     # All that the save holds, which a background save takes with it, and within that its folders.
     resources: ExitStack
     folders: ExitStack
+    # Set on all ranks if the save ends with no commit and no error.
+    withheld: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Draft:
     # Where this rank's files go. If it cannot see the staging folder, `collect` brings them to rank 0.
     folder: Path
     folder_of_rank_0: Path
+    # The folder whose entries this rank has made to appear beside `folder`.
+    neighbours: Path | None = None
 
     @property
     def team(self) -> Team:
@@ -110,21 +116,32 @@ class Draft:
                     download(fetcher, [(name, size) for name, size in files if not disk.exists(folder / name)], folder)
         if own:
             serve(team, [0], lambda: Reader(Folder(folder)))
+        if self.neighbours:
+            settle_neighbours(folder, self.neighbours)
 
 
-def open_draft(save: Save) -> Draft:
-    """Collective."""
+def open_draft(save: Save, neighbours: Path | None = None) -> Draft:
+    """`neighbours` is the folder whose entries other people's code expects beside the checkpoint. Collective."""
+    if neighbours and disk.in_bucket(neighbours):
+        neighbours = None
     if save.team.rank == 0:
+        opening = staging(save.path, save.options.timeout, prefix=save.options.staging_prefix)
         with save.team.waiting_for_disk():  # it first clears what a dead save left
-            staged = save.folders.enter_context(staging(save.path, save.options.timeout))
+            staged = save.folders.enter_context(opening)
         folder = staged.folder if staged.can_rename else _temporary_folder(save)
+        if neighbours:
+            show_neighbours(folder, neighbours)
         save.team.broadcast((replace(staged, claim=None), folder))
-        return Draft(save, staged, True, folder, folder)
+        return Draft(save, staged, True, folder, folder, neighbours)
     told: Any = save.team.broadcast(None)
     staged, folder_of_rank_0 = told
     seen = staged.as_seen_from(save.path)
-    folder = seen.folder if seen and seen.can_rename else _temporary_folder(save)
-    return Draft(save, seen or staged, seen is not None, folder, folder_of_rank_0)
+    if seen and seen.can_rename:
+        return Draft(save, seen, True, seen.folder, folder_of_rank_0)
+    folder = _temporary_folder(save)
+    if neighbours:
+        show_neighbours(folder, neighbours)
+    return Draft(save, seen or staged, seen is not None, folder, folder_of_rank_0, neighbours)
 
 
 def _temporary_folder(save: Save) -> Path:

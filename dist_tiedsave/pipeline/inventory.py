@@ -9,7 +9,8 @@ from pathlib import Path
 from dist_tiedsave.core.names import belongs_to, index_file
 from dist_tiedsave.core.plan import File, Plan
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest, SetRecord
-from dist_tiedsave.pipeline.contents import Checksums, Contents
+from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.pipeline.contents import Checksums
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.replacing import is_editable, provenance
 from dist_tiedsave.storage import disk
@@ -99,7 +100,7 @@ def make_manifest(
     plan: Plan,
     sums: Checksums,
     others: dict[str, FileRecord | None],
-    contents: Contents,
+    state: RunState | None,
     header_of: Callable[[File], bytes],
 ) -> Manifest:
     files: dict[str, FileRecord | None] = {}
@@ -111,15 +112,19 @@ def make_manifest(
     for stem, record in sets.items():
         if len(record.files) > 1:
             record.files.append(index_file(stem))
-    state = None if contents.state is None else contents.state.to_json()
-    manifest = Manifest(draft.staging.id, sets, files | others, [], state, provenance(draft.team.size))
-    return manifest if plan.sets else _with_stock_sets(manifest, draft)
+    values = None if state is None else state.to_json()
+    manifest = Manifest(draft.staging.id, sets, files | others, [], values, provenance(draft.team.size))
+    if plan.sets:
+        return manifest
+    # Stock code wrote the weights. They are listed as if they were ours, so that they load and are replaced alike.
+    stems = [stem for stem in ("model", "adapter_model") if Folder(draft.folder).has_set(stem)]
+    return with_others_sets(manifest, draft, stems)
 
 
-def _with_stock_sets(manifest: Manifest, draft: Draft) -> Manifest:
-    """Lists the weights that stock code wrote as if they were ours, so that they load and are replaced alike."""
-    folder, files, sets = Folder(draft.folder), dict(manifest.files), {}
-    for stem in (stem for stem in ("model", "adapter_model") if folder.has_set(stem)):
+def with_others_sets(manifest: Manifest, draft: Draft, stems: Iterable[str]) -> Manifest:
+    """Reads sets that other code has written into the draft, and lists them with a checksum for each tensor."""
+    folder, files, sets = Folder(draft.folder), dict(manifest.files), dict(manifest.sets)
+    for stem in stems:
         listing = folder.listing(stem)
         names = [*listing.files, index_file(stem)] if index_file(stem) in files else list(listing.files)
         tensors = [Extent(t.file, t.offset, t.nbytes) for t in listing.tensors.values()]
@@ -128,5 +133,5 @@ def _with_stock_sets(manifest: Manifest, draft: Draft) -> Manifest:
         with Reader(folder) as read_into:
             sums = sum_share(headers + tensors, 0, 1, read_into, draft.team.tick)
         files |= {name: FileRecord(sizes[name], crc) for name, crc in zip(names, sums, strict=False)}
-        sets[stem] = SetRecord(names, {}, dict(zip(listing.tensors, sums[len(names) :], strict=True)))
+        sets[stem] = SetRecord(names, dict(listing.ties), dict(zip(listing.tensors, sums[len(names) :], strict=True)))
     return replace(manifest, files=files, sets=sets)

@@ -11,23 +11,29 @@ Every phase is collective.
 
 from __future__ import annotations
 
+import functools
+import posixpath
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dist_tiedsave.core.errors import TiedSaveError, our_errors
+import msgspec
+
+from dist_tiedsave.core.errors import TiedSaveError, abbreviate, our_errors
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.core.options import Options, parse_size
 from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
-from dist_tiedsave.core.tensors import TensorSpec
+from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
 from dist_tiedsave.pipeline.aftercare import Aftercare, copy_and_prune
 from dist_tiedsave.pipeline.background import Background, wait_for_all
 from dist_tiedsave.pipeline.contents import Checksums, Contents, ModelConfigs, Report
+from dist_tiedsave.pipeline.divergence import ValueWatch
 from dist_tiedsave.pipeline.draft import Draft, Save
 from dist_tiedsave.pipeline.inventory import flush_others, make_manifest
 from dist_tiedsave.pipeline.kept_plan import Headers, KeptPlan
@@ -35,6 +41,7 @@ from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.replacing import over_earlier
 from dist_tiedsave.pipeline.replicas import confirm_helpers
+from dist_tiedsave.pipeline.spare_copy import without_spare_copy
 from dist_tiedsave.pipeline.tensor_files import write_files, write_indexes
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.patience import PATIENCE
@@ -65,6 +72,8 @@ class Written:
     planned: Planned
     checksums: Checksums
     other_files: dict[str, FileRecord | None]
+    # The first few tensors that show that training has diverged.
+    non_finite: list[str]
 
 
 @contextmanager
@@ -84,6 +93,7 @@ def begin_save(
     """
     began = time.monotonic()
     with not_reentrant(call), ExitStack() as resources:
+        resources.enter_context(suppress(_NoCommit))
         if within is not None:
             resources.enter_context(within)
         wait_for_all(owner)
@@ -92,14 +102,28 @@ def begin_save(
         # Folders are removed after the team has ended. Otherwise, when one rank fails, the others would report the
         # loss of the staging folder and not its cause.
         folders = resources.enter_context(ExitStack())
+        withheld = resources.enter_context(_failing_if_set())
         meeting = meet(call, path.name, options.timeout, alone=alone, facts=options.shared())
-        yield Save(resources.enter_context(meeting), path, options, began, resources, folders)
+        yield Save(resources.enter_context(meeting), path, options, began, resources, folders, withheld)
+
+
+class _NoCommit(BaseException):
+    """Ends a dry run, or a save that is withheld, as a failure would end it. Nothing of it stays on disk."""
+
+
+@contextmanager
+def _failing_if_set() -> Iterator[threading.Event]:
+    event = threading.Event()
+    yield event
+    if event.is_set():
+        raise _NoCommit
 
 
 def plan_files(draft: Draft, contents: Contents, kept: KeptPlan | None = None) -> Planned:
     """Decides where each tensor goes and who writes it, and writes the configs and the other small files."""
     team, options, kept = draft.team, draft.save.options, kept or KeptPlan()
-    plan, headers = kept.agreed(team, contents.sets, parse_size(options.max_shard_size))
+    sets = [_in_one_file_where_stock_has(tensor_set, options) for tensor_set in contents.sets]
+    plan, headers = kept.agreed(team, sets, parse_size(options.max_shard_size))
     draft.collect()
     locations = team.gather(draft.place(tuple(plan.groups.values())))
     for configs in contents.configs:
@@ -118,9 +142,10 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     staging = draft.staging
     # A file that is finished in place could replace that of a job that has taken the folder over.
     before_finish = staging.require_turn if staging.is_in_place else lambda: None
+    watch = ValueWatch() if planned.contents.state else None
     with progress_bar(f"Saving {draft.path.name}", plan.nbytes, show) as progress:
         checksums = write_files(
-            team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.headers.of
+            team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.headers.of, watch
         )
     if team.rank == 0:
         write_indexes(plan, draft.folder)
@@ -128,31 +153,54 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
             for name, amend in configs.arranged.amendments(checksums[configs.stem]).items():
                 path = draft.folder / configs.folder / name
                 disk.write_bytes(path, amend(disk.read_bytes(path)))
-    return Written(planned, checksums, flush_others(draft, plan))
+    non_finite = watch.diverged(team, planned.contents) if watch else []
+    return Written(planned, checksums, flush_others(draft, plan), non_finite)
 
 
 def commit(written: Written) -> Report:
-    draft, plan, contents = written.planned.draft, written.planned.plan, written.planned.contents
-    team = draft.team
-    files: tuple[str, ...] = ()
-    if team.rank == 0:
-        manifest = make_manifest(
-            draft, plan, written.checksums, written.other_files, contents, written.planned.headers.of
-        )
-        # The commit flushes and deletes, and where there is no rename it copies.
-        with team.ticking_while(lambda: disk.size_under(draft.path), silent=True):
-            draft.staging.await_files(_sizes_by_path(draft, plan, manifest), draft.save.options.timeout)
-            with disk.one_look(draft.path):
-                completed = over_earlier(manifest, contents, draft.path)
-            draft.staging.commit(completed)
-        files = (*manifest.files, MANIFEST)
+    """The report has no files if the save is withheld, because it is not finite and would replace what is."""
+    draft, plan = written.planned.draft, written.planned.plan
+    files = draft.team.lead(lambda: _commit_on_rank_0(written))
+    if written.non_finite and draft.team.rank == 0:
+        _warn_of_divergence(draft.path, written.non_finite, is_committed=bool(files))
+    if not files:
+        draft.save.withheld.set()
+        return Report()
     ties = {alias: kept for tensor_set in plan.sets for alias, kept in tensor_set.ties.items()}
-    return Report(team.broadcast(files), plan.nbytes, ties, time.monotonic() - draft.save.began)
+    return Report(files, plan.nbytes, ties, time.monotonic() - draft.save.began)
+
+
+def _commit_on_rank_0(written: Written) -> tuple[str, ...]:
+    planned = written.planned
+    draft, plan, contents, timeout = planned.draft, planned.plan, planned.contents, planned.draft.save.options.timeout
+    state = contents.state and msgspec.structs.replace(contents.state, non_finite=written.non_finite)
+    manifest = make_manifest(draft, plan, written.checksums, written.other_files, state, planned.headers.of)
+    # The commit flushes and deletes, and where there is no rename it copies.
+    with draft.team.ticking_while(lambda: disk.size_under(draft.path), silent=True):
+        draft.staging.await_files(_sizes_by_path(draft, plan, manifest), timeout)
+        if state:
+            manifest = without_spare_copy(manifest, state, draft, plan)
+        complete = functools.partial(over_earlier, contents, bool(written.non_finite))
+        is_committed = draft.staging.commit(manifest, timeout, complete)
+    return (*manifest.files, MANIFEST) if is_committed else ()
+
+
+def _warn_of_divergence(path: Path, tensors: list[str], *, is_committed: bool) -> None:
+    outcome = "is marked as not finite: it replaces no finite checkpoint, and a search for the newest passes over it"
+    if not is_committed:
+        outcome = "keeps its finite weights, and this save is dropped. To examine it, save under another name"
+    logger.warning(
+        "Training has diverged: there is NaN or infinity in %s. %s %s.", abbreviate(tensors, 3), path, outcome
+    )
 
 
 def finish(planned: Planned, aftercare: Aftercare, *, show_progress: bool = True) -> Report:
-    save = planned.draft.save
-    report = commit(write_tensors(planned, show_progress=show_progress))
+    save, written = planned.draft.save, write_tensors(planned, show_progress=show_progress)
+    report = commit(written)
+    if not report.files:
+        return report
+    if written.non_finite:
+        aftercare = replace(aftercare, latest=None)
     copy_and_prune(save.team, save.path, save.options.timeout, aftercare)
     report = replace(report, seconds=time.monotonic() - save.began)
     if save.team.rank == 0:
@@ -173,20 +221,25 @@ def finish_in_background(planned: Planned, aftercare: Aftercare, background: Bac
     background.start(rest)
 
 
-class _Rehearsed(BaseException):
-    """Ends a rehearsal as a failure would end a save, so that nothing of it stays on disk."""
-
-
 @contextmanager
 def begin_rehearsal(call: str, path: Path, options: Options) -> Iterator[Save]:
     """As `begin_save`, for a body that stops after `plan_files`."""
     with not_reentrant(call):
         wait_for_all()
         PATIENCE.begin(options.timeout)
-        with suppress(_Rehearsed), our_errors(), ExitStack() as folders:
+        with suppress(_NoCommit), our_errors(), ExitStack() as folders:
             with meet(call, path.name, options.timeout, alone=False, facts=options.shared()) as team:
                 yield Save(team, path, options, time.monotonic(), ExitStack(), folders)
-            raise _Rehearsed
+            raise _NoCommit
+
+
+def _in_one_file_where_stock_has(tensor_set: TensorSet, options: Options) -> TensorSet:
+    folder, base = posixpath.split(tensor_set.stem)
+    if folder or base.partition(".")[0] != "model":
+        return tensor_set
+    if options.wants_one_file(sum(tensor.nbytes for tensor in tensor_set.tensors)):
+        return replace(tensor_set, splittable=False)
+    return tensor_set
 
 
 def _sizes_by_path(draft: Draft, plan: Plan, manifest: Manifest) -> dict[Path, int | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def write_files(
     progress: Callable[[int], object],
     before_finish: Callable[[], None] = lambda: None,
     header: Callable[[File], bytes] = encode_header,
+    watch: Callable[[File, Entry, memoryview], None] | None = None,
 ) -> dict[str, dict[str, int]]:
     """Writes and flushes the plan's files. Returns each tensor's checksum, by stem and name. Collective."""
     shared = {file for file, owner in zip(plan.files, routes.owners, strict=True) if routes.writes_beside(owner, owner)}
@@ -49,6 +51,7 @@ def write_files(
             shared=file in shared,
             flushing=team.waiting_for_disk,
             before_finish=before_finish,
+            watch=functools.partial(watch, file) if watch else None,
         )
 
     Gather(team, plan, routes, open_file, progress).run()

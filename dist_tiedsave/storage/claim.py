@@ -35,7 +35,7 @@ class Claim:
     def __init__(self, folder: Path) -> None:
         """The claim files go into `folder`."""
         self._folder = folder
-        self.name = f"claim-{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
+        self.name = f"claim-{new_owner()}"
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="dist_tiedsave claim", daemon=True)
         self._first_seen: dict[str, float] = {}
@@ -103,6 +103,19 @@ class Claim:
         if number:
             with suppress(OSError, BucketError):
                 disk.delete(self._folder / f"{self.name}.{number}")
+
+
+def new_owner() -> str:
+    """A new name, from which others can tell the machine and the process."""
+    return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
+
+
+def has_owner_ended(owner: str) -> bool | None:
+    """None if that process is on another machine."""
+    machine, pid, _ = owner.split("-")
+    if machine != _machine():
+        return None
+    return int(pid) != os.getpid() and _has_ended(int(pid), owner)
 
 
 def _machine() -> str:

@@ -1,8 +1,10 @@
 """The staged commit.
 
-Files are written under `.tiedsave/<id>/` inside the target. Writing the manifest into `.tiedsave/` is the commit:
-from then on our readers get the new checkpoint, wherever its files lie. The files are then moved
+Over a folder that exists, files are written under `.tiedsave/<id>/` inside it. Writing the manifest into `.tiedsave/`
+is the commit: from then on our readers get the new checkpoint, wherever its files lie. The files are then moved
 into place, in an order that never shows a stock loader a mixture.
+
+A new folder is staged outside, in a hidden folder beside it, and one rename is the commit.
 
 Where a move is a copy and the target is new, there is nothing to keep from a mixture. The tensors' files are then
 written straight to their places, after a record that says that they count for nothing until the commit.
@@ -12,7 +14,7 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +25,7 @@ from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.storage import disk, mounts
 from dist_tiedsave.storage.claim import Claim
+from dist_tiedsave.storage.outside import clear_abandoned, new_outside_folder
 from dist_tiedsave.storage.staged import IN_PLACE, STAGING, files_of_unfinished_save, probe_file, read_commit
 from dist_tiedsave.storage.stock import stems_of
 from dist_tiedsave.storage.store import store_for
@@ -36,12 +39,19 @@ class Staging:
     name: str
     can_rename: bool
     is_in_place: bool
+    # The name of the hidden folder beside the target, if the save is staged there.
+    outside: str | None = None
     # Only the process that opened the staging folder has it.
     claim: Claim | None = field(default=None, compare=False)
 
     @property
+    def base(self) -> Path:
+        """The folder that holds `.tiedsave/`."""
+        return self.target.with_name(self.outside) if self.outside else self.target
+
+    @property
     def folder(self) -> Path:
-        return self.target / STAGING / self.id / self.name
+        return self.base / STAGING / self.id / self.name
 
     @property
     def tensor_folder(self) -> Path:
@@ -50,7 +60,7 @@ class Staging:
     @property
     def probe(self) -> Path:
         """A rank that finds this file sees the same folder as the rank that made it."""
-        return self.target / STAGING / probe_file(self.id)
+        return self.base / STAGING / probe_file(self.id)
 
     def as_seen_from(self, path: Path) -> Staging | None:
         """For a rank other than 0, whose node may mount the folder at another path. None if it may not write there."""
@@ -87,9 +97,56 @@ class Staging:
                 )
             time.sleep(0.2)
 
-    def commit(self, manifest: Manifest) -> None:
-        """Commits files that are already flushed, moves them into place, and ends this job's turn."""
+    def commit(self, manifest: Manifest, timeout: float, over_earlier: OverEarlier | None = None) -> bool:
+        """Commits files that are already flushed, moves them into place, and ends this job's turn.
+
+        Returns False, with nothing committed, if `over_earlier` says so.
+        """
         assert self.claim and manifest.id == self.id
+        self.require_turn()
+        if self.outside:
+            is_committed = self._rename_to_target(manifest) or self._commit_inside(manifest, timeout, over_earlier)
+            self.require_turn()
+            self._end(self.claim)
+            return is_committed
+        with disk.one_look(self.target):
+            completed = over_earlier(manifest, self) if over_earlier else manifest
+        if completed is None:
+            self.discard()
+        else:
+            self._commit_by_manifest(completed)
+        self._end(self.claim)
+        return completed is not None
+
+    def _rename_to_target(self, manifest: Manifest) -> bool:
+        """False if a folder cannot be renamed here, or if someone has made the target in the meantime."""
+        if disk.lexists(self.target):
+            return False
+        store = store_for(self.target)
+        disk.write_synced(self.folder / MANIFEST, manifest.encode())
+        _sync_all({folder for folder, _ in store.walk(self.folder)})
+        try:
+            is_renamed = store.rename(self.folder, self.target)
+        except OSError:
+            if not disk.lexists(self.target):
+                raise
+            is_renamed = False
+        if is_renamed:
+            store.sync(self.target.parent)
+        else:
+            disk.delete(self.folder / MANIFEST)
+        return is_renamed
+
+    def _commit_inside(self, manifest: Manifest, timeout: float, over_earlier: OverEarlier | None) -> bool:
+        with _staging_in(self.target, self.target, timeout, self.id) as inside:
+            for folder, names in list(store_for(self.folder).walk(self.folder)):
+                moved = inside.folder / folder.relative_to(self.folder)
+                disk.make_folder(moved)
+                for name in names:
+                    disk.move(folder / name, moved / name)
+            return inside.commit(manifest, timeout, over_earlier)
+
+    def _commit_by_manifest(self, manifest: Manifest) -> None:
         self.require_turn()
         record, data = self.target / STAGING / MANIFEST, manifest.encode()
         try:
@@ -103,39 +160,66 @@ class Staging:
                     disk.delete(record)
             raise _overtaken(self.target)
         finish_commit(self.target)
-        _clear(self.target, self._own_entries())
-        self.claim.release()
+
+    def _end(self, claim: Claim) -> None:
+        _clear(self.base, self._own_entries())
+        claim.release()
+        if self.outside:
+            store_for(self.base).delete_tree(self.base, ignore_errors=True)
 
     def discard(self) -> None:
         """Deletes what this save has written, unless it is committed. The probe goes first: no commit counts then."""
-        committed = read_commit(self.target)
+        committed = read_commit(self.base)
         if committed and committed.manifest.id == self.id:
             return
         if disk.lexists(self.probe):  # or else another job has taken over, and the files in place may be its own
             disk.delete(self.probe)
-            _clear_unfinished(self.target)
-        _clear(self.target, self._own_entries())
+            _clear_unfinished(self.base)
+        _clear(self.base, self._own_entries())
 
     def _own_entries(self) -> list[str]:
-        return [name for name in disk.names_in(self.target / STAGING) if self.id in name]
+        return [name for name in disk.names_in(self.base / STAGING) if self.id in name]
+
+
+# Completes a manifest with what it replaces or keeps of the target's files. None leaves the target as it is.
+OverEarlier = Callable[[Manifest, Staging], Manifest | None]
 
 
 @contextmanager
-def staging(target: Path, timeout: float, save_id: str | None = None) -> Iterator[Staging]:
-    """Opens a new save, whose manifest must have its id. If that is not committed, nothing of it stays."""
-    with taking_turn(target, timeout) as claim:
-        save_id, store = save_id or uuid.uuid4().hex, store_for(target)
-        name, probe = target.name or "root", target / STAGING / probe_file(save_id)
+def staging(target: Path, timeout: float, save_id: str | None = None, *, prefix: str = ".") -> Iterator[Staging]:
+    """Opens a new save, whose manifest must have its id. If that is not committed, nothing of it stays.
+
+    `prefix` begins the name of the hidden folder for a new target.
+    """
+    save_id = save_id or uuid.uuid4().hex
+    # A bucket mount renames a folder one file at a time, if at all.
+    if not (disk.in_bucket(target) or disk.lexists(target) or mounts.is_bucket_mount(target)):
+        with _staging_in(new_outside_folder(target, prefix), target, timeout, save_id) as opened:
+            assert opened.claim
+            clear_abandoned(opened.base)
+            if opened.can_rename:
+                yield opened
+                return
+            opened._end(opened.claim)
+    with _staging_in(target, target, timeout, save_id) as opened:
+        yield opened
+
+
+@contextmanager
+def _staging_in(base: Path, target: Path, timeout: float, save_id: str) -> Iterator[Staging]:
+    with taking_turn(base, timeout) as claim:
+        outside = None if base == target else base.name
+        opened = Staging(target, save_id, target.name or "root", False, False, outside, claim)
         try:
-            can_rename = _write_probe(probe)
-            is_in_place = not can_rename and disk.names_in(target) == [STAGING]
-            opened = Staging(target, save_id, name, can_rename, is_in_place, claim)
-            store.make_folder(opened.folder, exist_ok=False)
+            can_rename = _write_probe(opened.probe)
+            is_in_place = not can_rename and disk.names_in(base) == [STAGING]
+            opened = replace(opened, can_rename=can_rename, is_in_place=is_in_place)
+            store_for(base).make_folder(opened.folder, exist_ok=False)
             yield opened
         except BaseException:
             if claim.is_held:
                 with suppress(OSError, BucketError):  # the next save clears what is left
-                    Staging(target, save_id, name, False, False).discard()
+                    opened.discard()
             raise
 
 
@@ -181,7 +265,9 @@ def finish_commit(target: Path) -> None:
     disk.for_each(target, lambda name: remove(target, name), manifest.replaces)
     # An engine or a hook may need a folder that it left empty.
     parents = {target / folder.relative_to(staged) for folder, _ in store.walk(staged)} | {target}
-    for folder in parents:
+    for folder in sorted(parents):
+        if folder != target and disk.is_link(folder):
+            disk.delete(folder)  # what it leads to is not ours to overwrite
         store.make_folder(folder)
     for batch in (
         [name for name in waiting if name not in entry_files],

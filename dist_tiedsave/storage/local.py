@@ -102,6 +102,10 @@ def link(path: Path, *, to: Path) -> None:
     real_path(path).symlink_to(real_path(to))
 
 
+def link_target(path: Path) -> Path:
+    return real_path(path).readlink()
+
+
 def resolved(path: Path) -> Path:
     """With no link in it, for telling whether two paths are one."""
     return path if disk.in_bucket(path) else real_path(path).resolve()

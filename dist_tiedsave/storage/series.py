@@ -1,26 +1,64 @@
-"""A run's numbered checkpoints: which are complete, and which may go."""
+"""A run's numbered checkpoints: which there are, and in which order they were written."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError
-from dist_tiedsave.core.log import logger
-from dist_tiedsave.format.manifest import MANIFEST, Manifest
-from dist_tiedsave.format.run_state import TRAINER_STATE
+from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, TiedSaveError, UnsupportedError
+from dist_tiedsave.format.lineage import Lineage
+from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.format.optimizer_record import GROUPS
+from dist_tiedsave.format.run_state import TRAINER_STATE, RunState
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
-from dist_tiedsave.storage.staged import IN_PLACE, RANK_FILES, STAGING, files_of_unfinished_save, read_commit
-from dist_tiedsave.storage.store import store_for
 
 # Ours, the optimizer's own, FSDP's and DeepSpeed's. People delete these from old checkpoints to get space back.
 OPTIMIZER_FILES = re.compile(r"optimizer(_\d+)?(/.*|\.pt|\.bin)|.*_optim_states\.pt")
+# What stock Trainer and stock Accelerate write last.
+STOCK_MARKERS = (TRAINER_STATE, "random_states_0.pkl")
+# How each front end names its numbered checkpoints, from the folder of the run.
+_NUMBERED = ("checkpoint-", "checkpoint_", "checkpoints/checkpoint_", "global_step")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder that holds training state, or did before it was damaged."""
+
+    path: Path
+    # None if stock code wrote it, or if its manifest cannot be read.
+    state: RunState | None = None
+    # When we wrote it, to the second.
+    time: str | None = None
+    is_unreadable: bool = False
+    # Its optimizer state was deleted, or never saved.
+    has_only_weights: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def lineage(self) -> Lineage | None:
+        return self.state.lineage if self.state else None
+
+    @property
+    def is_thinned(self) -> bool:
+        return self.state is not None and self.state.thinned
+
+    @property
+    def is_non_finite(self) -> bool:
+        return self.state is not None and bool(self.state.non_finite)
+
+    def is_in(self, lineage: Lineage) -> bool:
+        """Whether the run that has this lineage wrote it, or descends from it."""
+        if self.lineage:
+            return lineage.descends_from(self.lineage)
+        return self.name in lineage.adopted and not self.is_unreadable
 
 
 @dataclass(frozen=True)
@@ -37,7 +75,8 @@ class Series:
         found = re.fullmatch(rf"{re.escape(self.prefix)}(\d+)", path.name)
         return int(found[1]) if found and path.parent == self.parent else None
 
-    def newest_first(self) -> list[Path]:
+    def highest_first(self) -> list[Path]:
+        """All folders that have such a name, whatever they hold."""
         with disk.one_look(self.parent):
             if not disk.is_folder(self.parent):
                 return []
@@ -45,83 +84,121 @@ class Series:
             found = [(n, path) for path in entries if (n := self.number(path)) is not None and disk.is_folder(path)]
         return [path for _, path in sorted(found, reverse=True)]
 
-    def is_empty(self) -> bool:
-        """Whether there is nothing but what dead saves have left."""
-        return all(map(_is_debris, self.newest_first()))
+    def checkpoints(self) -> list[Checkpoint]:
+        """The one that was written last comes first. Exports, unfinished saves and users' folders are left out."""
+        found = disk.for_each(self.parent, checkpoint_at, self.highest_first())
+        return last_written_first([checkpoint for checkpoint in found if checkpoint])
 
-    def in_order_of_choice(self) -> list[Path]:
-        """As a resume tries them. Those whose optimizer state was deleted come last, and thinned ones not at all."""
-        paths = [path for path in self.newest_first() if not _is_thinned(path)]
-        return sorted(paths, key=lacks_optimizer)
-
-    def thinned(self) -> list[Path]:
-        return [path for path in self.newest_first() if _is_thinned(path)]
-
-    def sound_after(self, number: int) -> list[Path]:
-        """Our checkpoints with a higher number, which a resume would take before that one."""
-        later = [path for path in self.newest_first() if (self.number(path) or 0) > number]
-        return [path for path in later if _is_whole_checkpoint(path) and not _is_thinned(path)]
+    def of_other_front_ends(self) -> list[Series]:
+        paths = (self.parent / name for name in _NUMBERED)
+        return [Series(path.parent, path.name, MANIFEST) for path in paths if path != self.parent / self.prefix]
 
     def fault(self, path: Path) -> str | None:
         """Why a folder is damaged or unfinished, as far as sizes tell. A new save may take only such a one's place.
 
-        A folder that is sound has no fault, even if it cannot be resumed from: an export, a checkpoint whose
+        A folder that is intact has no fault, even if it cannot be resumed from: an export, a checkpoint whose
         optimizer state the user deleted, or one of a later release.
         """
         try:
             folder = open_folder(path)
-            names = list(folder.manifest.files) if folder.manifest else []
-            if optimizer_was_deleted(folder):
-                names = [name for name in names if not OPTIMIZER_FILES.fullmatch(name)]
-            folder.check_sizes(names)
-            check_run_state(folder)
+            check_intact(folder)
         except UnsupportedError:
             return None
         except DamagedError as error:
             return str(error)
-        if folder.manifest or disk.exists(path / self.stock_marker) or self._is_stock_export(path):
+        if folder.manifest or _is_stock_checkpoint(path) or self._is_stock_export(path):
             return None
         return f"{path} was never finished."
 
     def next_number(self, skipped: Collection[Path]) -> int:
-        """One more than the highest number of a sound folder. `skipped` are those that a resume passed over."""
-        for path in self.newest_first():
+        """One more than the highest number of an intact folder. `skipped` are those that a resume passed over."""
+        for path in self.highest_first():
             # A resume also finds wrong checksums, which `fault` does not. They explain only a whole checkpoint's skip.
             if self.fault(path) is None and not (path in skipped and _is_whole_checkpoint(path)):
                 return (self.number(path) or 0) + 1
         return 0
 
-    def prune(self, current: Path, limit: int | None, keep: Collection[Path], tick: Callable[[], None]) -> None:
-        """After `current` is committed: clears dead saves, and keeps `limit` folders, `keep` among them."""
-        others = []
-        for path in self.newest_first():
-            if path == current or path in keep:
-                continue
-            if not _is_debris(path):
-                others.append(path)
-            elif (self.number(path) or 0) < (self.number(current) or 0):
-                _delete(path, tick)  # a higher number may be a save that another rank has already begun
-        if not limit:
-            return
-        if self.stock_marker == MANIFEST:
-            # No stock code saves into this series, so a folder that is not our checkpoint is the user's.
-            others = [path for path in others if _was_our_checkpoint(path)]
-        # Each front end's own order, which differs after a rerun: Accelerate goes by number, and Trainer by age.
-        if self._is_trainers:
-            others.sort(key=_saved_at, reverse=True)
-        room = max(0, limit - len({current, *keep}))
-        for path in others[room:]:
-            logger.info("Deleting %s to keep %d checkpoints.", path, limit)
-            _delete(path, tick)
-
-    @property
-    def _is_trainers(self) -> bool:
-        return self.stock_marker == TRAINER_STATE
-
     def _is_stock_export(self, path: Path) -> bool:
         """Stock Accelerate writes no config into a checkpoint. Trainer does, so there one proves nothing."""
         configs = ("config.json", "adapter_config.json")
-        return not self._is_trainers and any(disk.exists(path / name) for name in configs)
+        return self.stock_marker != TRAINER_STATE and any(disk.exists(path / name) for name in configs)
+
+
+def checkpoint_at(path: Path) -> Checkpoint | None:
+    """None for an export, a save that was never finished, or a folder of the user's."""
+    with disk.one_look(path):
+        try:
+            folder = open_folder(path)
+            state = parse_run_state(folder)
+        except NoCheckpointError:
+            return None
+        except TiedSaveError:
+            return Checkpoint(path, is_unreadable=True) if disk.is_folder(path) else None
+        if state and folder.manifest:
+            has_only_weights = bool(state.only_model) or optimizer_was_deleted(folder)
+            return Checkpoint(path, state, folder.manifest.written_by.time, has_only_weights=has_only_weights)
+        if disk.exists(path / "optimizer" / GROUPS):
+            return Checkpoint(path, is_unreadable=True)  # ours, which has lost its manifest
+        if _is_stock_checkpoint(path):
+            return Checkpoint(path, has_only_weights=not any(map(OPTIMIZER_FILES.fullmatch, disk.files_under(path))))
+    return None
+
+
+def last_written_first(highest_first: list[Checkpoint]) -> list[Checkpoint]:
+    """The times of files are not used, since a copy changes them.
+
+    checkpoints                                          come       in the order of
+    with no lineage, and unknown to the newest with one  first      their manifests' times, or else their numbers
+    with a lineage                                       next       `written`
+    with no lineage, and there before the newest         last       as the first
+    """
+    recorded = [(c.lineage, c) for c in highest_first if c.lineage]
+    recorded.sort(key=lambda pair: pair[0].written, reverse=True)
+    unrecorded = [c for c in highest_first if not c.lineage]
+    if all(c.time or c.is_unreadable for c in unrecorded):
+        unrecorded.sort(key=lambda c: c.time or "~", reverse=True)
+    earlier = recorded[0][0].unrecorded if recorded else []
+    return [
+        *(c for c in unrecorded if c.name not in earlier),
+        *(c for _, c in recorded),
+        *(c for c in unrecorded if c.name in earlier),
+    ]
+
+
+def of_all_front_ends(series: Series) -> list[Checkpoint]:
+    """The numbered checkpoints in a run's folder, with the one that was written last first.
+
+    Another front end's that have no lineage count only if this one has none, since nothing tells which are newer.
+    """
+    own = series.checkpoints()
+    others = [checkpoint for other in series.of_other_front_ends() for checkpoint in other.checkpoints()]
+    return last_written_first([*own, *(checkpoint for checkpoint in others if checkpoint.lineage or not own)])
+
+
+def in_order_of_choice(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Those that a search tries. The ones that have lost their optimizer state come last."""
+    usable = [c for c in checkpoints if not (c.is_thinned or c.is_non_finite)]
+    return sorted(usable, key=lambda c: c.has_only_weights and not _saves_only_weights(c))
+
+
+def _saves_only_weights(checkpoint: Checkpoint) -> bool:
+    """A run with save_only_model has nothing better, so its checkpoints keep their place."""
+    return checkpoint.state is not None and bool(checkpoint.state.only_model)
+
+
+def _is_stock_checkpoint(path: Path) -> bool:
+    if any(disk.exists(path / marker) for marker in STOCK_MARKERS):
+        return True
+    return bool(disk.glob(path, "*_model_states.pt"))
+
+
+def check_intact(folder: Folder) -> None:
+    """As far as sizes tell. Optimizer state that was deleted whole is no damage."""
+    names = list(folder.manifest.files) if folder.manifest else []
+    if optimizer_was_deleted(folder):
+        names = [name for name in names if not OPTIMIZER_FILES.fullmatch(name)]
+    folder.check_sizes(names)
+    check_run_state(folder)
 
 
 def check_run_state(folder: Folder) -> None:
@@ -138,30 +215,11 @@ def optimizer_was_deleted(folder: Folder) -> bool:
         return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
 
 
-def lacks_optimizer(path: Path) -> bool:
-    with suppress(DamagedError):
-        return optimizer_was_deleted(open_folder(path))
-    return False
-
-
-def _is_thinned(path: Path) -> bool:
-    with suppress(TiedSaveError):
-        state = parse_run_state(open_folder(path))
-        return state is not None and state.thinned
-    return False
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Our checkpoints in a run's folder, however its front end names them. Accelerate keeps them a level down."""
+def checkpoints_in(folder: Path) -> list[Checkpoint]:
+    """Our checkpoints in a run's folder, whatever their names. Accelerate keeps them a level down."""
     manifests = [*disk.glob(folder, f"*/{MANIFEST}"), *disk.glob(folder, f"checkpoints/*/{MANIFEST}")]
-    return [path.parent for path in manifests if _was_our_checkpoint(path.parent)]
-
-
-def _was_our_checkpoint(path: Path) -> bool:
-    """Whether its manifest says so, whatever has become of its files."""
-    with suppress(TiedSaveError):
-        return open_folder(path).has_run_state
-    return False
+    found = (checkpoint_at(path.parent) for path in manifests)
+    return [checkpoint for checkpoint in found if checkpoint and checkpoint.state]
 
 
 def _is_whole_checkpoint(path: Path) -> bool:
@@ -170,47 +228,3 @@ def _is_whole_checkpoint(path: Path) -> bool:
         folder.check_sizes()
         return folder.has_run_state
     return False
-
-
-def _saved_at(path: Path) -> tuple[int, int]:
-    """The second of the save, and a tie-break. A folder's own time is the last resort, since a copy changes it."""
-    with suppress(TiedSaveError, OSError, ValueError):
-        manifest = open_folder(path).manifest
-        if manifest and manifest.written_by.time:
-            second = datetime.fromisoformat(manifest.written_by.time).timestamp()
-            # Thinning writes the manifest again, and leaves the weights.
-            return int(second), min(disk.status(path / name).mtime_ns for name in _lasting_files(path, manifest))
-    return disk.status(path).mtime_ns // 10**9, 0
-
-
-def _lasting_files(path: Path, manifest: Manifest) -> list[str]:
-    weights = [record.files[0] for stem, record in manifest.sets.items() if not OPTIMIZER_FILES.fullmatch(stem)]
-    return [MANIFEST, *(name for name in weights if disk.exists(path / name))]
-
-
-def _is_debris(path: Path) -> bool:
-    names = disk.names_in(path)
-    if MANIFEST in names:
-        return False
-    only_ours = all(name.startswith(STAGING) or RANK_FILES.fullmatch(name) for name in names)
-    with suppress(TiedSaveError):
-        return (only_ours or files_of_unfinished_save(path) is not None) and read_commit(path) is None
-    return False
-
-
-def _delete(path: Path, tick: Callable[[], None]) -> None:
-    """Our manifest goes last, so that a half-deleted folder is seen to be damaged and not taken for stock."""
-    if disk.is_link(path):
-        disk.delete(path)
-        return
-
-    def delete(name: str) -> None:
-        disk.delete(path / name)
-        tick()
-
-    names = disk.files_under(path)
-    records = [name for name in names if name.endswith(MANIFEST) or name.startswith(f"{STAGING}/{IN_PLACE}")]
-    disk.for_each(path, delete, [name for name in names if name not in records])
-    disk.for_each(path, delete, records)
-    # Under DDP a slower rank may still be adding its RNG file. The next save clears that.
-    store_for(path).delete_tree(path, ignore_errors=True)

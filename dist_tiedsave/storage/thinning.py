@@ -16,7 +16,7 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import staging, taking_turn
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import parse_run_state
-from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, optimizer_was_deleted
+from dist_tiedsave.storage.series import OPTIMIZER_FILES, Checkpoint
 
 # Beside the optimizer's files: an engine's own, the schedulers', and each rank's small ones.
 _TRAINING_FILES = re.compile(
@@ -25,34 +25,33 @@ _TRAINING_FILES = re.compile(
 )
 
 
-def thin_older(series: Series, current: Path, keep_state: int, timeout: float) -> None:
-    """After `current` is committed: `keep_state` checkpoints that can resume stay whole, and the others are thinned."""
-    paths = [path for path in series.newest_first() if not disk.is_link(path)]
-    for path in paths:
-        _finish_thinning(path, timeout)
-    whole = [path for path in paths if _can_resume(path)]
-    # After a run has gone back, `current` is not the one that a resume would take. Both stay.
-    whole.sort(key=lambda path: path != current)
-    highest = min(whole, key=paths.index, default=None)
+def thin_older(own: list[Checkpoint], keep_state: int, timeout: float) -> None:
+    """Of a run's own checkpoints, newest first, `keep_state` that can resume stay whole, and the others are thinned."""
+    for checkpoint in own:
+        if checkpoint.is_thinned:
+            _finish_thinning(checkpoint.path, timeout)
+    whole = [checkpoint.path for checkpoint in own if _can_resume(checkpoint)]
     for path in whole[keep_state:]:
-        if path != highest:
-            _thin(path, timeout)
+        _thin(path, timeout)
 
 
-def _can_resume(path: Path) -> bool:
+def is_training_file(name: str) -> bool:
+    return bool(OPTIMIZER_FILES.fullmatch(name) or _TRAINING_FILES.fullmatch(name))
+
+
+def _can_resume(checkpoint: Checkpoint) -> bool:
+    if checkpoint.state is None or checkpoint.has_only_weights or checkpoint.is_thinned or checkpoint.is_non_finite:
+        return False
     with suppress(TiedSaveError):
-        folder = open_folder(path)
-        state = parse_run_state(folder)
-        folder.check_sizes()
-        return state is not None and not (state.only_model or state.thinned or optimizer_was_deleted(folder))
+        open_folder(checkpoint.path).check_sizes()
+        return not disk.is_link(checkpoint.path)
     return False
 
 
 def _finish_thinning(path: Path, timeout: float) -> None:
     """A job that was killed after the commit has left the files, and nothing else would ever delete them."""
     with suppress(TiedSaveError):
-        folder = open_folder(path)
-        if folder.staged and (state := parse_run_state(folder)) and state.thinned:
+        if not disk.is_link(path) and open_folder(path).staged:
             with taking_turn(path, timeout):
                 pass
 
@@ -64,7 +63,7 @@ def _thin(path: Path, timeout: float) -> None:
     assert manifest and state
     if None in state.models:
         return  # the weights are in the engine's or a hook's own files
-    gone = {name for name in manifest.files if OPTIMIZER_FILES.fullmatch(name) or _TRAINING_FILES.fullmatch(name)}
+    gone = {name for name in manifest.files if is_training_file(name)}
     state = msgspec.structs.replace(
         state, thinned=True, optimizers=0, schedulers=[], native=None, per_rank=False, stamp=None
     )
@@ -78,4 +77,4 @@ def _thin(path: Path, timeout: float) -> None:
     )
     logger.info("Taking the optimizer state out of %s.", path)
     with staging(path, timeout, thinned.id) as staged:
-        staged.commit(thinned)
+        staged.commit(thinned, timeout)

@@ -27,7 +27,7 @@ class Writer:
     If it is `shared`, the file is there and others write to it too. Otherwise it is made here, and written
     strictly front to back if the caller gives its bytes in order, as bucket mounts require.
     `flushing` goes around the last flush and the close, in which such a mount uploads the whole file.
-    If `before_finish` raises, the file is abandoned.
+    If `before_finish` raises, the file is abandoned. `watch` sees each part while it is in the processor's cache.
     """
 
     def __init__(
@@ -40,9 +40,10 @@ class Writer:
         shared: bool,
         flushing: Callable[[], AbstractContextManager[None]] = nullcontext,
         before_finish: Callable[[], None] = lambda: None,
+        watch: Callable[[Entry, memoryview], None] | None = None,
     ) -> None:
         self._start, self._sums, self._flushing = len(header), sums, flushing
-        self._before_finish = before_finish
+        self._before_finish, self._watch = before_finish, watch
         is_mapped = shared and is_in_memory(path)
         self._output = MappedOutput(path) if is_mapped else store_for(path).create(path, shared=shared, size=size)
         self._step = STEP if is_mapped else CHUNK
@@ -75,6 +76,8 @@ class Writer:
                 batch, start = [], position
             share = advanced(crc32(data), entry.tensor.nbytes - offset - len(data))
             self._sums[entry] = self._sums.get(entry, 0) ^ share
+            if self._watch:
+                self._watch(entry, data)
             batch.append(data)
             end = position + len(data)
         self._send(batch, start)

@@ -18,6 +18,7 @@ from dist_tiedsave.compat import check_installed
 from dist_tiedsave.core.errors import NoCheckpointError, UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
 from dist_tiedsave.engines.zero import engine_classes
+from dist_tiedsave.format.data_record import MOST_STEPS
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import Names
 from dist_tiedsave.pipeline.aftercare import Aftercare
@@ -26,9 +27,10 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import rng, roles
 from dist_tiedsave.training.data.follower import Follower
-from dist_tiedsave.training.finding import Resumable, find_if_any, warn_of_later_checkpoints
+from dist_tiedsave.training.finding import Resumable, find_if_any
 from dist_tiedsave.training.fresh import AsBuilt
 from dist_tiedsave.training.from_stock import as_portable
+from dist_tiedsave.training.live_values import note_infinite_weights
 from dist_tiedsave.training.policy import Interval, Signals, checked_policy
 from dist_tiedsave.training.position import Position, position_loaders, position_of
 from dist_tiedsave.training.resume import check_native, restore, warn_if_weights_only
@@ -82,7 +84,7 @@ class Checkpointer:
         self._saver = Saver(options, native=False, in_background=background, policy=policy)
         self._counter = StepCounter()
         self._followers: dict[str, Follower] = {}
-        self._run()
+        note_infinite_weights(self._run().models)
         self._saver.triggers.listener.listen()
 
     def save(self, step: int) -> Report:
@@ -90,15 +92,13 @@ class Checkpointer:
 
         If `due()` was true because of a signal, it waits for the commit and raises SystemExit on every rank.
         """
-        step, saver = _checked_step(step), self._saver
-        with saver.exclusively("Checkpointer.save"):
-            described = saver.describe(self._run())
-            with saver.begin("Checkpointer.save", self._series.path(step), described) as (draft, rung):
+        step, saver, call = _checked_step(step), self._saver, "Checkpointer.save"
+        with saver.exclusively(call):
+            path = self._series.path(step)
+            with saver.begin(call, path, saver.describe_on_all(call, path, self._run())) as (draft, rung):
                 draft.team.agree({"the step": str(step)})
-                if draft.team.rank == 0:
-                    warn_of_later_checkpoints(self._series, step)
                 draft.write(rng.rng_file(draft.team.rank), rng.rng_states())
-                aftercare = Aftercare(series=self._series, limit=self._keep)
+                aftercare = Aftercare(series=self._series, limit=self._keep, keep_state=saver.policy.keep_state)
                 report = saver.finish(draft, rung, HostFiles(global_step=step), aftercare)
         saver.exit_if_signalled()
         return report
@@ -111,13 +111,13 @@ class Checkpointer:
         return self._saver.triggers.due(is_accumulating=is_accumulating)
 
     def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
-        """Loads `path`, or the newest sound checkpoint if there is one, and then rehearses a save. Collective."""
+        """Loads `path`, or the newest valid checkpoint if there is one, and then rehearses a save. Collective."""
         given, saver, call = None if path is None else as_path(path), self._saver, "Checkpointer.resume"
         with saver.exclusively(call):
             with saver.loading(call, given or self._series.parent) as team:
                 found = self._find(team, given)
                 position = Position() if found is None else self._load(team, found)
-            saver.rehearse(call, self._series.parent, saver.describe(self._to_rehearse(resumed=found is not None)))
+            saver.rehearse(call, self._series.parent, self._to_rehearse(resumed=found is not None))
         return position
 
     def wait(self) -> None:
@@ -155,7 +155,7 @@ class Checkpointer:
         return replace(run, objects={}) if resumed else run
 
     def _find(self, team: Team, path: Path | None) -> Resumable | None:
-        found = find_if_any(team, path, self._series)
+        found = find_if_any(team, path, self._series, "checkpointer")
         if found is None:
             for follower in self._follow_loaders():
                 follower.start_anew()
@@ -181,13 +181,14 @@ class Checkpointer:
             if "rng" not in run.fresh:
                 rng.restore_own_states(files, team.rank, found.state.ranks)
             found.opened.confirm_unchanged(team)
+        self._saver.begin_run(run, found)
         return position
 
 
 def _checked_step(step: Any) -> int:
     try:
-        if not isinstance(step, bool) and operator.index(step) >= 0:
+        if not isinstance(step, bool) and 0 <= operator.index(step) <= MOST_STEPS:
             return operator.index(step)
     except TypeError:
         pass
-    raise UsageError(f"step={step!r} is not a count of optimizer steps. Give a whole number, 0 or more.")
+    raise UsageError(f"step={step!r} is not a count of optimizer steps. Give a whole number from 0 to 2**63 - 1.")

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, abbreviate
-from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, UsageError, abbreviate
+from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.foreign.stock_folder import front_end_of
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
-from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE, RunState
+from dist_tiedsave.format.run_state import PLAIN, FrontEnd, RunState
 from dist_tiedsave.pipeline.reader import CheckpointReader
 from dist_tiedsave.pipeline.verifying import open_checkpoint, open_if_sound
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_optimizer_record, read_run_state
-from dist_tiedsave.storage.series import OPTIMIZER_FILES, Series, checkpoints_in, optimizer_was_deleted
+from dist_tiedsave.storage.series import (
+    OPTIMIZER_FILES,
+    Checkpoint,
+    Series,
+    checkpoints_in,
+    in_order_of_choice,
+    of_all_front_ends,
+    optimizer_was_deleted,
+)
+from dist_tiedsave.training.history import Origin, origin_of
 from dist_tiedsave.transfer.team import Team
 
 _TRAINERS_OPTIONAL = re.compile(r"scheduler\.pt|rng_state(_\d+)?\.pth")
@@ -48,6 +58,7 @@ class Resumable:
     # Newer checkpoints that are damaged or unfinished.
     skipped: tuple[Path, ...] = ()
     translated: Translated | None = None
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def weights_only(self) -> bool:
@@ -92,56 +103,96 @@ class Resumable:
 
 
 def find(team: Team, path: Path | None, series: Series) -> Resumable:
-    """Opens and verifies `path`, or else the newest checkpoint of `series` that is sound. Collective.
+    """Opens and verifies `path`, or else the newest checkpoint in the folder of `series` that is valid. Collective.
 
-    One whose optimizer state was deleted is taken only by name, or if no other is left.
+    The newest is the one that was written last. One whose optimizer state was deleted is taken only by name, or if no
+    other is left. One that is thinned or not finite is taken only by name.
     """
-    if path is not None:
-        found = _open(team, path, series, by_name=True)
-        if isinstance(found, DamagedError):
-            raise found
-        return found
+    found = _by_name(team, path, series) if path else _newest(team, series)
+    if found is None:
+        raise NoCheckpointError(f"There is no complete checkpoint in {series.parent}. Start the run without resuming.")
+    return found
 
-    candidates = [series.parent / name for name in team.lead(lambda: _in_order_of_choice(series))]
+
+def find_if_any(team: Team, path: Path | None, series: Series, front_end: FrontEnd) -> Resumable | None:
+    """As `find`, but None if the run has no checkpoint at all. Collective."""
+    found = _by_name(team, path, series) if path else _newest(team, series)
+    if found is None:
+        unnumbered = team.lead(lambda: checkpoints_in(series.parent))
+        _check_start_from_0(team, unnumbered, series, front_end)
+    return found
+
+
+def _by_name(team: Team, path: Path, series: Series) -> Resumable:
+    found = _open(team, path, series, by_name=True)
+    if isinstance(found, DamagedError):
+        raise found
+    if team.rank == 0 and found.state and found.state.non_finite:
+        logger.warning("%s has NaN or infinity in %s.", path, abbreviate(found.state.non_finite, 3))
+    return found
+
+
+def _newest(team: Team, series: Series) -> Resumable | None:
+    """If no checkpoint that is there can be taken, the error is not one that scripts catch to start anew."""
+    checkpoints = team.lead(lambda: _listed(series))
     faults: dict[Path, DamagedError] = {}
-    for candidate in candidates:
-        found = _open(team, candidate, series, by_name=False)
+    for candidate in in_order_of_choice(checkpoints):
+        path = series.parent / candidate.path
+        found = _open(team, path, series, by_name=False)
         if isinstance(found, Resumable):
-            return Resumable(found.path, found.opened, found.state, found.optimizer_deleted, tuple(faults))
-        faults[candidate] = found
+            if team.rank == 0:
+                _warn_of_newer(checkpoints[: checkpoints.index(candidate)], series)
+            return replace(found, skipped=tuple(faults))
+        faults[path] = found
         if team.rank == 0:
-            logger.warning("Skipping %s: %s", candidate, found)
+            logger.warning("Skipping %s: %s", path, found)
     if damage := next((fault for fault in faults.values() if not isinstance(fault, NoCheckpointError)), None):
-        # Not the class that scripts catch to start anew: the new run would prune what may yet be rescued.
         raise DamagedError(f"There is no complete checkpoint in {series.parent}. {damage}")
-    if thinned := team.lead(series.thinned):
+    if thinned := [series.parent / checkpoint.path for checkpoint in checkpoints if checkpoint.is_thinned]:
         raise DamagedError(
             f"No checkpoint in {series.parent} has optimizer state: keep_state took it out of those that are left. "
             f"To go on from the weights alone, give the path of one, such as {thinned[0]}."
         )
-    raise NoCheckpointError(f"There is no complete checkpoint in {series.parent}. Start the run without resuming.")
-
-
-def find_if_any(team: Team, path: Path | None, series: Series) -> Resumable | None:
-    """As `find`, but None if the run has no checkpoint at all. Collective."""
-    if path is not None or not team.lead(series.is_empty):
-        return find(team, path, series)
-    if team.rank == 0 and (others := checkpoints_in(series.parent)):
-        logger.warning(
-            "This run starts from step 0, since no folder is named %s<number>. "
-            "To go on from another checkpoint there, such as %s, give resume() its path.",
-            series.prefix,
-            others[-1],
+    if diverged := [series.parent / checkpoint.path for checkpoint in checkpoints if checkpoint.is_non_finite]:
+        raise DamagedError(
+            f"There is no finite checkpoint in {series.parent}: training had diverged when {diverged[0]} was saved. "
+            "Delete it to start anew, or give its path to load it all the same."
         )
     return None
 
 
-def warn_of_later_checkpoints(series: Series, number: int) -> None:
-    """After a run has gone back, or begun again. They may be the user's best, so they are not deleted."""
-    if later := series.sound_after(number):
-        warn_once(
-            f"{later[0]} has a higher number than this run has reached, so a resume would take it, and the limit on "
-            "checkpoints counts it as newer. If you have gone back on purpose, move the later checkpoints away."
+def _listed(series: Series) -> list[Checkpoint]:
+    """With relative paths, since another node may mount the folder elsewhere."""
+    checkpoints = of_all_front_ends(series)
+    paths = {checkpoint.path for checkpoint in checkpoints}
+    for path in itertools.takewhile(lambda path: path not in paths, series.highest_first()):
+        logger.warning("Skipping %s: it holds no training state, or was never finished.", path)
+    return [replace(checkpoint, path=checkpoint.path.relative_to(series.parent)) for checkpoint in checkpoints]
+
+
+def _warn_of_newer(newer: list[Checkpoint], series: Series) -> None:
+    for checkpoint in newer:
+        if checkpoint.is_non_finite:
+            logger.warning("Skipping %s: it holds NaN or infinity.", series.parent / checkpoint.path)
+        elif checkpoint.has_only_weights:
+            logger.warning("Skipping %s: its optimizer state was deleted.", series.parent / checkpoint.path)
+
+
+def _check_start_from_0(team: Team, unnumbered: list[Checkpoint], series: Series, front_end: FrontEnd) -> None:
+    """A script may keep a checkpoint such as `best` there. Another front end's shows that the script has changed."""
+    for checkpoint in unnumbered:
+        if checkpoint.state and checkpoint.state.saved_through != front_end:
+            raise UsageError(
+                f"{series.parent} has no numbered checkpoint, but {checkpoint.path} was saved through "
+                f"{checkpoint.state.saved_through}. To go on from it, give resume() its path. To start from step 0, "
+                "move it away or choose another folder."
+            )
+    if unnumbered and team.rank == 0:
+        logger.warning(
+            "This run starts from step 0, since no folder is named %s<number>. "
+            "To go on from another checkpoint there, such as %s, give resume() its path.",
+            series.prefix,
+            unnumbered[-1].path,
         )
 
 
@@ -154,35 +205,28 @@ def find_weights(team: Team, path: Path) -> Resumable | None:
     return Resumable(path, opened, state, optimizer_deleted=True)
 
 
-def _in_order_of_choice(series: Series) -> list[str]:
-    paths = series.in_order_of_choice()
-    newest = max(paths, key=lambda path: series.number(path) or 0, default=None)
-    if newest and newest != paths[0]:
-        logger.warning("Skipping %s: its optimizer state was deleted.", newest)
-    return [path.name for path in paths]
-
-
 def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable | DamagedError:
     """Damage is returned and not raised, so that the team can go on to another checkpoint."""
 
-    def survey() -> tuple[RunState | None, bool, list[str]] | DamagedError:
+    def survey() -> tuple[RunState | None, Origin, bool, list[str]] | DamagedError:
         try:
             if not disk.lexists(path):
                 raise NoCheckpointError(f"{path} does not exist. Check the path.")
             folder = open_folder(path)
             state = read_run_state(folder)
             if state is None:
-                _check_stock_folder(folder, series, by_name=by_name)
-            return state, *_deleted_on_purpose(folder, state, by_name=by_name)
+                _check_stock_folder(folder, series)
+            origin = origin_of(path, state.lineage if state else None, series)
+            return state, origin, *_deleted_on_purpose(folder, state, by_name=by_name)
         except DamagedError as error:
             return error
 
     surveyed = team.lead(survey)
     if isinstance(surveyed, DamagedError):
         return surveyed
-    state, deleted, gone = surveyed
+    state, origin, deleted, gone = surveyed
     opened = open_if_sound(team, path, functools.partial(_stems_to_resume, deleted), whole=True, gone=gone)
-    return opened if isinstance(opened, DamagedError) else Resumable(path, opened, state, deleted)
+    return opened if isinstance(opened, DamagedError) else Resumable(path, opened, state, deleted, origin=origin)
 
 
 def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool) -> tuple[bool, list[str]]:
@@ -208,21 +252,21 @@ def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool
     return "scheduler.pt" in gone, gone
 
 
-def _check_stock_folder(folder: Folder, series: Series, *, by_name: bool) -> None:
-    """One that another front end saved counts only if it is named."""
+def _check_stock_folder(folder: Folder, series: Series) -> None:
     if disk.exists(folder.path / "optimizer" / GROUPS):
         raise DamagedError(
-            f"{folder.path / MANIFEST} is missing or was replaced, as by an export of other weights into that folder. "
-            "Resume from another checkpoint, or take the weights with load_model. Give exports a folder of their own."
+            f"{folder.path / MANIFEST} is missing or was replaced. "
+            "Resume from another checkpoint, or take the weights with load_model."
         )
-    front_end = front_end_of(folder.path) if by_name else None
-    if front_end is None and not disk.exists(folder.path / series.stock_marker):
+    front_end = front_end_of(folder.path)
+    if front_end is None:
         if inside := checkpoints_in(folder.path):
-            names = abbreviate(path.relative_to(folder.path) for path in inside)
+            names = abbreviate(checkpoint.path.relative_to(folder.path) for checkpoint in inside)
             raise NoCheckpointError(f"{folder.path} is the folder of a run. Give one of its checkpoints: {names}.")
         held = "holds weights alone: use load_model" if folder.has_set("model") else "was never finished"
-        raise NoCheckpointError(f"{folder.path} has no {series.stock_marker} to resume from. It {held}.")
-    if front_end == "trainer" or (front_end is None and series.stock_marker == TRAINER_STATE):
+        lacking = "training state" if series.stock_marker == MANIFEST else series.stock_marker
+        raise NoCheckpointError(f"{folder.path} has no {lacking} to resume from. It {held}.")
+    if front_end == "trainer":
         check_trainer_state(folder, None)
 
 

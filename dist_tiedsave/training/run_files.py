@@ -11,12 +11,15 @@ from typing import Any
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.tensors import TensorSet
 from dist_tiedsave.format.data_record import PacingRecord
+from dist_tiedsave.format.lineage import Lineage
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState, optimizer_stem
 from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.contents import Contents
 from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.training import stateful
+from dist_tiedsave.training.live_values import began_infinite, non_finite_state
 from dist_tiedsave.training.optimizers import describe_state, optimizer_record
 from dist_tiedsave.training.run import Run, model_folders
 from dist_tiedsave.training.rungs import Rung, model_files
@@ -35,6 +38,8 @@ class HostFiles:
     state_dicts: Mapping[int, Any] = field(default_factory=dict)
     # The names of what the host's stock save writes. Left beside a newer checkpoint, a stock load would mix the two.
     stock_names: re.Pattern[str] | None = None
+    # The target holds an export that the stock save would leave, so the first model goes into RESUME_COPY.
+    keeps_export: bool = False
     # These go into the RunState.
     step: int = 0
     stamp: int | None = None
@@ -43,15 +48,20 @@ class HostFiles:
     pacing: PacingRecord | None = None
 
 
-def contents_of(draft: Draft, rung: Rung, host: HostFiles) -> Contents:
+def contents_of(draft: Draft, rung: Rung, host: HostFiles, lineage: Lineage | None = None) -> Contents:
     """Collective."""
     described, run = rung.described, rung.described.run
     folders = model_folders(len(run.models)) if host.folders is None else host.folders
-    contents = Contents(replaces=host.stock_names)
+    contents = Contents(replaces=host.stock_names, keeps_export=host.keeps_export)
+    contents.has_infinite_weights = began_infinite(run.models)
+    if rung.native and lineage:
+        contents.non_finite = non_finite_state(run, with_weights=rung.stock_weights is not None)
     for index, (files, folder) in enumerate(zip(rung.weights, folders, strict=False)):
         if index in host.state_dicts:
             files = model_files(draft.team, described, described.models[index], host.state_dicts[index])
-        if folder is not None:
+        if folder == RESUME_COPY:
+            contents.sets += files.contents(folder).sets
+        elif folder is not None:
             contents.add(files.contents(folder))
     for index, portable in enumerate(rung.optimizers):
         tensors = describe_state(portable)
@@ -84,6 +94,7 @@ def contents_of(draft: Draft, rung: Rung, host: HostFiles) -> Contents:
         names=run.names,
         data=[place.record for place in described.places],
         pacing=host.pacing,
+        lineage=lineage,
     )
     return contents
 

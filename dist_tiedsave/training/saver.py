@@ -11,17 +11,19 @@ from __future__ import annotations
 import gc
 import signal
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from dist_tiedsave.core.errors import RankError, our_errors
+from dist_tiedsave.core.errors import RankError, TiedSaveError, our_errors
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import Options
+from dist_tiedsave.engines.modules import unwrap
+from dist_tiedsave.format.lineage import Lineage
 from dist_tiedsave.pipeline.aftercare import Aftercare
-from dist_tiedsave.pipeline.background import Background
+from dist_tiedsave.pipeline.background import Background, wait_for_all
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.pipeline.draft import Draft, open_draft
 from dist_tiedsave.pipeline.kept_plan import KeptPlan
@@ -29,6 +31,9 @@ from dist_tiedsave.pipeline.load import loading
 from dist_tiedsave.pipeline.reentry import refuse_interruption
 from dist_tiedsave.pipeline.save import begin_rehearsal, begin_save, finish, finish_in_background, plan_files
 from dist_tiedsave.training.data.saved_places import rank_files
+from dist_tiedsave.training.finding import Resumable
+from dist_tiedsave.training.history import History, Origin, history_of
+from dist_tiedsave.training.live_values import note_infinite_weights
 from dist_tiedsave.training.optimizers import bytes_to_come
 from dist_tiedsave.training.own_files import write_own_files
 from dist_tiedsave.training.policy import Policy
@@ -38,7 +43,7 @@ from dist_tiedsave.training.rungs import DescribedRun, Rung, announce, choose_ru
 from dist_tiedsave.training.triggers import Triggers
 from dist_tiedsave.transfer.host import reserve_snapshot
 from dist_tiedsave.transfer.store import world
-from dist_tiedsave.transfer.team import Team
+from dist_tiedsave.transfer.team import Team, meet
 
 __all__ = ["HostFiles", "Saver"]
 
@@ -71,6 +76,10 @@ class Saver:
         self._turn = threading.RLock()
         self._running: str | None = None
         self._has_saved_alone = False
+        self._id = uuid.uuid4().hex
+        self._history: History | None = None
+        # That of the checkpoint that this run has last saved or loaded.
+        self.lineage: Lineage | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Saver, (self.options, self.native, self.in_background, self.policy)
@@ -78,6 +87,10 @@ class Saver:
     def wait(self) -> None:
         """Returns when the save in flight is on disk, or raises its failure."""
         self._background.wait()
+
+    def has_succeeded(self) -> bool:
+        """Whether the last save is on disk. It does not wait."""
+        return self._background.has_succeeded()
 
     def close(self) -> None:
         """Waits, and frees the host memory and the signal handlers."""
@@ -133,6 +146,31 @@ class Saver:
         with our_errors():
             return describe_run(run, options or self.options, native=self.native and run.optimizers is not None)
 
+    def describe_on_all(self, call: str, path: Path, run: Run, options: Options | None = None) -> DescribedRun:
+        """Before a collective `call`. If a `state_dict()` raises on one rank, the others hear of it in that call."""
+        try:
+            return self.describe(run, options)
+        except TiedSaveError as error:
+            self.fail_on_all(error, call, path, options or self.options)
+
+    def fail_on_all(self, error: TiedSaveError, call: str, path: Path, options: Options) -> NoReturn:
+        """Meets the other ranks only to tell them. They would wait for this one until their timeout."""
+        wait_for_all(self._background)
+        with meet(call, path.name, options.timeout, alone=False, facts=options.shared()):
+            raise error
+
+    def begin_run(self, run: Run, found: Resumable | None) -> None:
+        """Once `found` has been loaded into `run`, or where training starts anew."""
+        self._history_of(run).begin(found.origin if found else Origin())
+        self.lineage = found.state.lineage if found and found.state else None
+        if not (found and found.state and found.state.non_finite):
+            note_infinite_weights(run.models, again=found is not None)
+
+    def _history_of(self, run: Run) -> History:
+        if self._history is None:
+            self._history = history_of(unwrap(run.models[0])) if run.models else History()
+        return self._history
+
     @contextmanager
     def begin(
         self,
@@ -142,38 +180,50 @@ class Saver:
         *,
         alone: bool = False,
         within: AbstractContextManager[object] | None = None,
+        neighbours: Path | None = None,
     ) -> Iterator[tuple[Draft, Rung]]:
         """Meets, agrees on a rung, and opens a draft. Collective unless `alone`."""
         self._has_saved_alone = alone
         with begin_save(call, path, described.options, alone=alone, owner=self._background, within=within) as save:
             rung = choose_rung(save.team, described)
             announce(save.team, rung)
-            yield open_draft(save), rung
+            yield open_draft(save, neighbours), rung
 
     def finish(
-        self, draft: Draft, rung: Rung, host: HostFiles, aftercare: Aftercare, *, reports: bool = True
+        self,
+        draft: Draft,
+        rung: Rung,
+        host: HostFiles,
+        aftercare: Aftercare,
+        *,
+        reports: bool = True,
+        waits: bool = False,
     ) -> Report:
         """Adds the run's state to what the host has written, and commits it. Collective.
 
-        Unless this rank `reports`, it leaves it to the others to raise a failure in the background.
+        Unless this rank `reports`, it leaves it to the others to raise a failure in the background. A save that
+        `waits` is not made in the background.
         """
         if rung.has_own_files:
             with draft.foreign_writes() as folder:
                 write_own_files(draft.team, rung.described.run, folder, with_weights=rung.has_own_weights)
         for name, data in rank_files(rung.described.places, rung.described.run).items():
             draft.write(name, data)
-        planned = plan_files(draft, contents_of(draft, rung, host), self._plan)
-        aftercare = replace(aftercare, keep_state=self.policy.keep_state)
+        history = self._history_of(rung.described.run)
+        with draft.team.waiting_for_disk():
+            self.lineage = draft.team.lead(lambda: history.next_lineage(draft.path, aftercare.series, self._id))
+        planned = plan_files(draft, contents_of(draft, rung, host, self.lineage), self._plan)
         report = Report()
-        if self.in_background:
+        if self.in_background and not waits:
             finish_in_background(planned, aftercare, self._background, reports=reports)
         else:
             report = finish(planned, aftercare)
         self.triggers.restart_clock()
         return report
 
-    def rehearse(self, call: str, folder: Path, described: DescribedRun) -> Rung:
+    def rehearse(self, call: str, folder: Path, run: Run, options: Options | None = None) -> Rung:
         """Does all of a save into `folder` but write its tensors and the host's files. Collective."""
+        described = self.describe_on_all(call, folder / _REHEARSAL, run, options)
         with begin_rehearsal(call, folder / _REHEARSAL, described.options) as save:
             rung = choose_rung(save.team, described)
             announce(save.team, rung)

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 from accelerate.utils import ProjectConfiguration
 from transformers import LlamaForCausalLM, TrainerCallback
 
@@ -10,6 +11,7 @@ import dist_tiedsave as dts
 from tests.support import engines, trainers
 from tests.support.buckets import needs_minio
 from tests.support.cli import cli
+from tests.support.histories import Job
 from tests.support.models import assert_same, stock_model, weights
 from tests.support.ranks import run
 from tests.support.scripts import script
@@ -210,3 +212,14 @@ def test_trainer_resumes_from_a_url_and_exports_to_one(bucket, tmp_path):
     final = bucket.download("final", tmp_path / "final")
     assert sorted(os.listdir(final)) == sorted(os.listdir(tmp_path / "local/final"))
     assert_same(weights(stock_model(LlamaForCausalLM, final)), unbroken)
+
+
+def test_lineage_the_guard_and_an_export_over_a_checkpoint_hold_in_a_bucket(bucket):
+    folder = bucket / "run"
+    Job(folder, keep=2).save(10, 20)
+    live = Job(folder, keep=1, background=True).resume(f"{folder}/checkpoint-10").save(11)
+    dts.save_model(torch.nn.Linear(2, 1), f"{folder}/checkpoint-11")
+    live.diverge().save(12, 13, 20)
+    assert {key.split("/")[0] for key in bucket.sizes("run/")} == {"checkpoint-11", "checkpoint-13", "checkpoint-20"}
+    assert Job(folder).resume().mark == 11
+    assert Job(folder).resume(f"{folder}/checkpoint-20").model.weight.isfinite().all()

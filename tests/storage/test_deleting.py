@@ -12,7 +12,6 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.storage.series import Series
-from tests.hooks.test_trainer import make
 from tests.storage.test_damage import edit
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import run
@@ -52,7 +51,7 @@ CHANGES = SOUND | {"lacks a file": lambda folder: (folder / "random_states_0.pkl
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_an_odd_checkpoint_is_kept_under_the_limit_and_counted(tmp_path, change):
+def test_an_odd_folder_is_counted_and_pruned_only_if_it_is_still_this_runs_checkpoint(tmp_path, change):
     checkpoints = tmp_path / "checkpoints"
 
     def work():
@@ -63,9 +62,10 @@ def test_an_odd_checkpoint_is_kept_under_the_limit_and_counted(tmp_path, change)
         before = digests(checkpoints / "checkpoint_1", "*")
         accelerator.save_state()
         assert len(names(checkpoints)) == 4 and digests(checkpoints / "checkpoint_1", "*") == before
-        accelerator.project_configuration.total_limit = 4
+        accelerator.project_configuration.total_limit = 3
         accelerator.save_state()
-        assert names(checkpoints) == [f"checkpoint_{number}" for number in (1, 2, 3, 4)]
+        left = (2, 3, 4) if change in ("has no optimizer folder", "lacks a file") else (1, 2, 3, 4)
+        assert names(checkpoints) == [f"checkpoint_{number}" for number in left]
 
     alone(work)
 
@@ -86,32 +86,6 @@ def test_a_sound_folder_that_does_not_resume_keeps_its_number(tmp_path, change):
         assert accelerator.save_state().name == "checkpoint_2" and digests(newest, "*") == before
 
     alone(work)
-
-
-def test_an_accelerate_rerun_that_forgets_to_resume_prunes_as_stock_does(tmp_path):
-    def work(path, register):
-        accelerator, seen = rotating(path, 3, register=register).accelerator, []
-        for _ in range(7):
-            accelerator.save_state()
-        accelerator.project_configuration.iteration = 0
-        for _ in range(4):
-            accelerator.save_state()
-            seen.append(names(path / "checkpoints"))
-        return seen
-
-    assert alone(lambda: work(tmp_path / "ours", {})) == alone(lambda: work(tmp_path / "stock", None))
-
-
-def test_a_trainer_rerun_that_forgets_to_resume_prunes_as_stock_does(tmp_path):
-    def train(path, register, **steps):
-        alone(lambda: make("single", path, llama(), register=register, save_total_limit=3, **steps).train())
-
-    for path, register in ((tmp_path / "ours", {}), (tmp_path / "stock", None)):
-        train(path, register, save_steps=2, max_steps=6)
-        for age, folder in enumerate(sorted(path.iterdir(), reverse=True), 1):
-            os.utime(folder, (1e9 - 60 * age,) * 2)  # stock distrusts times that are within a second of each other
-        train(path, register, save_steps=5, max_steps=5)
-    assert names(tmp_path / "ours") == names(tmp_path / "stock") == [f"checkpoint-{step}" for step in (4, 5, 6)]
 
 
 def plant(folder, *files):

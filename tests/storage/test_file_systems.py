@@ -88,6 +88,7 @@ def test_two_jobs_on_hosts_that_do_not_see_each_others_locks(tmp_path, second_wa
             dts.save_model(model, tmp_path / "model", timeout=1)
         return (tmp_path / "tried").touch()
 
+    (tmp_path / "model").mkdir()
     winner = int(second_waits)
     files = run(work)[winner]
     assert sorted(os.listdir(tmp_path / "model")) == sorted(files)

@@ -132,6 +132,7 @@ def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_draft(tmp_pa
     from dist_tiedsave.storage.commit import finish_commit
 
     dts.save_model(llama(2), tmp_path / "next")
+    (tmp_path / "out").mkdir()
     with monkeypatch.context() as patch, pytest.raises(dts.TiedSaveError, match="injected"):
         patch.setattr(store.LOCAL, "move", lambda *args: faults.strike("exception"))
         dts.save_model(llama(1), tmp_path / "out")

@@ -4,8 +4,8 @@ import errno
 import os
 import signal
 
-from dist_tiedsave.pipeline import kept_plan, save
-from dist_tiedsave.storage import series, store
+from dist_tiedsave.pipeline import aftercare, kept_plan, save
+from dist_tiedsave.storage import store
 from dist_tiedsave.transfer import gather, team
 
 # Where each phase is struck: on rank 0, and on another rank, which has no part in some of them but waits.
@@ -16,7 +16,7 @@ PHASES = {
     "write": [(store.LocalOutput, "write"), (store.LOCAL, "sync")],
     "commit": [(store.LOCAL, "commit"), (save, "flush_others")],
     "move": [(store.LOCAL, "move"), (team.Team, "barrier")],
-    "prune": [(series, "_delete"), (team.Team, "barrier")],
+    "prune": [(aftercare, "delete_checkpoint"), (team.Team, "barrier")],
 }
 
 

@@ -250,24 +250,13 @@ def test_a_checkpoint_that_was_moved_resumes_by_its_path(tmp_path):
         checkpointer.resume(tmp_path / "typo")
 
 
-def test_a_run_that_has_gone_back_is_warned_of_the_later_checkpoint(tmp_path, caplog):
-    checkpointer = dts.Checkpointer(tmp_path, {"model": llama()})
-    for step in (20, 30):
-        checkpointer.save(step)
-    checkpointer.resume(tmp_path / "checkpoint-20")
-    assert not caplog.text
-    checkpointer.save(21)
-    assert "checkpoint-30 has a higher number than this run" in caplog.text
-    assert saved_steps(tmp_path) == [20, 21, 30]
-
-
 def test_checkpoints_under_other_names_are_pointed_out(tmp_path, caplog):
     checkpointer = dts.Checkpointer(tmp_path, {"model": llama()})
     checkpointer.save(5)
-    (tmp_path / "checkpoint-5").rename(tmp_path / "global_step5")
+    (tmp_path / "checkpoint-5").rename(tmp_path / "best")
     assert checkpointer.resume().step == 0
-    assert "starts from step 0" in caplog.text and "global_step5" in caplog.text
-    with pytest.raises(FileNotFoundError, match="Give one of its checkpoints: global_step5"):
+    assert "starts from step 0" in caplog.text and "best" in caplog.text
+    with pytest.raises(FileNotFoundError, match="Give one of its checkpoints: best"):
         checkpointer.resume(tmp_path)
 
 

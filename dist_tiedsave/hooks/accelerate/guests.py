@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from dist_tiedsave.compat.accelerate import held
-from dist_tiedsave.core.errors import as_ours
+from dist_tiedsave.core.errors import TiedSaveError, as_ours
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.format.manifest import MANIFEST
@@ -29,6 +29,8 @@ from dist_tiedsave.transfer.team import meet
 
 # What a rank that cannot see the draft may send through the job's store, which refuses a value of 8 MiB.
 _LARGEST_FRAME = 1 << 20
+# Begins what rank 0 sends in place of a welcome if it has nothing to save.
+_FAILED = b"failed: "
 
 
 class _Welcome(msgspec.Struct, frozen=True):
@@ -39,6 +41,7 @@ class _Welcome(msgspec.Struct, frozen=True):
     save_id: str
     name: str
     can_rename: bool
+    outside: str | None
     objects: dict[str, stateful.Summary]
 
 
@@ -65,7 +68,7 @@ def signature(accelerator: Any, path: Path, described: DescribedRun, *, in_backg
 def admit(invitation: Invitation, draft: Draft, described: DescribedRun) -> None:
     summaries = {captured.name: stateful.summarize(captured) for captured in described.objects}
     staging = draft.staging
-    welcome = _Welcome(str(staging.target), staging.id, staging.name, staging.can_rename, summaries)
+    welcome = _Welcome(str(staging.target), staging.id, staging.name, staging.can_rename, staging.outside, summaries)
     invitation.admit(msgspec.msgpack.encode(welcome))
 
 
@@ -94,6 +97,8 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
     welcome = guest.enter() if guest else None
     if welcome == TOGETHER:
         return False
+    if welcome and welcome.startswith(_FAILED):
+        raise TiedSaveError(f"On rank 0: {welcome.removeprefix(_FAILED).decode()}")
     if guest and welcome:
         try:
             parcel = _add_on_time(accelerator, path, described, msgspec.msgpack.decode(welcome, type=_Welcome))
@@ -110,9 +115,19 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
     return True
 
 
+def share_failure(error: TiedSaveError, accelerator: Any, occasion: Occasion, timeout: float) -> None:
+    """For a rank that could not describe its state. The others raise its error, or at least do not wait for it."""
+    if accelerator.is_main_process:
+        Invitation(occasion, timeout).admit(_FAILED + str(error).encode())
+    elif (guest := find_invitation(occasion, timeout)) and guest.enter():
+        guest.fail(str(error))
+
+
 def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome: _Welcome) -> dict[str, bytes]:
     """Returns the files that have to go through rank 0."""
-    told = Staging(disk.as_path(welcome.target), welcome.save_id, welcome.name, welcome.can_rename, False)
+    told = Staging(
+        disk.as_path(welcome.target), welcome.save_id, welcome.name, welcome.can_rename, False, welcome.outside
+    )
     seen = told.as_seen_from(path)
     folder = seen.folder if seen else None
     # On a disk of its own, the files of this rank's hooks stay on its node, as in stock.

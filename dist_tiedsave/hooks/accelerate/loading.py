@@ -33,6 +33,7 @@ from dist_tiedsave.training.position import Position, position_loaders, position
 from dist_tiedsave.training.resume import Restored, check_native, loading_more, restore, warn_if_weights_only
 from dist_tiedsave.training.rng import seed_new_rank
 from dist_tiedsave.training.run import Run
+from dist_tiedsave.training.stateful import CLIENT_STATE
 from dist_tiedsave.transfer.team import Team
 
 
@@ -138,7 +139,8 @@ def _count_custom_objects(accelerator: Any, found: Resumable, files: Path, *, st
     state = found.state
     assert state
     pickles = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", name)) for name in disk.names_in(files))
-    saved, live = pickles if state.objects is None else len(state.objects), len(held(accelerator, "custom_objects"))
+    saved = pickles if state.objects is None else len(set(state.objects) - {CLIENT_STATE})
+    live = len(held(accelerator, "custom_objects"))
     if saved != live and state.saved_through == "accelerate" and (strict or state.objects is None):
         raise MismatchError(
             f"{found.path} has {saved} objects from register_for_checkpointing, and this run has "

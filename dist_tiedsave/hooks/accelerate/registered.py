@@ -16,14 +16,17 @@ from dist_tiedsave.compat.accelerate import as_attributes, held
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
 from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.core.options import ANY_SIZE, Options, parse_size
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.zero import find_engines, parallelism
 from dist_tiedsave.foreign.stock_folder import ranks_with_rng_files
+from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_in, series_of, users_hooks
 from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock, stock_load
 from dist_tiedsave.hooks.accelerate.progress import Progress, ThenWatch
-from dist_tiedsave.hooks.accelerate.saving import Request, save_state
+from dist_tiedsave.hooks.accelerate.saving import Request, describe_for_save, save_state
 from dist_tiedsave.hooks.handle import Handle
+from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.pipeline.export import export
 from dist_tiedsave.pipeline.stand_in_folders import folder_for_stock, uploaded_to
@@ -40,6 +43,7 @@ from dist_tiedsave.training.position import Position, position_loaders
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import needs_all_ranks
 from dist_tiedsave.training.saver import Saver
+from dist_tiedsave.training.stateful import CLIENT_STATE, ClientState
 from dist_tiedsave.transfer.team import Team, team_of_one
 
 _STOCK_SHARD_SIZE = "10GB"
@@ -93,6 +97,10 @@ class _Registered:
             run_of(self.accelerator), loaders=self.progress.loaders(), fresh=policy.fresh, strict=policy.strict
         )
 
+    def _options(self) -> Options:
+        """With no engine, stock save_state writes the model as one file."""
+        return replace(self.saver.options, one_file_up_to=ANY_SIZE if engine_name(self.accelerator) == PLAIN else 0)
+
     def due(self) -> bool:
         return self.saver.triggers.due(is_accumulating=self.progress.is_accumulating())
 
@@ -128,21 +136,20 @@ class _Registered:
         accelerator, project, saver = self.accelerator, self.accelerator.project_configuration, self.saver
         if not accelerator.sync_gradients:
             warn_once("save_state was called between two optimizer steps. The gradients so far are not saved.")
-        if kwargs.get("client_state") and not saver.native:
-            warn_once("client_state= goes only into DeepSpeed's own files. Use register_for_checkpointing.")
-        options = saver.options
+        run, options = self._run(), self._options()
         if kwargs.get("exclude_frozen_parameters"):
             options = replace(options, trainable_only=True)
-        run = self._run()
-        described = saver.describe(run if self.progress.knows_place else replace(run, loaders=()), options)
+        if kwargs.get("client_state") and run.engine.startswith("DeepSpeed"):
+            run = replace(run, objects={**run.objects, CLIENT_STATE: ClientState(kwargs["client_state"])})
+        if not self.progress.knows_place:
+            run = replace(run, loaders=())
         each_node = project.save_on_each_node and accelerator.num_processes > 1
-        together = each_node or needs_all_ranks(described)
-        steps = self.progress.counter.steps()
-        request = Request(accelerator, path, described, kwargs, path in self.skipped, series, steps)
-
         # A save that fails uses up its number too: it may have been committed, and other ranks have counted it.
-        counts = True
+        counts, together = True, each_node or run.engine not in (PLAIN, "DeepSpeed ZeRO-0")
         try:
+            described = describe_for_save(saver, accelerator, path, run, options)
+            together, steps = each_node or needs_all_ranks(described), self.progress.counter.steps()
+            request = Request(accelerator, path, described, kwargs, path in self.skipped, series, steps)
             save_state(saver, request, together=together)
         except (UsageError, RankError):
             counts = not together and accelerator.num_processes > 1  # or it was refused on every rank that called it
@@ -163,7 +170,13 @@ class _Registered:
             raise UsageError("resume() found no model to load. Call it after accelerator.prepare().")
         folder = series.parent if series else _given(path, "resume").parent
         with saver.exclusively("resume"):
-            position = self._load("resume", path, find_if_any, {"load_kwargs": None}, moves_loaders=True)
+            position = self._load(
+                "resume",
+                path,
+                functools.partial(find_if_any, front_end="accelerate"),
+                {"load_kwargs": None},
+                moves_loaders=True,
+            )
             if position is None:
                 self.progress.knows_place = True
                 for follower in self.progress.loaders():
@@ -171,7 +184,7 @@ class _Registered:
             else:
                 accelerator.step = 0  # the loaders go on from the first batch of a gradient accumulation
             if series:
-                saver.rehearse("resume", folder, saver.describe(replace(self._run(), loaders=(), objects={})))
+                saver.rehearse("resume", folder, replace(self._run(), loaders=(), objects={}), self._options())
         saver.triggers.restart_clock()
         return position or Position()
 
@@ -190,6 +203,7 @@ class _Registered:
             with self.saver.loading(call, path or series.parent) as team:
                 found = finder(team, path, series)
                 if found is None:
+                    self._go_on_numbering(team, numbered, None)
                     return None
                 found = as_portable(team, found, stock_load(accelerator, run, kwargs), models=len(run.models))
                 if found.state is not None:
@@ -198,15 +212,22 @@ class _Registered:
             if found.state is None:
                 position = self._load_stock(call, found, run, kwargs, moves_loaders=moves_loaders)
         built.put_back(found.path)
+        self.saver.begin_run(run, found)
         if moves_loaders or not (found.weights_only or kwargs.get("load_module_only")):
             self.progress.counter.go_to(position.step)
             self.progress.knows_place = moves_loaders or position.step == 0 or "data" in run.fresh
         return position
 
-    def _go_on_numbering(self, team: Team, series: Series | None, found: Resumable) -> None:
-        if series and team.lead(lambda: self.folder is not None or series.number(found.path) is not None):
+    def _go_on_numbering(self, team: Team, series: Series | None, found: Resumable | None) -> None:
+        """After a load from elsewhere, automatic naming counts on from where the script has it, as in stock."""
+        project = self.accelerator.project_configuration
+        if series is None:
+            return
+        if found is None:
+            project.iteration = max(project.iteration, team.lead(lambda: series.next_number(())))
+        elif team.lead(lambda: self.folder is not None or found.path.parent == series.parent):
             self.skipped = set(found.skipped)
-            self.accelerator.project_configuration.iteration = team.lead(lambda: series.next_number(found.skipped))
+            project.iteration = team.lead(lambda: series.next_number(found.skipped))
 
     def _load_stock(
         self, call: str, found: Resumable, run: Run, kwargs: dict[str, Any], *, moves_loaders: bool
@@ -240,7 +261,12 @@ class _Registered:
                 stock(str(folder) if folder else save_directory, max_shard_size or _STOCK_SHARD_SIZE, False)
             return
         shard_size = max_shard_size or self.saver.options.max_shard_size
-        options = replace(self.saver.options, max_shard_size=shard_size, for_stock_loader=True)
+        options = replace(
+            self.saver.options,
+            max_shard_size=shard_size,
+            for_stock_loader=True,
+            one_file_up_to=parse_size(_STOCK_SHARD_SIZE),
+        )
         leads_node = accelerator.is_local_main_process if accelerator.project_configuration.save_on_each_node else None
         try:
             export(model, path, options, leads_node=leads_node)

@@ -14,21 +14,28 @@ import torch
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import TiedSaveError, UsageError, our_errors
 from dist_tiedsave.core.names import numbered
+from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.model import DescribedModel, is_sharded
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import guests, rank_files
+from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
 from dist_tiedsave.hooks.deferred import deferred_exports, listed_by_rank_0
 from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.pipeline.replacing import export_in
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.folder import open_leniently
+from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.storage.stock import holds_weights_of
 from dist_tiedsave.training.engine_saves import engines_writing
-from dist_tiedsave.training.finding import warn_of_later_checkpoints
+from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import DescribedRun, Rung
 from dist_tiedsave.training.saver import HostFiles, Saver
+from dist_tiedsave.training.stateful import CLIENT_STATE
 from dist_tiedsave.transfer.guests import Invitation, Occasion
 
 _STOCK_FILES = re.compile(
@@ -55,6 +62,18 @@ class Request:
     optimizer_steps: int | None
 
 
+def describe_for_save(saver: Saver, accelerator: Any, path: Path, run: Run, options: Options) -> DescribedRun:
+    """Local, unless it fails. The other ranks are then told, in the way in which they would have met this one."""
+    try:
+        return saver.describe(run, options)
+    except TiedSaveError as error:
+        is_whole = run.engine in (PLAIN, "DeepSpeed ZeRO-0") and not any(map(is_sharded, run.models))
+        if accelerator.num_processes == 1 or accelerator.project_configuration.save_on_each_node or not is_whole:
+            saver.fail_on_all(error, "save_state", path, options)
+        guests.share_failure(error, accelerator, Occasion.now(path.name, rank_files.stamp(run), None), options.timeout)
+        raise
+
+
 def save_state(saver: Saver, request: Request, *, together: bool) -> None:
     """Collective if `together`. Otherwise the save and its errors are rank 0's, and others help if they come."""
     accelerator, described = request.accelerator, request.described
@@ -78,22 +97,30 @@ def _save(
     saver: Saver, request: Request, *, alone: bool, invitation: Invitation | None = None, reports: bool = True
 ) -> None:
     accelerator, described = request.accelerator, request.described
-    with saver.begin("save_state", request.path, described, alone=alone, within=invitation) as (draft, rung):
+    neighbours = request.path.parent if users_hooks(accelerator, "save_hooks") else None
+    beginning = saver.begin(
+        "save_state", request.path, described, alone=alone, within=invitation, neighbours=neighbours
+    )
+    with beginning as (draft, rung):
         if draft.team.rank == 0:
-            _check_number(request)
+            _check_number(request, is_first=saver.lineage is None)
         hooks = _write_host_files(request, draft, rung, invitation)
         stamp = None
         if invitation and guests.take_parcels(invitation, draft) < accelerator.num_processes - 1:
             stamp = rank_files.stamp(described.run)
+        keeps_export = draft.team.lead(lambda: _stock_keeps_export(request.path, rung))
+        if keeps_export and hooks.folders[:1] == [""]:
+            hooks.folders[0] = RESUME_COPY
         host = HostFiles(
             hooks.folders,
             hooks.changed,
             _STOCK_FILES,
+            keeps_export=keeps_export,
             step=accelerator.step,
             stamp=stamp,
             global_step=request.optimizer_steps,
         )
-        saver.finish(draft, rung, host, _aftercare(accelerator, request.series), reports=reports)
+        saver.finish(draft, rung, host, _aftercare(saver, accelerator, request.series), reports=reports)
 
 
 def _invite(saver: Saver, occasion: Occasion, timeout: float) -> Invitation | None:
@@ -107,21 +134,31 @@ def _invite(saver: Saver, occasion: Occasion, timeout: float) -> Invitation | No
     return None if together else invitation
 
 
-def _aftercare(accelerator: Any, series: Series | None) -> Aftercare:
+def _stock_keeps_export(path: Path, rung: Rung) -> bool:
+    """With an engine, stock writes no weights at the root. With none, it writes model.safetensors."""
+    export = export_in(open_leniently(path))
+    if rung.described.run.engine != PLAIN:
+        return bool(export)
+    return bool(export) and not rung.native and not any(holds_weights_of("model", name) for name in export)
+
+
+def _aftercare(saver: Saver, accelerator: Any, series: Series | None) -> Aftercare:
     project = accelerator.project_configuration
     each_node = project.save_on_each_node and accelerator.num_processes > 1
-    return Aftercare(accelerator.is_local_main_process if each_node else None, series, project.total_limit)
+    leads_node = accelerator.is_local_main_process if each_node else None
+    return Aftercare(leads_node, series, project.total_limit, keep_state=saver.policy.keep_state)
 
 
-def _check_number(request: Request) -> None:
+def _check_number(request: Request, *, is_first: bool) -> None:
     if request.series is None or request.may_overwrite:
         return
+    if request.accelerator.project_configuration.total_limit and not is_first:
+        return  # a second run has reached the number of an earlier one's checkpoint, which stock would have pruned
     if request.series.fault(request.path) is None:
         raise UsageError(
             f"{request.path} already exists. Call load_state() or the handle's resume() first, which go on from the "
             "newest checkpoint, or set accelerator.project_configuration.iteration."
         )
-    warn_of_later_checkpoints(request.series, request.series.number(request.path) or 0)
 
 
 def _write_host_files(request: Request, draft: Draft, rung: Rung, invitation: Invitation | None) -> Hooks:
@@ -169,7 +206,7 @@ def _exports_by_all_ranks(accelerator: Any, draft: Draft) -> Iterator[None]:
 
 def _write_stock_pickles(rung: Rung, folder: Path) -> None:
     """All or none, since the stock load counts them. On the lower rungs it has to work without this package."""
-    objects = rung.described.objects
+    objects = [captured for captured in rung.described.objects if captured.name != CLIENT_STATE]
     is_small = sum(tensor.nbytes for captured in objects for tensor in captured.tensors.values()) <= _SMALL_OBJECTS
     if rung.native or (is_small and not any(captured.is_sharded for captured in objects)):
         for captured in objects:

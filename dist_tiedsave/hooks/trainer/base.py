@@ -9,18 +9,26 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
+from dist_tiedsave.core.options import ANY_SIZE, Options
+from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.hooks.deferred import DeferredExport
+from dist_tiedsave.hooks.file_size import stock_file_size
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.trainer.course import Course
+from dist_tiedsave.hooks.trainer.on_save import LateCallbacks
+from dist_tiedsave.layouts import is_transformers
+from dist_tiedsave.pipeline.aftercare import Aftercare
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.data.follower import Follower, follower_of
 from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.fresh import AsBuilt
+from dist_tiedsave.training.mending import AsCommitted
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import Rung
 from dist_tiedsave.training.saver import Saver
@@ -39,7 +47,19 @@ class Checkpointing:
     draft: Draft
     rung: Rung
     # Where our weights go. A subclass that saves the model in its own way keeps the root.
-    folder: str = "model_0"
+    folder: str = RESUME_COPY
+
+
+@dataclass(frozen=True)
+class Exposed:
+    """A committed checkpoint that unknown code is about to see."""
+
+    path: Path
+    step: int
+    # On rank 0.
+    committed: AsCommitted | None
+    # The pruning that has to wait until the checkpoint is known to have survived.
+    aftercare: Aftercare
 
 
 @dataclass
@@ -81,6 +101,10 @@ class Settings:
     loop: object
     # What resume() has found, for the next train().
     found: Resumable | None = None
+    # From a checkpoint to the end of its `on_save`, or to the commit in the background.
+    exposed: Exposed | None = None
+    was_withheld: bool = False
+    late_callbacks: LateCallbacks = field(default_factory=LateCallbacks)
     # Each of these is set for the length of one call.
     checkpointing: Checkpointing | None = None
     in_train: bool = False
@@ -100,6 +124,17 @@ class TrainerBase(Trainer):
         """A search for hyperparameters has a folder inside it for each trial."""
         stock, folder = super()._get_output_dir(trial), self._tiedsave.folder
         return stock if folder is None else str(folder / Path(stock).relative_to(self.args.output_dir))
+
+    def _tiedsave_stock_output_dir(self, trial: Any) -> Path:
+        """Where stock would keep the checkpoints, whatever `folder` says."""
+        return as_path(super()._get_output_dir(trial))
+
+    def _tiedsave_options(self) -> Options:
+        """Trainer writes any model but transformers' own as one file. A push leaves out names with an underscore."""
+        model = unwrap(self.model)
+        one_file_up_to = stock_file_size(model) if is_transformers(model) else ANY_SIZE
+        prefix = "_" if self.args.push_to_hub else "."
+        return replace(self._tiedsave.saver.options, one_file_up_to=one_file_up_to, staging_prefix=prefix)
 
     def _tiedsave_series(self, trial: Any = None) -> Series:
         return Series(as_path(self._get_output_dir(trial=trial)), "checkpoint-", TRAINER_STATE)

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.trainer import jit_callback, rng_file
-from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.compat.trainer import jit_callback, rng_file, trainer_module, will_push
+from dist_tiedsave.core.errors import UnsupportedError, abbreviate
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN, TRAINER_STATE
 from dist_tiedsave.hooks.device_rng import note_device
-from dist_tiedsave.hooks.trainer.base import Checkpointing
+from dist_tiedsave.hooks.trainer.base import Checkpointing, Exposed
 from dist_tiedsave.hooks.trainer.exports import ExportMixin
-from dist_tiedsave.pipeline.aftercare import Aftercare
+from dist_tiedsave.hooks.trainer.hub import renew_manifest
+from dist_tiedsave.hooks.trainer.on_save import LateCallbacks, unknown_readers
+from dist_tiedsave.pipeline.aftercare import Aftercare, prune
 from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.pipeline.save import begin_save
 from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.storage.pruning import delete_checkpoint, own_checkpoints
+from dist_tiedsave.storage.series import Series, checkpoint_at
 from dist_tiedsave.training.engine_saves import engines_writing
-from dist_tiedsave.training.finding import warn_of_later_checkpoints
-from dist_tiedsave.training.rungs import DescribedRun, Rung
+from dist_tiedsave.training.mending import AsCommitted, mend, mending_for
+from dist_tiedsave.training.rungs import Rung
 from dist_tiedsave.training.saver import HostFiles
+from dist_tiedsave.transfer.team import Team
 
 _CALL = "Trainer's checkpoint"
 _STOCK_FILES = re.compile(
@@ -39,7 +49,8 @@ class CheckpointMixin(ExportMixin):
             return
         saver, folder = self._tiedsave.saver, self._tiedsave_series(trial).parent
         with saver.exclusively(_CALL):
-            self._tiedsave_foresee(saver.rehearse(f"the rehearsal of {_CALL}", folder, self._tiedsave_describe()))
+            run = self._tiedsave_run(weights_only=self.args.save_only_model)
+            self._tiedsave_foresee(saver.rehearse(f"the rehearsal of {_CALL}", folder, run, self._tiedsave_options()))
 
     def _tiedsave_foresee(self, rung: Rung) -> None:
         """Raises now what the stock save would raise at the first checkpoint, where that can be told."""
@@ -56,25 +67,74 @@ class CheckpointMixin(ExportMixin):
                     'and safetensors holds only those. Encode it as one, or set save_strategy="no".'
                 )
 
-    def _tiedsave_describe(self) -> DescribedRun:
-        return self._tiedsave.saver.describe(self._tiedsave_run(weights_only=self.args.save_only_model))
-
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        saver, series = self._tiedsave.saver, self._tiedsave_series(trial)
-        path, limit = series.path(self.state.global_step), max(self.args.save_total_limit or 0, 0)
-        with saver.exclusively(_CALL), saver.begin(_CALL, path, self._tiedsave_describe()) as (draft, rung):
-            if draft.team.rank == 0:
-                warn_of_later_checkpoints(series, self.state.global_step)
-            host = self._tiedsave_host_files(model, trial, draft, rung)
-            best = self.state.best_model_checkpoint
-            aftercare = Aftercare(self._tiedsave_leads_node(), series, limit, [as_path(best)] if best else [])
-            saver.finish(draft, rung, host, aftercare)
-        if self.args.push_to_hub and disk.in_bucket(path):
-            if self.args.hub_strategy != "end":
-                warn_once("Checkpoints in a bucket are not pushed to the hub. save_model and push_to_hub still push.")
-        elif self.args.push_to_hub:
-            self._tiedsave.saver.wait()
+        settings, saver, series = self._tiedsave, self._tiedsave.saver, self._tiedsave_series(trial)
+        settings.late_callbacks.run(saver)  # before their checkpoint can be pruned
+        settings.exposed, step = None, self.state.global_step
+        path, neighbours = series.path(step), self._tiedsave_stock_output_dir(trial)
+        with saver.exclusively(_CALL):
+            run = self._tiedsave_run(weights_only=self.args.save_only_model)
+            described = saver.describe_on_all(_CALL, path, run, self._tiedsave_options())
+            with saver.begin(_CALL, path, described, neighbours=neighbours) as (draft, rung):
+                is_read = self._tiedsave_has_unknown_readers(draft.team)
+                may_be_rewritten = is_read and settings.in_train and not disk.in_bucket(path)
+                host, aftercare = self._tiedsave_host_files(model, trial, draft, rung), self._tiedsave_aftercare(series)
+                now = _sparing_the_last(aftercare) if may_be_rewritten else aftercare
+                report = saver.finish(draft, rung, host, now, waits=is_read or self.args.push_to_hub)
+        settings.was_withheld = is_read and not report.files
+        if may_be_rewritten and report.files:
+            committed = AsCommitted.of(path) if self.args.process_index == 0 else None
+            settings.exposed = Exposed(path, step, committed, aftercare)
+        if self.args.push_to_hub and report.files:
+            self._tiedsave_push(path)
+
+    def _tiedsave_has_unknown_readers(self, team: Team) -> bool:
+        """On any rank, since a script may add a callback on one alone. Collective."""
+        readers = team.decide(unknown_readers(self), lambda of_ranks: next(filter(None, of_ranks), []))
+        if readers and self._tiedsave.saver.in_background and team.rank == 0:
+            warn_once(f"Training waits for each checkpoint, because {abbreviate(readers)} may open its files.")
+        return bool(readers)
+
+    def _tiedsave_aftercare(self, series: Series) -> Aftercare:
+        best, limit = self.state.best_model_checkpoint, max(self.args.save_total_limit or 0, 0)
+        keep, keep_state = [as_path(best)] if best else [], self._tiedsave.saver.policy.keep_state
+        return Aftercare(self._tiedsave_leads_node(), series, limit, keep, keep_state=keep_state)
+
+    def _tiedsave_push(self, path: Path) -> None:
+        if not disk.in_bucket(path):
+            if will_push(self):
+                renew_manifest(as_path(self.args.output_dir), path)
             self._push_from_checkpoint(str(path))
+        elif self.args.hub_strategy != "end":
+            warn_once("Checkpoints in a bucket are not pushed to the hub. save_model and push_to_hub still push.")
+
+    def _tiedsave_on_save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the callback handler's method."""
+        settings = self._tiedsave
+        callbacks, was_withheld, settings.was_withheld = self.callback_handler.callbacks, settings.was_withheld, False
+        if was_withheld:
+            # The folder holds an earlier checkpoint, which they would take for this step's.
+            with LateCallbacks().collecting(callbacks):
+                return stock(*args, **kwargs)
+        with nullcontext() if settings.saver.has_succeeded() else settings.late_callbacks.collecting(callbacks):
+            control = stock(*args, **kwargs)
+        self._tiedsave_after_callbacks()
+        return control
+
+    def _tiedsave_after_callbacks(self) -> None:
+        """Mends the checkpoint if they have rewritten it, and then ends the pruning. Collective."""
+        saver, exposed = self._tiedsave.saver, self._tiedsave.exposed
+        self._tiedsave.exposed = None
+        if exposed is None or exposed.step != self.state.global_step:
+            return
+        path, options, leads_node = exposed.path, self._tiedsave_options(), exposed.aftercare.leads_node
+        with saver.exclusively(_CALL), begin_save(_CALL, path, options, alone=False) as save:
+            with save.team.waiting_for_disk():
+                mending = save.team.lead(lambda: exposed.committed and mending_for(path, exposed.committed))
+            if mending:
+                mend(save, mending, saver.describe(self._tiedsave_run(weights_only=True), options), leads_node)
+            if exposed.aftercare != _sparing_the_last(exposed.aftercare):
+                prune(save.team, path, options.timeout, exposed.aftercare)
 
     def _tiedsave_host_files(self, model: Any, trial: Any, draft: Draft, rung: Rung) -> HostFiles:
         """Lets the stock method write its small files, into a run folder that holds only the draft."""
@@ -117,7 +177,25 @@ class CheckpointMixin(ExportMixin):
         series, best = self._tiedsave_series(trial), self.state.best_model_checkpoint
         if disk.in_bucket(series.parent) and best and self.args.save_total_limit == 1:
             with self._tiedsave.saver.loading("the end of training", series.parent) as team:
-                team.lead(lambda: series.prune(as_path(best), 1, (), team.tick))
+                for path in self._tiedsave_may_delete(series) if team.rank == 0 else ():
+                    if path != as_path(best):
+                        delete_checkpoint(path, team.tick)
+
+    def _tiedsave_may_delete(self, series: Series) -> list[Path]:
+        """The checkpoints of this run. Empty if the best one that would be left is not finite or not there."""
+        lineage, best = self._tiedsave.saver.lineage, self.state.best_model_checkpoint
+        left = checkpoint_at(as_path(best)) if best else None
+        if lineage is None or (best and (left is None or left.is_non_finite)):
+            return []
+        return [checkpoint.path for checkpoint in own_checkpoints(series, lineage)]
+
+    def _tiedsave_only_own(self, stock: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+        """Stands in for the function that lists checkpoints for stock to delete."""
+        listed = stock(*args, **kwargs)
+        if not listed or self.args.save_total_limit is None:
+            return listed
+        own = self._tiedsave_may_delete(replace(self._tiedsave_series(), parent=as_path(listed[0]).parent))
+        return [name for name in listed if as_path(name) in own]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         checkpointing = self._tiedsave.checkpointing
@@ -132,10 +210,21 @@ class CheckpointMixin(ExportMixin):
         note_device(Path(output_dir, rng_file(self.args.process_index, self.args.world_size)))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._tiedsave.saver.wait()  # stock deletes checkpoints here
-        return super()._finalize_training(*args, **kwargs)
+        """Stock deletes checkpoints here."""
+        self._tiedsave.late_callbacks.run(self._tiedsave.saver)
+        module = trainer_module()
+        with patched(module, sort_checkpoints=functools.partial(self._tiedsave_only_own, module.sort_checkpoints)):
+            return super()._finalize_training(*args, **kwargs)
 
     def _sorted_checkpoints(self, *args: Any, **kwargs: Any) -> Any:
-        if self._tiedsave.checkpointing is None:
-            self._tiedsave.saver.wait()  # the same, in transformers 4
-        return super()._sorted_checkpoints(*args, **kwargs)
+        """The same, in transformers 4."""
+        if self._tiedsave.checkpointing:
+            return []
+        self._tiedsave.late_callbacks.run(self._tiedsave.saver)
+        return self._tiedsave_only_own(super()._sorted_checkpoints, *args, **kwargs)
+
+
+def _sparing_the_last(aftercare: Aftercare) -> Aftercare:
+    """A kill while a callback rewrites the new checkpoint must leave another to resume from."""
+    limit = aftercare.limit and max(aftercare.limit, 2)
+    return replace(aftercare, limit=limit, keep_state=aftercare.keep_state and max(aftercare.keep_state, 2))

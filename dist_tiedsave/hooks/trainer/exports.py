@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -77,11 +78,11 @@ class ExportMixin(SentenceMixin):
             else:
                 disk.make_folder(path)
                 self._tiedsave_side_files(path)
-                settings.deferred.append(DeferredExport(model, path, settings.saver.options))
+                settings.deferred.append(DeferredExport(model, path, self._tiedsave_options()))
 
     def _tiedsave_export_options(self) -> Options:
         """transformers' Trainer writes any model that is not its own as model.safetensors, by the names in memory."""
-        return replace(self._tiedsave.saver.options, for_stock_loader=not is_librarys(self, "_load_from_checkpoint"))
+        return replace(self._tiedsave_options(), for_stock_loader=not is_librarys(self, "_load_from_checkpoint"))
 
     def _tiedsave_export(self, model: Any, path: Path, state_dict: Any) -> None:
         options, leads_node = self._tiedsave_export_options(), self._tiedsave_leads_node()
@@ -153,7 +154,7 @@ class ExportMixin(SentenceMixin):
         return "FULL_STATE_DICT" not in str(self.accelerator.state.fsdp_plugin.state_dict_type)
 
     def _tiedsave_saves_in_own_way(self) -> bool:
-        has_own_save = type(self)._save is not ExportMixin._save
+        has_own_save = inspect.unwrap(type(self)._save) is not ExportMixin._save
         return has_own_save or overrides_save_pretrained(self.model) or not uses_safetensors(self.args)
 
     def _tiedsave_is_whole_model(self) -> bool:

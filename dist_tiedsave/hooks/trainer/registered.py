@@ -15,6 +15,7 @@ from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.hooks.trainer.base import Settings
+from dist_tiedsave.hooks.trainer.hub import SAVING_METHODS, without_token
 from dist_tiedsave.hooks.trainer.resuming import TrainerMixin
 from dist_tiedsave.training.position import Position
 from dist_tiedsave.training.saver import Saver
@@ -27,7 +28,9 @@ def take_over(trainer: Any, saver: Saver, folder: Path | None) -> Handle:
     handle.serve(loop)
     original = type(trainer)
     bases = (TrainerMixin,) if original is transformers.Trainer else (original, TrainerMixin)
-    trainer.__class__ = type(original.__name__, bases, {"__module__": original.__module__})
+    cls = trainer.__class__ = type(original.__name__, bases, {"__module__": original.__module__})
+    for name in SAVING_METHODS:
+        setattr(cls, name, without_token(getattr(cls, name)))
     handle.on_remove(functools.partial(_restore_class, weakref.ref(trainer), original))
     take_over_save_pretrained(handle, trainer.model, options)
     watch_prepare(handle, trainer.accelerator, options)

@@ -52,17 +52,25 @@ class TrainerMixin(DataMixin):
         # This is the first point, in every version of Trainer, at which the engine and the optimizer are there.
         def on_train_begin(*arguments: Any) -> Any:
             self._tiedsave_end_resume()
+            resumed = settings.resuming.found if settings.resuming else None
+            settings.saver.begin_run(self._tiedsave_run(weights_only=True), resumed)
             self._tiedsave_rehearse(trial)
             self._tiedsave_go_to_place()
             return stock_begin(*arguments)
 
-        settings = self._tiedsave
+        def after_step() -> None:
+            self._tiedsave_after_step()
+            settings.late_callbacks.run_if_committed(settings.saver)
+
+        settings, handler = self._tiedsave, self.callback_handler
+        on_save = functools.partial(self._tiedsave_on_save, handler.on_save)
         found, settings.found = settings.found, None
         with ExitStack() as stack:
-            stack.enter_context(patched(self.callback_handler, on_train_begin=on_train_begin))
+            stack.enter_context(patched(handler, on_train_begin=on_train_begin, on_save=on_save))
             stack.enter_context(patched(settings, in_train=True))
-            stack.enter_context(Triggered(self, settings.saver).during_train(self._tiedsave_after_step))
+            stack.enter_context(Triggered(self, settings.saver).during_train(after_step))
             stack.callback(self._tiedsave_stop_following)
+            stack.callback(settings.late_callbacks.run_if_committed, settings.saver)  # as after a signal
             if resume_from_checkpoint or found:
                 is_named = resume_from_checkpoint and resume_from_checkpoint is not True
                 path = as_path(resume_from_checkpoint) if is_named else None
@@ -80,7 +88,7 @@ class TrainerMixin(DataMixin):
         """The handle's resume(). Nothing can be loaded until train() has made the engine and the optimizer."""
         series, saver = self._tiedsave_series(), self._tiedsave.saver
         with saver.exclusively("resume"), saver.loading("resume", path or series.parent) as team:
-            self._tiedsave.found = find_if_any(team, path, series)
+            self._tiedsave.found = find_if_any(team, path, series, "trainer")
             if self._tiedsave.found is None:
                 return Position()
             found = self._tiedsave.found = self._tiedsave_as_portable(team, self._tiedsave.found)
