@@ -128,3 +128,19 @@ def test_a_save_hook_reads_and_writes_beside_the_checkpoint(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["args.json", "latest", "step_1", "step_1-ema", "step_2", "step_2-ema"]
     assert (tmp_path / "latest").resolve() == tmp_path / "step_2" and (tmp_path / "latest/args.json").is_file()
     assert (tmp_path / "step_2-ema/ema.pt").exists()
+
+
+def test_a_pickled_export_into_a_checkpoint_leaves_it_resumable(tmp_path):
+    def work(rank):
+        live = job("zero2")
+        live.train([0])
+        live.accelerator.save_state(tmp_path)
+        unbroken = live.train([1, 2])
+        live.accelerator.save_model(live.model, tmp_path, safe_serialization=False)
+        live.accelerator.wait_for_everyone()
+        assert not (tmp_path / "model.safetensors").exists()
+        assert_same(torch.load(tmp_path / "pytorch_model.bin"), live.weights())
+        live.accelerator.load_state(tmp_path)
+        assert live.train([1, 2]) == unbroken
+
+    run(work)
