@@ -46,7 +46,11 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Copier:
-    """Copies between the host and any device, on side streams under CUDA. For one thread."""
+    """Copies between the host and any device, on side streams under CUDA. For one thread.
+
+    A tensor that was made in inference mode can be written only in that mode, and each thread has a mode of its own.
+    Any other tensor can be written in it too, so every copy is made there.
+    """
 
     def __init__(self) -> None:
         self._devices: set[torch.device] = set()
@@ -59,11 +63,11 @@ class Copier:
         return self._fetched[1]
 
     def to_host(self, data: torch.Tensor, low: int, out: torch.Tensor) -> None:
-        with self._stream(data):
+        with torch.inference_mode(), self._stream(data):
             copy_out(data, low, out, non_blocking=data.is_cuda)
 
     def from_host(self, data: torch.Tensor, low: int, values: torch.Tensor) -> None:
-        with self._stream(data):
+        with torch.inference_mode(), self._stream(data):
             copy_in(data, low, values, non_blocking=data.is_cuda)
 
     def finish(self) -> None:
