@@ -15,6 +15,7 @@ from dist_tiedsave.compat.modules import Wrapper
 _need = functools.partial(need, library="deepspeed")
 _ENGINE = "deepspeed.runtime.engine"
 _PARTITIONS = "deepspeed.runtime.zero.partition_parameters"
+_MICS = "deepspeed.runtime.zero.mics_utils"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 _OPTIMIZER = Mark("optimizer", _ENGINE)
@@ -135,7 +136,16 @@ def partition_numel(param: Any) -> int:
 
 
 def partition_group(param: Any) -> Any:
+    """The ranks whose stripes make up the parameter once. Under MiCS, `ds_process_group` has its replicas too."""
+    groups = vars(param).get("comm")
+    if isinstance(groups, _mics_groups()):
+        return _need(groups, "param_shard_group")
     return _need(param, "ds_process_group")
+
+
+def _mics_groups() -> tuple[type[Any], ...]:
+    """Newer releases have no MiCS."""
+    return loaded(_MICS, "MiCS_CommGroups") if _MICS in sys.modules else ()
 
 
 def is_quantized(stripe: torch.Tensor) -> bool:

@@ -28,6 +28,10 @@ from dist_tiedsave.engines.slots import NotPortableError, Slot
 _ALONE = ShardIndex(None, 0)
 _ON_NVME = Unrecognised("is offloaded to NVMe", "Pass state_dict=accelerator.get_state_dict(model).")
 _QUANTIZED = Unrecognised("is held quantized by DeepSpeed", "Use trainable_only=True, or pass a gathered state_dict=.")
+_MISFIT = Unrecognised(
+    "has a ZeRO-3 partition whose size does not fit the number of ranks in its process group",
+    "Load the weights before the model is partitioned, and save them by passing a gathered state_dict=.",
+)
 _TRANSPOSED = Unrecognised(
     "is held transposed by ZenFlow under ZeRO-3",
     "Use ZenFlow with ZeRO-2, or pass a gathered state_dict= in which you have transposed every matrix back.",
@@ -64,6 +68,8 @@ class Zero(Engine):
             return _out_of_reach(value, _QUANTIZED)
         if not deepspeed.full_numel(value):
             return TensorSpec("", value.dtype, shape, placement=REPLICATED)
+        if stripe.numel() != _stripe_size(value):
+            return _out_of_reach(value, _MISFIT)
         return _partition(value, stripe.data)
 
     @staticmethod
@@ -216,10 +222,15 @@ def _partition(param: Any, stripe: torch.Tensor) -> TensorSpec:
     return in_stripe(shape, stripe, 0, members.size(), ShardIndex(group, members.rank()))
 
 
+def _stripe_size(param: Any) -> int:
+    """ZeRO-3 pads a parameter until it divides among the ranks."""
+    members: Any = deepspeed.partition_group(param) or dist.group.WORLD
+    return math.ceil(deepspeed.full_numel(param) / int(members.size()))
+
+
 def _out_of_reach(param: Any, why: Unrecognised) -> TensorSpec:
     """It is still partitioned, so all ranks must meet to hear the refusal, even if every parameter is like this."""
-    parts = dist.get_world_size(deepspeed.partition_group(param))
-    stripe = torch.empty(math.ceil(deepspeed.full_numel(param) / parts) or 1, dtype=param.dtype, device="meta")
+    stripe = torch.empty(_stripe_size(param) or 1, dtype=param.dtype, device="meta")
     partition = _partition(param, stripe)
     return replace(partition, pieces=(), placement=replace(why, within=partition.sharded))
 
