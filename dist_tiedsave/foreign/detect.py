@@ -9,6 +9,7 @@ from typing import Literal, NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError
 from dist_tiedsave.core.names import DIFFUSION, belongs_to, is_diffusion, stem_of_file
+from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
@@ -92,6 +93,7 @@ def _stems(names: list[str], folder: Folder) -> list[str]:
     for stem in (DIFFUSION, "model", "adapter_model"):
         if any(belongs_to(stem, name) for name in names):
             return [stem]
+    refuse_folder_of_pieces(folder.path, names)
     stems = sorted({stem_of_file(n) or n for n in names if n.endswith(".safetensors") and "/" not in n})
     if len(stems) > 1:
         raise UnsupportedError(
@@ -132,6 +134,7 @@ def _refuse_without_weights(path: Path, names: list[str]) -> NoReturn:
     if pickle := next((name for name in candidates if name.endswith(_PICKLE_SUFFIXES)), None):
         raise UsageError(f"{path} has no weights under a usual name. Give one file, such as {pickle}.")
     if subfolder := next((name for name in candidates if disk.glob(path / name, "*.safetensors")), None):
+        refuse_folder_of_pieces(path / subfolder, sorted(disk.names_in(path / subfolder)))
         raise UsageError(f"{path} holds no weights itself. Give one folder inside it, such as {subfolder}.")
     if any(disk.is_folder(path / name) for name in candidates):
         raise UnsupportedError(f"{path} holds no weights in a format that is read. {_FORMATS_READ}")

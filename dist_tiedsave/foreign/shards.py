@@ -10,6 +10,7 @@ from dist_tiedsave.core.names import belongs_to, index_file, is_diffusion, shard
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.findings import Finding
+from dist_tiedsave.format.rank_pieces import SHARDING_KEY, refuse_pieces
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import read_header, read_index
@@ -48,7 +49,9 @@ def survey(source: WeightSource) -> Shards:
     for name in files:
         try:
             folder.check_sizes([name])
-            read_header(folder.locate(name), name)
+            _, metadata = read_header(folder.locate(name), name)
+            if SHARDING_KEY in metadata and not _index_proves_whole(folder, name):
+                refuse_pieces(folder.locate(name))
         except DamagedError as error:
             shards.findings.append(damage(name, error))
     if files and not any(finding.kind == "damaged file" for finding in shards.findings):
@@ -59,6 +62,19 @@ def survey(source: WeightSource) -> Shards:
     if shards.listing and not source.file:
         _check_neighbours(shards, shards.listing, stem)
     return shards
+
+
+def _index_proves_whole(folder: Folder, name: str) -> bool:
+    """For a file of torch's writer, whose index counts the bytes of all ranks. Do the files that it lists have them?"""
+    index = folder.locate(index_file("model"))
+    if not disk.is_file(index):
+        return False
+    files = set(read_index(index).values())
+    total = disk.read_json(index).get("metadata")
+    if name not in files or not isinstance(total, dict):
+        return False
+    held = sum(tensor.nbytes for tensor in folder.listing_of(sorted(files)).tensors.values())
+    return total.get("total_size") == held
 
 
 def _choose(shards: Shards, stem: str) -> list[str]:

@@ -13,6 +13,7 @@ from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.names import stem_of_file
 from dist_tiedsave.foreign.detect import PICKLES, WeightSource
 from dist_tiedsave.foreign.findings import Finding
+from dist_tiedsave.format.rank_pieces import is_rank_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_leniently
 
@@ -28,7 +29,7 @@ def all_weights(root: Path) -> Iterator[WeightSource]:
     """Each set of safetensors files in `root` and below it, and the usual pickle of a subfolder that has none."""
 
     def visit(folder: Path, depth: int) -> Iterator[WeightSource]:
-        names = sorted(disk.names_in(folder))
+        names = sorted(name for name in disk.names_in(folder) if not is_rank_file(name))
         stems = sorted({stem for name in names if not name.startswith(".") and (stem := stem_of_file(name))})
         yield from (WeightSource("safetensors", folder, folder, stem) for stem in stems)
         if depth and not stems:

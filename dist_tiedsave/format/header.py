@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.stored import DTYPES, FP4, Stored, dtype_name
+from dist_tiedsave.format.rank_pieces import holds_pieces, refuse_pieces
 from dist_tiedsave.format.text import checked_name, json_bytes
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ def decode_header(text: bytes, size: int, path: Path, name: str) -> tuple[dict[s
         metadata = header.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("the metadata is not all text")
+        if holds_pieces(path, metadata):
+            refuse_pieces(path)
         tensors = {key: _stored(key, value, name, start) for key, value in header.items()}
         end = start
         for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, MismatchError, UsageError, abbreviate
 from dist_tiedsave.core.names import belongs_to
+from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
 
@@ -30,6 +31,7 @@ def refuse_folder(folder: Folder, stem: str) -> NoReturn:
             f"{lack}: it holds a whole model. Load it into the base model: before adding adapters, or as "
             "get_base_model()."
         )
+    refuse_folder_of_pieces(path, others)
     if others:
         raise UsageError(f"{lack}, but it has {abbreviate(others)}. Give the path of the file to load.")
     if pickles := sorted(name for name in disk.names_in(path) if Path(name).suffix in (".pt", ".pth", ".ckpt")):
