@@ -30,7 +30,7 @@ Visit = Callable[[nn.Module, str, nn.Module], None]
 
 _IS_COPY = "_tiedsave_is_copy"
 # Set on an instance, these are bound to the live module.
-_BOUND = ("state_dict", "save_pretrained", "forward", COMPILED_CALL)
+_BOUND = ("state_dict", "save_pretrained", "__reduce_ex__", "forward", COMPILED_CALL)
 _TREE = frozenset({CHILDREN, PARAMETERS, BUFFERS})
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set})
 _SILENCED = (STATE_DICT_PRE_HOOKS, *FORWARD_HOOKS)

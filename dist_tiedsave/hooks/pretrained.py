@@ -26,7 +26,7 @@ from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.hooks.deferred import DeferredExport, current_deferral
-from dist_tiedsave.hooks.handle import Handle
+from dist_tiedsave.hooks.handle import ATTRIBUTE, Handle
 from dist_tiedsave.hooks.overrides import class_overrides, method_name, redirected, stock_method
 from dist_tiedsave.layouts import has_adapters, has_own_format, is_diffusers, is_sentence_model, layout_for
 from dist_tiedsave.layouts.plain import LayoutError
@@ -43,6 +43,8 @@ from dist_tiedsave.transfer.store import world
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
 # Given a true value, these ask for files that only stock code writes.
 _STOCK_ONLY = ("distributed_checkpoint", "path_initial_model_for_weight_conversion", "use_flashpack")
+# copy and pickle look for this on the instance.
+_REDUCE = "__reduce_ex__"
 
 
 def overrides_save_pretrained(model: nn.Module) -> bool:
@@ -83,9 +85,25 @@ def _give_back(reference: weakref.ref[SavePretrained]) -> None:
         return
     attributes, name = vars(ours.model), ours.__name__
     if attributes.get(name) is ours:
-        replaced = attributes.pop(name).replaced
+        replaced = attributes[name].replaced
+        _leave(attributes, name)
         if replaced is not None:
             attributes[name] = replaced
+        if isinstance(replaced, SavePretrained):
+            replaced.follow_copies()
+
+
+def _leave(attributes: dict[str, Any], name: str) -> None:
+    attributes.pop(name, None)
+    if isinstance(getattr(attributes.get(_REDUCE), "__self__", None), SavePretrained):
+        del attributes[_REDUCE]
+
+
+def registered_copy(create: Callable[..., nn.Module], args: tuple[Any, ...], options: Options) -> nn.Module:
+    """Makes the instance that a copy's attributes are then put into. Pickles name this function."""
+    model = create(*args)
+    vars(model)[method_name(model)] = SavePretrained(model, options)
+    return model
 
 
 def _users_method(method: Callable[..., Any] | None) -> Callable[..., Any] | None:
@@ -96,7 +114,7 @@ def _users_method(method: Callable[..., Any] | None) -> Callable[..., Any] | Non
 
 
 class SavePretrained:
-    """An object and not a closure, so that a deepcopy or a pickle of the model saves its own weights.
+    """An object and not a closure, so that a copy or a pickle of the model saves its own weights.
 
     It lives in the model's attributes, so a reference to the model would be a cycle, and `del model` would free no
     memory. A weak one is not enough either: in `deepcopy(model).save_pretrained(path)` the copy is dropped before the
@@ -108,7 +126,28 @@ class SavePretrained:
         self.__name__ = name
         self.options, self.replaced = options, replaced
         self._class, self._attributes = type(model), attributes
-        self._model = weakref.ref(model, lambda _: attributes.pop(name, None))
+        self._model = weakref.ref(model, lambda _: _leave(attributes, name))
+        self.follow_copies()
+
+    def follow_copies(self) -> None:
+        """copy.copy shares attributes, this one too, unless the model tells it otherwise through `reduce_model`."""
+        if not hasattr(self._class, "__copy__"):  # that would hand the copy the original's `reduce_model`
+            self._attributes[_REDUCE] = self.reduce_model
+
+    def reduce_model(self, protocol: int) -> Any:
+        """What the model's class tells copy and pickle, but the new model gets a SavePretrained of its own."""
+        model = self.model
+        reduced = type(model).__reduce_ex__(model, protocol)
+        if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        create, args, state, *rest = reduced
+        # With the original's handle, registering the copy would end the original's registration.
+        state = {name: value for name, value in state.items() if name not in (_REDUCE, ATTRIBUTE)}
+        # A method that the user has put on the instance is bound to the original, as it is in a stock copy.
+        if state.get(self.__name__) is not self or _users_method(self.replaced):
+            return create, args, state, *rest
+        del state[self.__name__]
+        return registered_copy, (create, args, self.options), state, *rest
 
     @property
     def model(self) -> nn.Module:

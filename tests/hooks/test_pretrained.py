@@ -130,6 +130,27 @@ def test_a_copy_saves_its_own_weights_through_its_override(tmp_path, duplicate):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), weights(twin))
 
 
+@pytest.mark.parametrize("cls", [LlamaForCausalLM, WithNote])
+def test_a_shallow_copy_saves_itself_and_leaves_the_original_registered(tmp_path, cls):
+    model = build(cls)
+    dts.register(model)
+    twin = copy.copy(copy.copy(model))
+    twin._modules = dict(llama(1)._modules)
+    twin.save_pretrained(tmp_path / "twin")
+    dts.register(twin).remove()
+    model.save_pretrained(tmp_path / "original")
+    for folder, seed in (("twin", 1), ("original", 0)):
+        assert (tmp_path / folder / "tiedsave.json").exists()
+        assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / folder)), weights(llama(seed)))
+
+
+def test_nothing_is_left_on_a_model_whose_handle_is_removed():
+    model = llama()
+    before = set(vars(model))
+    dts.register(model).remove()
+    assert set(vars(model)) == before
+
+
 @pytest.mark.skipif(not models.TRANSFORMERS_5, reason="transformers 4 has no DistributedConfig for this")
 @pytest.mark.parametrize("kind", ["tp_size", "fsdp_size"])
 def test_every_rank_saves_a_model_that_transformers_sharded(tmp_path, kind):
