@@ -12,6 +12,7 @@ from dist_tiedsave.compat.base import check_class, check_mentions, instances, lo
 _TENSOR = "torch.distributed.tensor"
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
 _FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_GATHERED = "_unsharded_param"
 
 
 def check() -> None:
@@ -21,7 +22,7 @@ def check() -> None:
     check_mentions(_PLACEMENTS, "split_factor")
     fsdp2_classes()
     check_class(_FSDP_PARAM, "FSDPParam", "reset_sharded_param")
-    check_mentions(_FSDP_PARAM, "sharded_param", "offload_to_cpu")
+    check_mentions(_FSDP_PARAM, "sharded_param", "offload_to_cpu", _GATHERED)
 
 
 def is_dtensor(value: object) -> bool:
@@ -60,6 +61,32 @@ def fsdp2_records(ids: Collection[int]) -> dict[int, Any]:
         return {}
     found = instances(classes, lambda record: id(vars(record).get("sharded_param")) in ids)
     return {id(record.sharded_param): record for record in found}
+
+
+def fsdp2_records_of(module: Any) -> list[Any]:
+    """The records of the parameters that `fully_shard(module)` has taken."""
+    state = need(module, "_get_fsdp_state", library="torch")()
+    groups = vars(state).get("_fsdp_param_groups")
+    if groups is None:  # older releases have one group at most
+        groups = [need(state, "_fsdp_param_group", library="torch")]
+    return [record for group in groups if group for record in need(group, "fsdp_params", library="torch")]
+
+
+def stray_copy(record: Any) -> torch.Tensor | None:
+    """The whole parameter that forward passes use, if it has left the memory that FSDP2 gathers into."""
+    whole = vars(record).get(_GATHERED)
+    outputs = need(record, "all_gather_outputs", library="torch")
+    # A tensor subclass is gathered in its own way, and a DTensor's data is not replaced by an assignment.
+    if type(whole) is not torch.nn.Parameter or len(outputs) != 1:
+        return None
+    if need(record, "_unsharded_inner_tensors", library="torch"):
+        return None
+    return None if whole.untyped_storage() is outputs[0].untyped_storage() else whole.detach()
+
+
+def drop_stray_copy(record: Any) -> None:
+    """FSDP2 then makes the whole parameter anew, at its next gather."""
+    del vars(record)[_GATHERED]
 
 
 def is_offloaded(record: Any) -> bool:

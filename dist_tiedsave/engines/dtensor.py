@@ -4,26 +4,48 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from dist_tiedsave.compat.dtensor import fsdp2_classes, is_cut, is_dtensor, local_tensor, split_factor
+from dist_tiedsave.compat.dtensor import (
+    drop_stray_copy,
+    fsdp2_classes,
+    fsdp2_records_of,
+    is_cut,
+    is_dtensor,
+    local_tensor,
+    split_factor,
+    stray_copy,
+)
+from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.placement import REPLICATED, Sharded
 from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Sharding, Striped
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
+from dist_tiedsave.core.views import select
 from dist_tiedsave.engines import plain, wrappers
-from dist_tiedsave.engines.base import Engine
+from dist_tiedsave.engines.base import Engine, Purpose
 
 __all__ = ["DTensors", "is_dtensor"]
 
 
 class DTensors(Engine):
-    """A DTensor says for itself how it is sharded, so there is nothing to find in the model."""
+    """A DTensor says for itself how it is sharded. All there is to find in the model are FSDP2's stray copies.
+
+    A forward pass that assigns to `weight.data`, as CPT's does, takes FSDP2's gathered copy off the memory that later
+    gathers fill. From then on the model computes with that copy, whatever the optimizer does to the shards. So a save
+    takes the values from the copy, and a load drops it.
+    """
+
+    def __init__(self, model: nn.Module, purpose: Purpose) -> None:
+        self._purpose, self._fsdp2_classes = purpose, fsdp2_classes()
+        # FSDP2's record of each parameter that has a stray copy, by the id of the sharded parameter.
+        self._strays: dict[int, Any] = {}
 
     @staticmethod
     def holds(value: object) -> bool:
@@ -47,9 +69,34 @@ class DTensors(Engine):
         marker = fsdp2_classes()
         return next(base for base in cls.__mro__ if issubclass(base, nn.Module) and not issubclass(base, marker))
 
+    def visit(self, module: nn.Module, prefix: str, bare: nn.Module) -> Mapping[int, TensorSpec]:
+        if isinstance(module, self._fsdp2_classes):
+            records = fsdp2_records_of(module)
+            self._strays |= {id(record.sharded_param): record for record in records if stray_copy(record) is not None}
+        return {}
+
+    def amend(self, value: torch.Tensor, tensor: TensorSpec) -> TensorSpec:
+        record = self._strays.get(id(value))
+        copy = stray_copy(record) if record and self._purpose is Purpose.SAVE else None
+        if copy is None or tensor.problem or tuple(copy.shape) != tensor.shape:
+            return tensor
+        if tensor.trainable:
+            warn_once(
+                "A forward pass has assigned to the .data of a parameter that FSDP2 shards, as CPT's does. FSDP2 then "
+                "stops updating it, so the optimizer has no effect on it. It is saved as the model computes with it. "
+                "To train it, use another engine, or give it to fully_shard as one of the ignored_params."
+            )
+        elif copy.dtype != tensor.dtype:
+            return tensor  # the shards have what the copy was rounded from
+        flat = copy.contiguous().view(-1)
+        return replace(tensor, pieces=tuple(Piece(piece.span, select(flat, piece.span, 0)) for piece in tensor.pieces))
+
     @contextmanager
     def filling(self, bare: nn.Module) -> Iterator[None]:
         yield
+        for record in self._strays.values():
+            if stray_copy(record) is not None:
+                drop_stray_copy(record)
         for param in filter(is_dtensor, bare.parameters()):
             wrappers.forget_cached_scale(local_tensor(param))
 
