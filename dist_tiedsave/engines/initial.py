@@ -100,8 +100,7 @@ class InitialValues:
         if owner is None or initializers.is_inside_zero_init():
             return None
         if owner not in self._built_again:
-            with _parameters_on_meta():
-                built = _attempt(functools.partial(initializers.build_again, self._copies[owner]))
+            built = _built_again(self._copies[owner])
             self._built_again[owner] = {} if built is None else dict(built.named_modules(remove_duplicate=False))
         return self._built_again[owner].get(name.removeprefix(owner).removeprefix("."))
 
@@ -175,3 +174,17 @@ def _is_set(value: torch.Tensor) -> bool:
 
 def _has_values(value: Any, like: torch.Tensor) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_meta and value.shape == like.shape
+
+
+def as_constructed(model: nn.Module) -> nn.Module | None:
+    """What a transformers or diffusers model's class builds from its config, with no weights. None if that fails."""
+    if initializers.is_inside_zero_init():
+        return None
+    with _on_the_side(0):
+        return _built_again(model)
+
+
+def _built_again(model: nn.Module) -> nn.Module | None:
+    with _parameters_on_meta():
+        built: nn.Module | None = _attempt(functools.partial(initializers.build_again, model))
+    return built

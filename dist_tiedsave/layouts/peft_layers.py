@@ -46,7 +46,9 @@ class Unloaded:
             return self._unload(module.model, f"{live_prefix}model.", prefix)
         if isinstance(module, ModulesToSaveWrapper):
             names = {inner: name for name, inner in module.named_modules()}
-            chosen = module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+            chosen = module.original_module
+            if not module.disable_adapters:
+                chosen = module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
             return self._unload(chosen, f"{live_prefix}{names[chosen]}.", prefix)
         if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
             self.layers.append(AdaptedLayer(module, live_prefix, prefix))
@@ -68,7 +70,8 @@ def _refuse_unmergeable(model: Any) -> None:
 
 
 def unload_layer(layer: Any, *, merge: bool) -> Any:
-    """The module that takes the place of `layer`, which is used up."""
+    """The module that takes the place of `layer`, which is used up. A disabled adapter is not merged."""
+    merge = merge and not layer.disable_adapters
     if hasattr(layer, "unload_and_optionally_merge_module"):
         return layer.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
     if merge:

@@ -45,6 +45,7 @@ from dist_tiedsave.offline.sources import (
     open_source,
 )
 from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.pipeline.beside_adapter import refuse_model_beside_adapter
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
@@ -104,6 +105,9 @@ def convert(
             raise DamagedError(
                 f"{source.path}: {first.problem} ({abbreviate(first.subjects, 3)}) {first.cause} {first.remedy}"
             )
+
+        if any(model.stem == "model" and model.config and not model.folder for model in models):
+            refuse_model_beside_adapter(out)
 
         with begin_save("consolidate", out, options, alone=True) as save:
             draft, contents = open_draft(save), Contents()

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dist_tiedsave.compat.adapter_layers import pinned_revision
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError, abbreviate
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.foreign.checkpoint import Checkpoint
@@ -19,9 +20,10 @@ from dist_tiedsave.offline.convert import ConvertReport
 from dist_tiedsave.offline.examine import Examined, examine, read_config
 from dist_tiedsave.offline.sources import holds_adapter, open_source
 from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.pipeline.beside_adapter import refuse_model_beside_adapter
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs
 from dist_tiedsave.pipeline.draft import open_draft
-from dist_tiedsave.pipeline.export import refuse_merge_beside_adapter
+from dist_tiedsave.pipeline.hub import local_folder
 from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.folder import open_folder
@@ -33,21 +35,21 @@ _SETTINGS = re.compile(r"generation_config\.json|.*processor_config\.json|chat_t
 
 
 def merge(source: Path, out: Path, base: str, options: Options, config_folder: Path | None = None) -> ConvertReport:
-    """`base` is a folder, or the hub id of a model that is already in the cache."""
+    """`base` is a folder, or the hub id of a model that is already in the cache, at the adapter's revision."""
     for library in ("transformers", "peft"):
         if importlib.util.find_spec(library) is None:
             raise UnsupportedError(f"--merge needs {library}, which is not installed.", remedy="Install it.")
     from dist_tiedsave.offline import adapted
     from dist_tiedsave.pipeline.merging import MergedLayout
 
-    base_folder = _folder_of(base)
     if not disk.exists(source):
         raise UsageError(f"{source} does not exist. Check the path.")
     if not disk.is_file(source / adapted.CONFIG):
         raise UsageError(f"{source} has no {adapted.CONFIG}. Give the adapter's folder first, and its base to --merge.")
+    base_folder = _folder_of(base, pinned_revision(adapted.read_adapter_config(source), base))
     if local.resolved(out) in (local.resolved(source), local.resolved(base_folder)):
         raise UsageError(f"{out} is where a source lies, and a source is never changed. Choose another folder.")
-    refuse_merge_beside_adapter(out)
+    refuse_model_beside_adapter(out)
     config = read_config([config_folder or base_folder])
     if config is None:
         raise UsageError(f"{config_folder or base_folder} has no config.json. Give --config the folder of the model.")
@@ -69,15 +71,15 @@ def merge(source: Path, out: Path, base: str, options: Options, config_folder: P
     return ConvertReport(str(source), str(out), report, notes=[f"It is merged into {base_folder}.", *examined.notes])
 
 
-def _folder_of(base: str) -> Path:
-    path = disk.as_path(base)
-    if disk.is_folder(path):
-        return path
-    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base) and not disk.lexists(path):
-        from huggingface_hub import try_to_load_from_cache
-
-        if isinstance(config := try_to_load_from_cache(base, "config.json"), str):
-            return Path(config).parent
+def _folder_of(base: str, revision: str | None) -> Path:
+    if folder := local_folder(base, revision):
+        return folder
+    if revision:
+        raise UsageError(
+            f"The adapter was trained on revision {revision} of {base}, which is not in the hub's cache, and this "
+            f"command downloads nothing. Fetch it first with `hf download {base} --revision {revision}`, or give "
+            "--merge the base model's folder."
+        )
     raise UsageError(
         f"{base} is neither a folder nor a model in the hub's cache, and this command downloads nothing. "
         "Give --merge the base model's folder, or fetch the model first with `hf download`."

@@ -25,6 +25,13 @@ def layout_to_load(model: DescribedModel) -> Layout:
     return _AdaptedBaseLayout(model) if is_adapted_base else layout_for(model.skeleton())
 
 
+def base_revision(model: nn.Module, hub_id: str) -> str | None:
+    """The revision of `hub_id` that the adapters in a base model pin, if they do."""
+    configs = {} if has_adapters(model) else adapter_layers.configs_of(model)
+    pinned = (adapter_layers.pinned_revision(config, hub_id) for config in configs.values())
+    return next(filter(None, pinned), None)
+
+
 def plain_lora_matrices(model: nn.Module, names: Collection[str]) -> set[str]:
     """Those of `names` that need nothing from the base's files, whether or not they have values yet."""
     plain = {name for name, config in adapter_layers.configs_of(model).items() if adapter_layers.is_plain_lora(config)}

@@ -9,20 +9,19 @@ from typing import NoReturn
 
 from torch import nn
 
-from dist_tiedsave.compat.peft import is_adapted_layer
-from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, UsageError, our_errors
-from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, our_errors
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
-from dist_tiedsave.layouts import has_adapters, is_peft
+from dist_tiedsave.layouts import is_peft
 from dist_tiedsave.pipeline.aftercare import Aftercare
+from dist_tiedsave.pipeline.beside_adapter import refuse_wrong_pair
 from dist_tiedsave.pipeline.contents import Report
 from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.kept_plan import KeptPlan
 from dist_tiedsave.pipeline.reentry import refuse_to_interrupt
 from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
-from dist_tiedsave.pipeline.weights import Weights, choose_weights, model_contents
+from dist_tiedsave.pipeline.weights import Weights, choose_export, model_contents
 from dist_tiedsave.storage import disk
 from dist_tiedsave.transfer.solo import SoloSaves
 from dist_tiedsave.transfer.store import world
@@ -71,12 +70,9 @@ def export(
     def write(weights: Weights, *, alone: bool) -> Report:
         with begin_save("save_model", path, options, alone=alone) as save:
             contents = model_contents(save.team, weights, options)
+            refuse_wrong_pair(save.team, weights, path)
             draft = open_draft(save)
             if save.team.rank == 0:
-                if options.merge:
-                    refuse_merge_beside_adapter(path)
-                else:
-                    _warn_of_bare_base(weights.model.bare)
                 with draft.foreign_writes() as folder:
                     if is_peft(weights.model.bare) and not options.merge:
                         _keep_model_card(path, draft.folder)
@@ -113,26 +109,6 @@ def _keep_model_card(path: Path, staged: Path) -> None:
         disk.copy(path / "README.md", staged / "README.md")
 
 
-def refuse_merge_beside_adapter(path: Path) -> None:
-    if disk.exists(path / "adapter_config.json"):
-        raise UsageError(
-            f"{path} holds an adapter, which from_pretrained would apply again to the merged model beside it. "
-            "Choose another folder."
-        )
-
-
-def _warn_of_bare_base(model: nn.Module) -> None:
-    """PEFT changes a model in place, so the base that the user still holds has the adapter's layers and names."""
-    if not hasattr(type(model), "from_pretrained") or has_adapters(model):
-        return
-    if name := next((name for name, module in model.named_modules() if is_adapted_layer(module)), None):
-        warn_once(
-            f"This {type(model).__name__} has PEFT's layers in it, so it is saved under names such as "
-            f"{name}.base_layer.weight, which from_pretrained will not find. For a folder that it opens, use "
-            "save_model(model, path, merge=True). For the adapter alone, save the PeftModel."
-        )
-
-
 def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object] | None) -> Weights:
     with our_errors():
         described = describe(model)
@@ -140,7 +116,7 @@ def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object
             # bitsandbytes reorders 4-bit weights to run them on a CPU, and the first state_dict() puts them back.
             described = describe(model)
         _refuse_one_share(described, state_dict)
-        return choose_weights(described, options, state_dict)
+        return choose_export(described, options, state_dict)
 
 
 def _refuse_one_share(model: DescribedModel, state_dict: Mapping[str, object] | None) -> None:

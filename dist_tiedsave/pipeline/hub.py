@@ -20,12 +20,12 @@ _ID = re.compile(rf"(?:{_NAME}/)?{_NAME}", re.ASCII)
 _LOCAL_NAME = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|json)|(checkpoint[-_]|global_step)\d+")
 
 
-def locate(team: Team, source: str | os.PathLike[str], stems: Sequence[str]) -> Path:
+def locate(team: Team, source: str | os.PathLike[str], stems: Sequence[str], revision: str | None = None) -> Path:
     """The path of `source` on rank 0, which first downloads the sets named `stems` if it is a hub id. Collective."""
     path = disk.as_path(source)
 
     def download() -> Path | None:
-        return _Repository(str(source)).download(team, stems) if is_hub_id(source) else None
+        return _Repository(str(source), revision).download(team, stems) if is_hub_id(source) else None
 
     return team.lead(download) or path
 
@@ -47,9 +47,22 @@ def is_hub_id(source: str | os.PathLike[str]) -> bool:
     return not _LOCAL_NAME.fullmatch(parts[-1]) and not disk.lexists(disk.as_path(parts[0]))
 
 
+def local_folder(source: str, revision: str | None) -> Path | None:
+    """A model's folder, given as that or as the id of a model in the cache. It never asks the hub."""
+    path = disk.as_path(source)
+    if disk.is_folder(path):
+        return path
+    if not _ID.fullmatch(source) or "--" in source or ".." in source or disk.lexists(path):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(source, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
 class _Repository:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._name, self._revision = name, revision
         # The cache's folder for the commit that the first file came from. A push must not give us parts of two.
         self._snapshot: Path | None = None
         self._is_reachable = True
@@ -85,7 +98,7 @@ class _Repository:
         """None if the repository has no such file, or the hub is out of reach and the cache has none."""
         from huggingface_hub import errors, hf_hub_download
 
-        commit = self._snapshot.name if self._snapshot else None
+        commit = self._snapshot.name if self._snapshot else self._revision
         try:
             path = Path(hf_hub_download(self._name, name, revision=commit, local_files_only=not self._is_reachable))
         except errors.LocalEntryNotFoundError:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from dist_tiedsave.compat.adapter_layers import in_both_forms
 from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.plan import check
@@ -19,6 +20,7 @@ from dist_tiedsave.core.ties import Tie, find_ties
 from dist_tiedsave.engines.load_hooks import Keys
 from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.layouts.plain import Layout
+from dist_tiedsave.pipeline import frozen
 from dist_tiedsave.pipeline.background import wait_for_all
 from dist_tiedsave.pipeline.live_names import under_live_names
 from dist_tiedsave.pipeline.own_code import OwnCode
@@ -91,6 +93,7 @@ class _ModelLoad:
 
     def finish(self, team: Team) -> None:
         """Once the pieces are filled. Collective."""
+        frozen.note_loaded(self.model, (tensor for _, tie in self.offer.found for tensor in tie))
         self.code.hand_over(self.derived)
         self.code.run_post_hooks(self.keys)
         if self.plain_masters is None:
@@ -263,7 +266,9 @@ def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, fold
         offer.unexpected += [name for name in unlisted.tensors if name not in model.tensors]
         stored |= unlisted.tensors
     offer.entries = {name: stored[name] for name in (*offer.unexpected, *aliases) if name in stored} | sources
-    offer.excused = set(aliases) - set(offer.unexpected)
+    # An export may have PEFT's layers merged and unmerged. A model takes one form, and has no use for the other.
+    spare = in_both_forms(offer.entries) - model.tensors.keys()
+    offer.excused = (set(aliases) - set(offer.unexpected)) | spare
     partial = any(listing.partial for listing in listings.values())
 
     for tie in find_ties(model.tensors.values()):

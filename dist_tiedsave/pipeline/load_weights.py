@@ -13,8 +13,8 @@ from dist_tiedsave.engines.memory import MetaTensor, NewMemory, meta_tensors
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.layouts import has_adapters
 from dist_tiedsave.layouts.plain import Layout
-from dist_tiedsave.pipeline import joining
-from dist_tiedsave.pipeline.adapted_base import layout_to_load
+from dist_tiedsave.pipeline import frozen, joining
+from dist_tiedsave.pipeline.adapted_base import base_revision, layout_to_load
 from dist_tiedsave.pipeline.hub import locate
 from dist_tiedsave.pipeline.load import LoadPlan, loading, match_model, names_not_offered
 from dist_tiedsave.pipeline.opening import open_engines_copy, open_weights
@@ -29,7 +29,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     with loading("load_model", disk.as_path(path), timeout) as team, NewMemory() as memory:
         described = joining.to_fill(team, describe(model, to_fill=True))
         layout = layout_to_load(described)
-        source = locate(team, path, layout.stems())
+        source = locate(team, path, layout.stems(), base_revision(described.bare, str(path)))
         opened = _open_fullest_copy(team, source, described, layout)
         if in_need := _in_need_of_memory(team, opened, described, layout):
             memory.give(described, in_need, layout.declared_ties())
@@ -39,6 +39,8 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
         load_plan.after.append(memory.keep)
         complete_unstored(team, load_plan, memory)
         load_plan.run(team, opened)
+        if not any(listing.partial for listing in opened.listings.values()):
+            frozen.forget(described)  # the script loads this base again when it resumes
         return load_plan
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from dist_tiedsave.compat.adapter_layers import is_in_a_layer
 from dist_tiedsave.compat.deepspeed import full_numel, is_partitioned
 from dist_tiedsave.compat.peft import is_adapted_layer
 from dist_tiedsave.core.errors import UnsupportedError, UsageError, abbreviate
@@ -15,9 +16,10 @@ from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.tensors import TensorSet, TensorSpec, cast
 from dist_tiedsave.core.ties import Tie, confirm_ties, find_ties, identity
+from dist_tiedsave.engines.initial import as_constructed
 from dist_tiedsave.engines.model import DescribedModel, describe_values
 from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.layouts import is_peft, layout_for
+from dist_tiedsave.layouts import has_adapters, is_diffusers, is_peft, is_transformers, layout_for
 from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, keep_once
 from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.contents import Contents, ModelConfigs
@@ -35,6 +37,7 @@ class Weights:
     # The tensors are the caller's copies, so the model's ties have to be checked against their bytes.
     are_copies: bool = False
     partial: bool = False
+    is_merged: bool = False
 
     @property
     def is_sharded(self) -> bool:
@@ -51,8 +54,12 @@ def choose_weights(
     options: Options,
     state_dict: Mapping[str, object] | None = None,
     optimized: Collection[Hashable] = (),
+    changing: Collection[str] = (),
 ) -> Weights:
-    """The tensors to write, in the dtypes to write. Local."""
+    """The tensors to write, in the dtypes to write. Local.
+
+    `trainable_only` keeps the frozen parameters whose keys are in `optimized`, or whose names are in `changing`.
+    """
     layout = _merged_layout(model) if options.merge else layout_for(model.skeleton())
     if state_dict is not None:
         tensors = _from_state_dict(model, state_dict)
@@ -62,12 +69,16 @@ def choose_weights(
             tensors = _from_masters(model, tensors)
     if options.merge:
         if absent := model.tensors.keys() - {tensor.name for tensor in tensors}:
-            raise UsageError(f"merge=True needs every tensor, and state_dict= lacks {abbreviate(sorted(absent), 3)}.")
-        return Weights(model, layout, tensors, state_dict is not None)  # the layout casts, once it has merged
+            raise UsageError(
+                f"Merging the adapter needs every tensor, and state_dict= lacks {abbreviate(sorted(absent), 3)}. "
+                "Leave out state_dict=, or save the PeftModel."
+            )
+        # The layout casts, once it has merged.
+        return Weights(model, layout, tensors, state_dict is not None, is_merged=True)
     kept = tensors
     # An adapter is already without its base, and PEFT has to see all names to choose it.
     if options.trainable_only and layout.stems() == ["model"]:
-        kept = [t for t in tensors if t.trainable or not t.is_parameter or t.key in optimized]
+        kept = [t for t in tensors if t.trainable or not t.is_parameter or t.key in optimized or t.name in changing]
     if len(kept) == len(tensors) and (reason := layout.refusal()):
         raise UnsupportedError(
             f"This model cannot be saved whole: {reason}.", remedy="Use save_pretrained, or trainable_only=True."
@@ -76,14 +87,47 @@ def choose_weights(
     return Weights(model, layout, kept, state_dict is not None, len(kept) < len(tensors))
 
 
+def choose_export(model: DescribedModel, options: Options, state_dict: Mapping[str, object] | None = None) -> Weights:
+    """As `choose_weights`, for a folder that from_pretrained has to open as the live model. Local."""
+    weights = choose_weights(model, options, state_dict)
+    if options.merge or weights.partial or not _has_names_that_its_class_lacks(weights):
+        return weights
+    from dist_tiedsave.pipeline.bare_base import BothFormsLayout
+
+    merging = choose_weights(model, replace(options, merge=True, trainable_only=False), state_dict)
+    return replace(merging, layout=BothFormsLayout(model.skeleton(), _outside_state_dict(model), UNLISTED))
+
+
+def _has_names_that_its_class_lacks(weights: Weights) -> bool:
+    """PEFT changes a model in place, so the base that the user still holds has the adapter's layers and names."""
+    model = weights.model.bare
+    if not (is_transformers(model) or is_diffusers(model)) or has_adapters(model):
+        return False
+    # A state_dict= in which the script has already renamed them is written as it is.
+    if not _has_pefts_layers(model) or not any(is_in_a_layer(tensor.name) for tensor in weights.tensors):
+        return False
+    if type(model).__module__.startswith(("transformers.models.", "diffusers.models.")):
+        return True
+    # Some classes add the layers in their constructor, and then from_pretrained looks for the live names.
+    constructed = as_constructed(weights.model.skeleton())
+    return constructed is not None and not _has_pefts_layers(constructed)
+
+
+def _has_pefts_layers(model: torch.nn.Module) -> bool:
+    return any(is_peft(module) or is_adapted_layer(module) for module in model.modules())
+
+
 def _merged_layout(model: DescribedModel) -> Layout:
-    if not any(is_peft(module) or is_adapted_layer(module) for module in model.bare.modules()):
+    if not _has_pefts_layers(model.bare):
         raise UsageError(f"This {type(model.bare).__name__} has no PEFT adapter to merge. Leave out merge=True.")
     from dist_tiedsave.pipeline.merging import MergedLayout
 
+    return MergedLayout(model.skeleton(), _outside_state_dict(model))
+
+
+def _outside_state_dict(model: DescribedModel) -> dict[str, TensorSpec]:
     values = [*model.bare.named_parameters(remove_duplicate=False), *model.bare.named_buffers(remove_duplicate=False)]
-    unlisted = {n: replace(model.objects[id(value)], name=n) for n, value in values if n not in model.tensors}
-    return MergedLayout(model.skeleton(), unlisted)
+    return {n: replace(model.objects[id(value)], name=n) for n, value in values if n not in model.tensors}
 
 
 @dataclass(frozen=True)

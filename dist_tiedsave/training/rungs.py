@@ -21,12 +21,15 @@ from dist_tiedsave.core.plan import check
 from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.format.run_state import PLAIN
+from dist_tiedsave.layouts import has_adapters
+from dist_tiedsave.pipeline import frozen
 from dist_tiedsave.pipeline.weights import ModelFiles, arrange_files, choose_weights
 from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.optimizer_ranks import merge_ranks
 from dist_tiedsave.training.optimizers import PortableOptimizer, read_optimizer
+from dist_tiedsave.training.placeholders import refuse_copied_models
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.stateful import Captured, capture, warn_of_placeholders
+from dist_tiedsave.training.stateful import Captured, capture
 from dist_tiedsave.transfer.team import Team
 
 ASKED = "native=True was given"
@@ -80,9 +83,8 @@ class Rung:
 
 def describe_run(run: Run, options: Options, *, native: bool) -> DescribedRun:
     """Local: nothing is written, and no collective starts."""
-    objects = [capture(name, stateful, may_pickle=run.may_pickle) for name, stateful in run.objects.items()]
-    if run.engine == "DeepSpeed ZeRO-3":
-        warn_of_placeholders(objects, run.objects)
+    objects = [capture(name, value, run.models, may_pickle=run.may_pickle) for name, value in run.objects.items()]
+    refuse_copied_models(run.models)
     described = _describe_models_and_optimizers(run, options, native=native)
     sharded = described.is_sharded or any(captured.is_sharded for captured in objects)
     return replace(described, objects=objects, is_sharded=sharded, places=[loader.place() for loader in run.loaders])
@@ -174,12 +176,21 @@ def model_files(team: Team, described: DescribedRun, model: DescribedModel, stat
     """What a checkpoint holds of one model. Raises if any of it cannot be written. Collective."""
     if state_dict:
         model.check_gathered({tensor.name: tensor.shape for tensor in describe_values(state_dict)})
-    weights = choose_weights(model, described.options, state_dict, _trained(described))
+    changing = _frozen_but_changing(team, described, model)
+    weights = choose_weights(model, described.options, state_dict, _trained(described), changing)
     files = arrange_files(team, weights, described.options, functools.partial(_lead, team), to_resume=True)
     for tensor in (tensor for tensor_set in files.sets for tensor in tensor_set.tensors):
         for source in tensor.conversion.inputs.values() if tensor.conversion else [tensor]:
             check(source)
     return files
+
+
+def _frozen_but_changing(team: Team, described: DescribedRun, model: DescribedModel) -> set[str]:
+    """A change may show in one rank's shard alone. Collective."""
+    if not described.options.trainable_only or has_adapters(model.bare):
+        return set()
+    names: set[str] = team.decide(frozen.changing(model, described.models), lambda ranks: set().union(*ranks))
+    return names
 
 
 def _trained(described: DescribedRun) -> set[Hashable]:

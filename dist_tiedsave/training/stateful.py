@@ -21,8 +21,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy
 import torch
 
+from dist_tiedsave.compat import deepspeed
 from dist_tiedsave.core.errors import MismatchError, UnsupportedError
-from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import DTYPES, Listing, Stored, dtype_name
@@ -34,6 +34,7 @@ from dist_tiedsave.engines.model import describe_value
 from dist_tiedsave.layouts.plain import keep_once
 from dist_tiedsave.pipeline.load import LoadPlan
 from dist_tiedsave.storage.checksums import crc32
+from dist_tiedsave.training import placeholders
 
 # A frame has (_REFERENCE, name, kind) for a tensor, and (_INLINE_ARRAY, tensor) for a numpy array that stays in it.
 _REFERENCE, _INLINE_ARRAY = "tiedsave.tensor", "tiedsave.array"
@@ -97,30 +98,22 @@ def frame_file(name: str, rank: int = 0) -> str:
     return f"objects/{name}/rank{rank}.pt" if rank else f"objects/{name}/frame.pt"
 
 
-def capture(name: str, stateful: Any, *, may_pickle: bool) -> Captured:
-    """Local, unless the object's own state_dict() is collective."""
+def capture(name: str, stateful: Any, models: Sequence[torch.nn.Module] = (), *, may_pickle: bool) -> Captured:
+    """`models` are those that are saved beside it. Local, unless the object's own state_dict() is collective."""
     state = stateful.state_dict()
+    values: dict[str, Any] = {}
+    _map(state, values.setdefault)
+    partitioned = placeholders.parameters_to_save(values, stateful, models)
     tensors: dict[str, TensorSpec] = {}
-
-    def note(path: str, value: Any) -> Any:
+    for path, value in (values | partitioned).items():
         if (tensor := _described(value)) is not None:
             tensors[path] = replace(tensor, name=path, key=id(value), kind="buffer")
-        return value
-
-    _map(state, note)
-    return Captured(name, state, tensors, may_pickle)
-
-
-def warn_of_placeholders(objects: Sequence[Captured], by_name: Mapping[str, Any]) -> None:
-    """Under ZeRO-3. Nothing but its shape tells a placeholder in a state dict from a tensor that is really empty."""
-    for captured in objects:
-        empty = [name for name, t in captured.tensors.items() if t.shape == (0,) and t.dtype.is_floating_point]
-        if empty:
-            warn_once(
-                f"The state_dict() of {type(by_name[captured.name]).__name__} has empty tensors, such as {empty[0]}. "
-                "If they are ZeRO-3's placeholders, their weights are not saved: hand over the model or its engine "
-                "as a model."
+        elif path in partitioned:
+            raise UnsupportedError(
+                f"{path} of {type(stateful).__name__} is a ZeRO-3 parameter whose partitions cannot be read.",
+                remedy="Let its state_dict() copy the weights inside deepspeed.zero.GatheredParameters.",
             )
+    return Captured(name, state, tensors, may_pickle)
 
 
 def summarize(captured: Captured) -> Summary:
@@ -228,15 +221,19 @@ def match(
 
     A tensor is made like the one that the object has under that name: sharded as that is, and on its device unless
     `on_host`. An object may make its DTensors only at its first update. Those are made like the one of their shape
-    in `by_shape`. Nothing live is written to, since the object may share those tensors with others.
+    in `by_shape`. Nothing live is written to, since the object may share those tensors with others. The exception is
+    a ZeRO-3 parameter, which load_state_dict cannot fill: its partitions are filled, and the object is given it back.
     """
     live: dict[str, Any] = {}
     if listing.tensors:
         _map(stateful.state_dict(), live.setdefault)
     stored, made = listing.by_any_name(), dict[Stored, torch.Tensor]()
+    partitioned = placeholders.parameters_behind(live, stateful)
+    partitioned = {name: param for name, param in partitioned.items() if name in stored}
+    _fill_partitions(load_plan, partitioned, stored)
 
     def allocate(_: str, leaf: Any) -> Any:
-        if _is_marked(leaf, _REFERENCE) and (source := stored[leaf[1]]) not in made:
+        if _is_marked(leaf, _REFERENCE) and leaf[1] not in partitioned and (source := stored[leaf[1]]) not in made:
             like = live.get(leaf[1])
             if like is None and leaf[2] == "dtensor":
                 like = by_shape.get(source.shape)
@@ -249,6 +246,8 @@ def match(
             return leaf[1].numpy()
         if not _is_marked(leaf, _REFERENCE):
             return leaf
+        if (param := partitioned.get(leaf[1])) is not None:
+            return param if leaf[2] == "parameter" else param.detach()
         value = made[stored[leaf[1]]]
         if leaf[2] == "parameter":
             return torch.nn.Parameter(value, requires_grad=value.is_floating_point())
@@ -256,6 +255,27 @@ def match(
 
     _map(frame, allocate)
     return functools.partial(_map, frame, resolve)
+
+
+def _fill_partitions(load_plan: LoadPlan, params: Mapping[str, Any], stored: Mapping[str, Stored]) -> None:
+    for name, param in params.items():
+        if any(id(param) in load.model.objects for load in load_plan.models):
+            continue  # it is loaded with its model
+        source, tensor = stored[name], describe_value(param)
+        if source.shape == tensor.shape:
+            load_plan.pairs.append((source, replace(tensor, name=name)))
+            load_plan.after.append(functools.partial(deepspeed.drop_gathered_copy, param))
+            load_plan.after.append(functools.partial(deepspeed.drop_secondary_copy, param))
+        elif source.shape != (0,):
+            raise MismatchError(
+                f"{name} is {source.shape} in {source.file}, and {tensor.shape} in this run. "
+                "Nothing was loaded. Build the object as it was saved."
+            )
+        elif load_plan.models:  # otherwise stock code loads the models, and it may be one of theirs
+            raise MismatchError(
+                f"{source.file} has only a ZeRO-3 placeholder for {name}, and not its weights. Nothing was loaded. "
+                "Name the object in fresh=, or resume without it and add it afterwards."
+            )
 
 
 def _map(state: Any, visit: Visit) -> Any:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
@@ -153,3 +154,23 @@ def test_damaged_sources_are_refused(tmp_path, adapter):
     file = adapter / "adapter_model.safetensors"
     save_file({name: torch.empty(0) for name in load_file(file)}, file)
     assert "ZeRO-3 placeholders" in text(*command, status=2)
+
+
+def test_a_hub_id_is_taken_at_the_revision_that_the_adapter_pins(tmp_path, adapter, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    repository = tmp_path / "cache" / "models--acme--tiny"
+    (repository / "refs").mkdir(parents=True)
+    for branch, seed in (("main", 1), ("v1", 0)):
+        (repository / "refs" / branch).write_text(str(seed) * 40)
+        shutil.copytree(llama(seed).name_or_path, repository / "snapshots" / (str(seed) * 40))
+
+    def merge_pinned_to(revision, status):
+        config = json.loads((adapter / "adapter_config.json").read_text())
+        config |= {"base_model_name_or_path": "acme/tiny", "revision": revision}
+        (adapter / "adapter_config.json").write_text(json.dumps(config))
+        return text("consolidate", adapter, tmp_path / revision, "--merge", "acme/tiny", status=status)
+
+    for revision in ("v1", "0" * 40):
+        merge_pinned_to(revision, 0)
+        assert_merged(tmp_path / revision, "lora")
+    assert "hf download acme/tiny --revision v2" in merge_pinned_to("v2", 2)

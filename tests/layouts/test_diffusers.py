@@ -1,5 +1,6 @@
 """diffusers models. The oracles are diffusers' own save_pretrained and from_pretrained."""
 
+import copy
 import json
 import shutil
 
@@ -120,12 +121,18 @@ def test_a_tie_is_written_under_both_names(tmp_path):
     assert_same(weights(open_diffusers(DiTTransformer2DModel, tmp_path)), weights(model))
 
 
-def test_a_model_with_an_adapter_is_saved_whole_as_in_stock(tmp_path):
+def test_a_model_with_an_adapter_is_saved_whole_as_in_stock_and_opens_merged(tmp_path):
     model = wrapped.conditional().requires_grad_(False)
-    model.add_adapter(LoraConfig(r=2, target_modules=["to_q"]))
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False))
     dts.save_model(model, tmp_path / "whole")
     dts.save_model(model, tmp_path / "trained", trainable_only=True)
-    assert_same(stock_read(tmp_path / "whole"), weights(model))
+    stored = stock_read(tmp_path / "whole")
+    assert_same({name: stored[name] for name in weights(model)}, weights(model))
+    opened = type(model).from_pretrained(tmp_path / "whole")
+    merged = copy.deepcopy(model)
+    merged.fuse_lora()
+    merged.unload_lora()
+    assert_same(weights(opened), weights(merged))
     assert names_in(tmp_path / "trained") == [SINGLE]
     assert_same(stock_read(tmp_path / "trained"), {n: v for n, v in weights(model).items() if "lora" in n})
 

@@ -184,15 +184,12 @@ def test_a_state_dict_is_merged_in_place_of_the_live_weights(tmp_path):
     assert torch.equal(logits(stock_model(AutoModelForCausalLM, tmp_path)), logits(other.merge_and_unload()))
 
 
-def test_a_bare_base_with_pefts_layers_warns_and_can_be_merged(tmp_path, caplog):
+def test_a_bare_base_with_pefts_layers_can_be_merged(tmp_path, caplog):
     model = adapted("lora")
     dts.save_model(model, tmp_path / "adapter")
     dts.save_model(model.get_base_model(), tmp_path / "merged", merge=True)
     assert not caplog.messages
     assert_merged(tmp_path / "merged", "lora")
-    dts.save_model(model.get_base_model(), tmp_path / "bare")
-    (message,) = caplog.messages
-    assert "q_proj.base_layer.weight, which from_pretrained will not find" in message and "merge=True" in message
 
 
 def test_an_adapter_from_add_adapter_is_merged(tmp_path):

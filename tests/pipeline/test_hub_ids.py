@@ -141,3 +141,11 @@ def test_rank_0_downloads_for_all_and_may_take_longer_than_the_timeout(hub, tmp_
 
     run(work)
     assert hub.downloads() == ["model.safetensors"] and not (tmp_path / "cache-1").exists()
+
+
+def test_an_adapted_base_is_loaded_at_the_revision_that_its_adapter_pins(hub):
+    hub.repos["acme/tiny"] = models.llama().name_or_path
+    model = get_peft_model(models.llama(1), LoraConfig(), revision="v1")
+    model.peft_config["default"].base_model_name_or_path = "acme/tiny"
+    dts.load_model(model.get_base_model(), "acme/tiny")
+    assert {revision for _, _, revision, name in hub.requests if name == "model.safetensors"} <= {"v1", COMMIT}

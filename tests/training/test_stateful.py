@@ -134,12 +134,17 @@ def test_an_object_that_has_no_dtensors_yet_gets_them_sharded_as_the_model_is(tm
     assert torch.equal(run(second, 3)[0], expected)
 
 
-def test_zero3s_placeholders_in_an_object_are_warned_of(tmp_path):
+def test_an_object_may_list_the_placeholders_of_the_model_that_is_trained(tmp_path):
     def work(rank):
-        with_checkpointer("zero3", 0, tmp_path, lambda engine: Box(engine.module.state_dict()))[2]()
-        return list(warnings)
+        live, box, save, load = with_checkpointer("zero3", 0, tmp_path, lambda engine: Box())
+        live.train([0])
+        box.state_dict, expected = live.model.module.state_dict, live.weights()
+        save()
+        live.train([1])
+        load()
+        assert_same(live.weights(), expected)
 
-    assert any("ZeRO-3's placeholders" in message for message in run(work)[0])
+    run(work)
 
 
 def test_a_parameter_in_a_plain_dict_goes_on_training(tmp_path):
