@@ -51,10 +51,16 @@ def _root_store() -> Any:
     return store
 
 
-def collectives_so_far() -> int:
-    """How many collectives this rank has begun on the job's own group."""
-    count: int = _need(dist.group.WORLD, "_get_sequence_number_for_group")()
-    return count
+def collectives_so_far() -> int | None:
+    """How many collectives this rank has begun on the job's own group.
+
+    None under a backend that does not count them: MPI, and those from outside torch, such as hccl, cncl and smddp.
+    """
+    sequence_number = _need(dist.group.WORLD, "_get_sequence_number_for_group")
+    try:
+        return int(sequence_number())
+    except RuntimeError:
+        return None
 
 
 def job_timeout() -> float:

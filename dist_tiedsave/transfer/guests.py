@@ -39,7 +39,8 @@ class Occasion:
     folder_name: str
     # A checksum of the training state, and the number of collectives so far. Either marks a point in the program.
     stamp: int
-    collectives: int
+    # None under a backend that does not count them.
+    collectives: int | None
     # Equal on ranks that could make the save together. None on one that could not.
     signature: str | None
 
@@ -48,7 +49,7 @@ class Occasion:
         return cls(folder_name, stamp, collectives_so_far(), signature)
 
     def is_at_the_point_of(self, other: Occasion) -> bool:
-        return self.stamp == other.stamp or self.collectives == other.collectives
+        return self.stamp == other.stamp or (self.collectives is not None and self.collectives == other.collectives)
 
 
 class Invitation:
@@ -182,7 +183,11 @@ class Visit:
 
 
 def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
-    """Waits for rank 0 to reach this save. None if it does not."""
+    """Waits for rank 0 to reach this save. None if it does not.
+
+    Where the ranks' weights differ and the backend counts no collectives, only the folder's name is left to go by. The
+    latest invitation for that name is then taken: at once if its save is under way, and otherwise if no other follows.
+    """
     limit = max(timeout, _SHARE_OF_JOB_TIMEOUT * arrival_timeout(timeout))
     heartbeat, began = job_heartbeat(limit), time.monotonic()
     give_up = float("inf")
@@ -190,6 +195,7 @@ def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
 
     def is_clear() -> bool:
         nonlocal give_up, visit
+        is_under_way = False
         for number, posted in _unseen_invitations():
             if posted.is_at_the_point_of(occasion):
                 if posted.folder_name == occasion.folder_name:
@@ -197,7 +203,11 @@ def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
                     return True
                 # Rank 0 has made a save of its own first, or the ranks name the folder differently.
                 give_up = time.monotonic() + _PATIENCE_SECONDS
-        return heartbeat.stalled(began) or time.monotonic() > give_up
+            elif occasion.collectives is None and posted.folder_name == occasion.folder_name:
+                visit = Visit(number, timeout, is_alike=posted.signature == occasion.signature)
+                is_under_way = not job_store("guests").check([f"{number}/outcome"])
+                give_up = time.monotonic() + _PATIENCE_SECONDS
+        return is_under_way or heartbeat.stalled(began) or time.monotonic() > give_up
 
     poll(is_clear)
     return visit

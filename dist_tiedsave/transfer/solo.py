@@ -73,6 +73,7 @@ class SoloSaves:
         self._call = Call(zlib.crc32(repr(stack).encode()), str(path))
         self._channel = channel_for(path.name)
         # With the count of the job's collectives in the key, a notice lapses when the ranks go on together.
+        # Under a backend that keeps no count, it lapses only at the next save that they make together.
         self._key = f"solo/{self._channel}/{collectives_so_far()}"
 
     @property
