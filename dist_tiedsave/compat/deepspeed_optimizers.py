@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ _STAGE2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
 _BF16 = ("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
 _FUSED = ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer")
 _UNFUSED = ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer")
+# The base of DeepSpeedCPUAdam, DeepSpeedCPULion and DeepSpeedCPUAdagrad. Older releases have none.
+_CPU_OPTIMIZER = ("deepspeed.ops.cpu_optimizer", "DeepSpeedCPUOptimizer")
 
 # The attributes with each group's parameters, their flat buffer, and this rank's master weights.
 _FLAT_GROUPS = {
@@ -74,6 +77,21 @@ def inner(optimizer: Any) -> Any:
 
 def is_fused_adam(optimizer: object) -> bool:
     return isinstance(optimizer, loaded("deepspeed.ops.adam", "FusedAdam"))
+
+
+def loads_as_cpu_optimizer(optimizer: Any) -> bool:
+    """Whether its `load_state_dict` is that of DeepSpeed's CPU optimizers: torch's, and then `keeps_fp32_state`."""
+    return any(type(optimizer).load_state_dict is base.load_state_dict for base in _cpu_optimizer_base())
+
+
+def keeps_fp32_state(optimizer: Any) -> bool:
+    """Whether its state is in fp32 whatever the dtype of its parameters."""
+    return isinstance(optimizer, _cpu_optimizer_base()) and bool(_need(optimizer, "fp32_optimizer_states"))
+
+
+def _cpu_optimizer_base() -> tuple[type[Any], ...]:
+    """If DeepSpeed renames the module, its optimizers count as having load code that we do not know, which is safe."""
+    return loaded(*_CPU_OPTIMIZER) if _CPU_OPTIMIZER[0] in sys.modules else ()
 
 
 def is_on_nvme(optimizer: Any) -> bool:

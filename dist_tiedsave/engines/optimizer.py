@@ -32,6 +32,18 @@ class DescribedOptimizer:
     def is_sharded(self) -> bool:
         return any(tensor.sharding for slot in self.slots for tensor in slot.members)
 
+    @property
+    def has_own_load_code(self) -> bool:
+        """Whether its `load_state_dict` may do more than we do when we put its state back."""
+        is_torchs = type(self.basic).load_state_dict is torch.optim.Optimizer.load_state_dict
+        return not (is_torchs or deepspeed_optimizers.loads_as_cpu_optimizer(self.basic))
+
+    def state_dtype(self, slot: Slot, saved: torch.dtype, *, had_parameters_dtype: bool) -> torch.dtype:
+        """The dtype in which saved state is loaded. As in torch, state that had its parameter's dtype follows it."""
+        if saved.is_floating_point and deepspeed_optimizers.keeps_fp32_state(self.basic):
+            return torch.float32
+        return slot.like.dtype if had_parameters_dtype else saved
+
     def state_of(self, slot: Slot) -> dict[Any, Any]:
         state: dict[Any, Any] = self.basic.state.get(slot.holder, {})
         if state and deepspeed_optimizers.is_fused_adam(self.basic):
