@@ -185,18 +185,3 @@ def test_the_doctor(bucket):
 
     assert f"s3://{bucket.name}/runs" in json.dumps(json.loads(run(work)[0]))
     assert not bucket.sizes()
-
-
-def test_a_forked_child_is_refused_where_it_would_hang(bucket):
-    def work(rank):
-        bucket.use()
-        dts.save_file({"a": torch.ones(1)}, bucket / "one")
-        if os.fork() == 0:
-            try:
-                dts.load_file(bucket / "one")
-            except dts.TiedSaveError as error:
-                os._exit(0 if "forked" in str(error) else 1)
-            os._exit(2)
-        return os.wait()[1]
-
-    assert run(work, 1) == [0]

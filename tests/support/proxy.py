@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import re
 import socket
 import struct
 import threading
@@ -19,6 +20,8 @@ class Request(NamedTuple):
     # The bytes of its body, and of the answer's.
     sent: int
     received: int = 0
+    # The id of the AWS key that signed it.
+    key_id: str | None = None
 
 
 class Refusal(NamedTuple):
@@ -49,6 +52,13 @@ class Proxy(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def forward(self, method, path, body, headers):
+        """The server's status, headers and body."""
+        with contextlib.closing(http.client.HTTPConnection(self.upstream)) as upstream:
+            upstream.request(method, path, body, dict(headers))  # Host stays, since it is signed
+            answer = upstream.getresponse()
+            return answer.status, {name.lower(): value for name, value in answer.getheaders()}, answer.read()
+
     def handle_error(self, request, client_address):
         """A client that has hung up is no news."""
 
@@ -59,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, len(body))
+        signer = re.search(r"Credential=([^/]+)", self.headers.get("Authorization", ""))
+        request = Request(self.command, self.path, len(body), key_id=signer and signer[1])
         if fault := self.server.fault(request):
             self.server.faults.append(fault)
         if isinstance(fault, Refusal):
@@ -67,17 +78,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(fault.status, [("Content-Length", len(text))], b"" if self.command == "HEAD" else text)
         if fault == "reset before":
             return self.reset()
-        with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
-            upstream.request(self.command, self.path, body, dict(self.headers))  # Host stays, since it is signed
-            answer = upstream.getresponse()
-            data = answer.read()
+        status, headers, data = self.server.forward(self.command, self.path, body, self.headers)
         self.server.requests.append(request._replace(received=len(data)))
-        headers = {name.lower(): value for name, value in answer.getheaders()}
         for name in ("connection", "transfer-encoding"):
             headers.pop(name, None)
         headers.setdefault("content-length", len(data))
         if fault != "reset after":
-            self.answer(answer.status, headers.items(), data[: len(data) // 2] if fault else data)
+            self.answer(status, headers.items(), data[: len(data) // 2] if fault else data)
         return self.reset() if fault else None
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay

@@ -14,10 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from obstore import exceptions
-
 from dist_tiedsave.core.errors import BucketError
-from dist_tiedsave.storage.buckets.clients import client_for
+from dist_tiedsave.storage.buckets.clients import clients_for, forget_clients
+from dist_tiedsave.storage.buckets.library import obstore
 from dist_tiedsave.storage.patience import PATIENCE
 from dist_tiedsave.storage.urls import address_of
 
@@ -31,6 +30,15 @@ _CREDENTIALS = {
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "PermanentRedirect", "IllegalLocationConstraintException")
 _WRONG_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "AuthenticationFailed")
+# S3 gives these the status 400 or 409, although the same request may well succeed the next time.
+_PASSING = (
+    "RequestTimeout",
+    "IncompleteBody",
+    "OperationAborted",
+    "Throttling",
+    "ThrottlingException",
+    "KMS.ThrottlingException",
+)
 _ASKED_FOR_CREDENTIALS = re.compile(
     r"/latest/api/token|computeMetadata|/oauth2/|credential|token request", re.IGNORECASE
 )
@@ -39,6 +47,7 @@ _DROPPED = re.compile(
 )
 _TIMED_OUT = re.compile(r"timed ?out", re.IGNORECASE)
 _LONGER_THAN_ONE_TRY = 1.5
+_LONGEST_PAUSE = 15.0
 
 
 class RequestError(BucketError):
@@ -48,28 +57,49 @@ class RequestError(BucketError):
         super().__init__(message)
         self.status, self.code = status, code
 
+    @property
+    def is_denial(self) -> bool:
+        """Whether a right may be lacking. The answer to a HEAD has no code that could tell of another cause."""
+        return self.status == 403 and not _refuses_credentials(self.status, self.code)
+
 
 def request(path: Path, verb: str, call: Callable[[Any, str], T]) -> T:
-    """Calls `call(client, key)`, which must be safe to repeat.
+    """Calls `call(client, key)` with obstore's client. It must be safe to repeat."""
+    address = address_of(path)
+    return with_retries(path, verb, lambda: call(clients_for(address).obstore, address.key))
 
-    obstore tries again after throttling and 5xx answers. After a dropped connection it does so only for some
-    requests, so that is done here. A connection that goes silent uses up all the time in one try, so it gets a second.
+
+def with_retries(path: Path, verb: str, call: Callable[[], T]) -> T:
+    """obstore by itself repeats a request only after 5xx, 408 and 429, and after some dropped connections.
+
+    | after                                             | the request is sent again                           |
+    |---------------------------------------------------|-----------------------------------------------------|
+    | throttling, a server's fault or a lost connection | until the time is up                                |
+    | silence, which uses up all the time in one try    | once                                                |
+    | a refusal of the credentials                      | once, with credentials that are looked up anew      |
+    | a 400 with no text, which is all that a HEAD gets | the same, since it may be a timeout or an old token |
     """
-    address, began, pause = address_of(path), time.monotonic(), 0.1
+    began, pause, has_renewed = time.monotonic(), 0.1, False
     while True:
         try:
-            return call(client_for(address), address.key)
-        except (exceptions.BaseError, OSError, ValueError) as error:
-            failure, may_repeat = explain(error, path, verb), _was_dropped(str(error))
-            limit = PATIENCE.seconds * (_LONGER_THAN_ONE_TRY if _TIMED_OUT.search(str(error)) else 1)
-        if not may_repeat or time.monotonic() - began + pause > limit:
+            return call()
+        except (obstore().exceptions.BaseError, OSError, ValueError) as error:
+            failure, text = explain(error, path, verb), str(error)
+        status, code = _status(text), _code(text)
+        limit = PATIENCE.seconds * (_LONGER_THAN_ONE_TRY if _TIMED_OUT.search(text) else 1)
+        if not has_renewed and (_refuses_credentials(status, code) or (status, code) == (400, None)):
+            forget_clients()
+            has_renewed = True
+        elif not _may_pass(text) or time.monotonic() - began + pause > limit:
             raise given_up(failure)
         time.sleep(random.SystemRandom().uniform(pause / 2, pause))
-        pause *= 2
+        pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def given_up(failure: Exception) -> Exception:
-    if isinstance(failure, RequestError) and (failure.status is None or _is_servers_fault(failure.status)):
+    if isinstance(failure, RequestError) and (
+        failure.status is None or _is_servers_fault(failure.status, failure.code)
+    ):
         PATIENCE.give_up()
     return failure
 
@@ -77,8 +107,8 @@ def given_up(failure: Exception) -> Exception:
 def explain(error: Exception, path: Path, verb: str) -> Exception:
     """`verb` is what was asked for: list, read, write, copy or delete."""
     text = str(error)
-    status, code = _status(text), _first(r"<Code>([A-Za-z]{1,60})</Code>", text)
-    if isinstance(error, exceptions.AlreadyExistsError):
+    status, code = _status(text), _code(text)
+    if isinstance(error, obstore().exceptions.AlreadyExistsError):
         return FileExistsError(errno.EEXIST, "File exists", str(path))
     if isinstance(error, FileNotFoundError) and verb in ("read", "copy", "delete") and code not in _NO_BUCKET:
         return FileNotFoundError(errno.ENOENT, "No such file", str(path))
@@ -98,11 +128,11 @@ def _cause(text: str, scheme: str, verb: str, status: int | None, code: str | No
         return f"The bucket is in another region. Set AWS_REGION to {region or 'its region'}."
     if code == "RequestTimeTooSkewed":
         return "This machine's clock is wrong. Set it."
-    if code in _WRONG_KEYS or status == 401:
+    if _refuses_credentials(status, code):
         return f"The credentials are wrong or have expired. Check {credentials}."
     if status == 403:
         return f"These credentials may not {verb} there. A save needs to list, read, write and delete under its prefix."
-    if status and _is_servers_fault(status):
+    if status and _is_servers_fault(status, code):
         return f"The server failed or throttled for {PATIENCE.seconds:.3g} s. Try again, or raise timeout=."
     if code is None and (_ASKED_FOR_CREDENTIALS.search(text) or "Account must be specified" in text):
         return f"No credentials could be had. Set {credentials}, or renew your login."
@@ -124,9 +154,20 @@ def _first(pattern: str, text: str) -> str | None:
     return found[1] if found else None
 
 
-def _is_servers_fault(status: int) -> bool:
-    return status >= 500 or status in (408, 429)
+def _code(text: str) -> str | None:
+    return _first(r"<Code>([A-Za-z.]{1,60})</Code>", text)
 
 
-def _was_dropped(text: str) -> bool:
-    return _status(text) is None and _DROPPED.search(text) is not None
+def _refuses_credentials(status: int | None, code: str | None) -> bool:
+    return code in _WRONG_KEYS or status == 401
+
+
+def _is_servers_fault(status: int, code: str | None) -> bool:
+    return status >= 500 or status in (408, 429) or code in _PASSING
+
+
+def _may_pass(text: str) -> bool:
+    status, code = _status(text), _code(text)
+    if status is None:
+        return _DROPPED.search(text) is not None
+    return _is_servers_fault(status, code) and code != "NotImplemented"

@@ -11,10 +11,11 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import obstore
-
 from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.storage.buckets.azure_copy import copy_and_wait
 from dist_tiedsave.storage.buckets.failures import RequestError, request
+from dist_tiedsave.storage.buckets.library import obstore
+from dist_tiedsave.storage.buckets.reading import head, is_prefix, list_folder
 from dist_tiedsave.storage.buckets.streams import Download, Upload
 from dist_tiedsave.storage.store import Kind, Output, Status, Version
 from dist_tiedsave.storage.threads import in_threads
@@ -45,7 +46,7 @@ class BucketStore:
 
     def write(self, path: Path, data: bytes, *, sync: bool = False) -> None:
         self._forget()
-        request(path, "write", lambda client, key: obstore.put(client, key, data))
+        request(path, "write", lambda client, key: obstore().put(client, key, data))
 
     def make_folder(self, path: Path, *, exist_ok: bool = True) -> None:
         pass
@@ -62,7 +63,7 @@ class BucketStore:
         elif self._is_looked_at(path) and self._entries(path):
             found = _FOLDER
         else:
-            found = self._object(path) or (_FOLDER if self._is_prefix(path) else None)
+            found = self._object(path) or (_FOLDER if is_prefix(path) else None)
         if found is None:
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(path))
         return found
@@ -97,7 +98,7 @@ class BucketStore:
     def delete(self, path: Path) -> None:
         self._forget()
         with suppress(FileNotFoundError):
-            request(path, "delete", obstore.delete)
+            request(path, "delete", obstore().delete)
 
     def delete_empty_folder(self, path: Path) -> None:
         pass
@@ -116,7 +117,7 @@ class BucketStore:
     def commit(self, record: Path, data: bytes) -> None:
         self._forget()
         try:
-            request(record, "write", lambda client, key: obstore.put(client, key, data, mode="create"))
+            request(record, "write", lambda client, key: obstore().put(client, key, data, mode="create"))
         except FileExistsError:
             if Download(record).readall() != data:  # or else it is ours, from a try whose answer was lost
                 raise
@@ -131,11 +132,17 @@ class BucketStore:
     def move(self, source: Path, target: Path) -> None:
         self._forget()
         size = self.status(source).size
-        if size <= LARGEST_COPY:
-            request(source, "copy", lambda client, key: obstore.copy(client, key, address_of(target).key))
-        else:
+        if not self._copy_on_server(source, target, size):
             self._copy_through_here(source, target, size)
         self.delete(source)
+
+    def _copy_on_server(self, source: Path, target: Path, size: int) -> bool:
+        if size > LARGEST_COPY:
+            return False
+        if address_of(source).scheme == "az":
+            return copy_and_wait(source, target, size)
+        request(source, "copy", lambda client, key: obstore().copy(client, key, address_of(target).key))
+        return True
 
     def _copy_through_here(self, source: Path, target: Path, size: int) -> None:
         with Download(source) as file, closing(Upload(target, size)) as upload:
@@ -147,27 +154,23 @@ class BucketStore:
         if not address_of(path).key:
             return None
         try:
-            return _status_of(request(path, "read", obstore.head))
+            return _status_of(head(path))
         except FileNotFoundError:
             return None
         except RequestError as error:
-            if error.status is not None and error.status < 500:
-                self._is_prefix(path)  # the answer to a HEAD has no text, and that to a listing names the cause
+            if error.status is not None and error.status < 500 and not error.is_denial:
+                is_prefix(path)  # the answer to a HEAD has no text, and that to a listing names the cause
             raise
 
-    def _is_prefix(self, path: Path) -> bool:
-        first = request(path, "list", lambda client, key: next(obstore.list(client, key or None, chunk_size=1), None))
-        return bool(first) or not address_of(path).key
-
     def _keys_under(self, folder: Path) -> list[str]:
-        found = request(folder, "list", lambda client, key: obstore.list(client, key or None).collect())
+        found = request(folder, "list", lambda client, key: obstore().list(client, key or None).collect())
         return [item["path"] for item in found]
 
     def _entries(self, folder: Path) -> Entries:
         look = self._look()
         listings = look.listings if look and self._is_looked_at(folder) else {}
         if folder not in listings:
-            found = request(folder, "list", lambda client, key: obstore.list_with_delimiter(client, key or None))
+            found = list_folder(folder)
             objects = (item for item in found["objects"] if item["path"] != address_of(folder).key)
             listings[folder] = {posixpath.basename(item["path"]): _status_of(item) for item in objects}
             listings[folder] |= {posixpath.basename(prefix): _FOLDER for prefix in found["common_prefixes"]}
