@@ -18,7 +18,11 @@ case "${ENGINE:=zero3}" in
 esac
 export ACCELERATE_MIXED_PRECISION="${PRECISION:-bf16}"
 
-exec torchrun \
+# TORCH_ELASTIC_SHUTDOWN_TIMEOUT gives the ranks that many seconds to save after SIGTERM, in place of 30.
+torchrun=(torchrun)
+if [ -n "${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-}" ]; then torchrun=(python "$(dirname "$0")/torchrun.py"); fi
+
+exec "${torchrun[@]}" \
   --nnodes "${NODES:?Set NODES to the number of nodes}" \
   --node-rank "${NODE_RANK:?Set NODE_RANK to the number of this node, from 0}" \
   --nproc-per-node "${GPUS_PER_NODE:-gpu}" \

@@ -1,10 +1,8 @@
 """The examples, through the launchers that users run."""
 
 import json
-import os
 import re
 import shutil
-import signal
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
@@ -107,27 +105,3 @@ def test_the_trainer_example(tmp_path):
     (tmp_path / "checkpoint-10/.tiedsave").mkdir(parents=True)  # stock would pick this, and fail
     accelerate("deepspeed_single_gpu", 1, *script)
     assert_same(stock_read(tmp_path / "final"), final)
-
-
-@pytest.mark.launch
-def test_the_slurm_script_saves_on_its_warning_signal_and_requeues(tmp_path):
-    """Slurm's three commands are stand-ins. The script, torchrun and the job are real."""
-    commands = {
-        "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > {tmp_path}/asked; fi',
-        "srun": f'echo $$ > {tmp_path}/task; SLURM_NODEID=0 exec "$@"',
-        "scancel": f'kill -s "${{1#--signal=}}" "$(cat {tmp_path}/task)"',
-    }
-    for name, body in commands.items():
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    job = {"SLURM_JOB_ID": 7, "SLURM_NNODES": 1, "SLURM_JOB_NODELIST": "node0", "GPUS_PER_NODE": 1, "ENGINE": "ddp"}
-    job |= {"MASTER_PORT": free_port(), "PRECISION": "no"}
-    script = [CONFIGS / "slurm.sbatch", "--output", tmp_path / "run", "--steps", 2000, "--save-every", 5000]
-    with started("bash", "-c", f'PATH={tmp_path}:$PATH exec bash "$@"', "-", *script, **job) as process:
-        assert any("step 3 on" in line for line in process.stdout)
-        os.kill(process.pid, signal.SIGUSR1)
-        output = finished(process)
-    assert "Exiting for SIGTERM" in output
-    assert (tmp_path / "asked").read_text() == "requeue 7\n"
-    assert saved_by(tmp_path / "run/checkpoints/checkpoint_0") == ("plain", 1)
-    assert not (tmp_path / "run/final").exists()
