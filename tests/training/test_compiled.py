@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder, FusedAdamBuilder
 from transformers import LlamaForCausalLM
 
 from tests.support.models import llama, stock_model
 from tests.support.ranks import run
+from tests.support.training import job
 from tests.training.test_resume import OFFLOAD, resumed_run, saved_run
 
 pytestmark = pytest.mark.compiled
@@ -43,6 +45,38 @@ def test_the_adams_take_each_others_state(tmp_path, source):
     for target, (engine, ranks, options) in SETUPS.items():
         expected = unbroken if target == source else pytest.approx(unbroken, abs=1e-5)
         assert resumed_run(tmp_path, engine, ranks, **options) == expected, target
+
+
+def test_cpu_adam_keeps_its_state_in_fp32_beside_bf16_weights(tmp_path):
+    def work(rank):
+        def trained(dtype):
+            live = job("single", model=lambda seed: llama(seed).to(dtype), optimizer=cpu_adam)
+            live.train(range(2))
+            return live
+
+        def moments(live):
+            return [state["exp_avg"] for state in live.optimizer.state.values()]
+
+        saved, ours, stock = trained(torch.float32), trained(torch.bfloat16), trained(torch.bfloat16)
+        saved.accelerator.save_state(tmp_path)
+        ours.accelerator.load_state(tmp_path)
+        stock.optimizer.load_state_dict(saved.optimizer.state_dict())
+        torch.testing.assert_close(moments(ours), moments(stock), rtol=0, atol=0)
+
+    run(work, 1)
+    assert not json.loads((tmp_path / "tiedsave.json").read_text())["state"].get("native")
+
+
+def test_a_subclass_of_cpu_adam_with_load_code_of_its_own_keeps_the_engines_files(tmp_path):
+    def own_adam(model):
+        class OwnAdam(DeepSpeedCPUAdam):
+            def load_state_dict(self, state_dict):
+                super().load_state_dict(state_dict)
+
+        return OwnAdam(model.parameters())
+
+    saved_run(tmp_path, "zero2", 1, optimizer=own_adam, **OFFLOAD)
+    assert "OwnAdam has code of its own" in json.loads((tmp_path / "tiedsave.json").read_text())["state"]["native"]
 
 
 @pytest.mark.parametrize("width", [20, 512], ids=["too small to swap", "swapped"])
