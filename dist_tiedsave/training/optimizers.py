@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -192,11 +193,14 @@ def match_optimizer(
     record: OptimizerRecord,
     listing: Listing,
     *,
+    source: Path,
     warn: bool,
     strict: bool = True,
     takes_options: bool = True,
 ) -> SavedGroups:
     """Adds an optimizer to `load_plan`, or refuses it. Nothing live changes here.
+
+    `source` is where the record is from, for a message.
 
     Parameters are matched by name, whatever their groups and their order. Each live group takes the options of the
     saved group that its parameters were in.
@@ -215,7 +219,7 @@ def match_optimizer(
     Unless it is `strict`, none of those is refused: a new parameter gets no state, and so does one of another shape.
     """
     kind = type(optimizer.basic).__name__
-    _check_class(optimizer.basic, record)
+    _check_class(optimizer.basic, record, source)
     group_of = {name: group for group in record.groups for name in group.params}
     saved_name = {key: next((n for n in aliases if n in group_of), None) for key, aliases in names.all.items()}
     _check_parameters(names, saved_name, record, strict=strict, warn=warn)
@@ -307,7 +311,7 @@ def _is_element_wise(name: str | None, shape: tuple[int, ...], record: Optimizer
     return state is None or all(listing.tensors[f"{key}/{name}"].shape == shape for key in state.tensors)
 
 
-def _check_class(optimizer: Any, record: OptimizerRecord) -> None:
+def _check_class(optimizer: Any, record: OptimizerRecord, source: Path) -> None:
     """Only the names of torch's and DeepSpeed's own classes tell what state they keep."""
     live, saved_name = type(optimizer), record.class_name
     if saved_name == UNKNOWN_CLASS:
@@ -315,11 +319,10 @@ def _check_class(optimizer: Any, record: OptimizerRecord) -> None:
         if options == _TELLTALE.intersection(key for group in optimizer.param_groups for key in group):
             return
         saved_name = f"an optimizer with the options [{', '.join(sorted(options))}]"
-    is_known = live.__module__.startswith(("torch.optim.", "deepspeed."))
-    if live.__name__ == saved_name or (is_known and _family(live.__name__) == _family(saved_name)):
+    if live.__name__ == saved_name or (is_builtin(optimizer) and family(live.__name__) == family(saved_name)):
         return
     raise MismatchError(
-        f"The checkpoint has the state of {saved_name}, and the optimizer is {live.__name__}. Nothing was loaded. "
+        f"{source} has the state of {saved_name}, and the optimizer is {live.__name__}. Nothing was loaded. "
         'Use the same optimizer, or start the new one without state, with fresh=["optimizer"].'
     )
 
@@ -395,6 +398,11 @@ def is_scheduled(option: str) -> bool:
     return bool(_SCHEDULED.fullmatch(option))
 
 
-def _family(name: str) -> str:
+def is_builtin(optimizer: Any) -> bool:
+    """Whether its class is one of torch's or DeepSpeed's own."""
+    return type(optimizer).__module__.startswith(("torch.optim.", "deepspeed."))
+
+
+def family(name: str) -> str:
     """torch's Adam and AdamW, and DeepSpeed's FusedAdam and DeepSpeedCPUAdam, keep the same state."""
     return re.sub(r"^(Fused|DeepSpeedCPU)", "", name).replace("AdamW", "Adam")

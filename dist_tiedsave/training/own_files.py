@@ -19,6 +19,7 @@ from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.engine_saves import engines_writing
+from dist_tiedsave.training.pickles import read_with
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.transfer.team import Team
 
@@ -52,7 +53,7 @@ def read_own_files(
             load = functools.partial(engine.load_checkpoint, folder, tag, load_module_only=run.optimizers is None)
             loads.append((engine, load))
     for name, owner in _others(run, team.rank, with_weights=with_weights):
-        loads.append((owner, functools.partial(_load, owner, unpickle(disk.real_path(root / name)))))
+        loads.append((owner, functools.partial(_load, owner, read_with(unpickle, root / name))))
     return loads
 
 

@@ -13,23 +13,29 @@ import torch
 
 from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate, as_ours
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.format.optimizer_record import OptimizerRecord
+from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
 from dist_tiedsave.format.run_state import optimizer_stem
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.load import LoadPlan, match_model
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.unstored import complete_unstored
-from dist_tiedsave.storage import disk
 from dist_tiedsave.training import optimizers, schedulers, stateful
 from dist_tiedsave.training.by_position import with_names
+from dist_tiedsave.training.checks.frame import check_frame
+from dist_tiedsave.training.checks.optimizer import check_optimizer_record
+from dist_tiedsave.training.checks.random_states import check_rng_file
+from dist_tiedsave.training.checks.scheduler import check_scheduler_state
+from dist_tiedsave.training.data.saved_places import rank_states
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.optimizers import ParameterNames
 from dist_tiedsave.training.own_files import read_own_files
+from dist_tiedsave.training.pickles import read_with
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.training.schedulers import SavedGroups
 from dist_tiedsave.training.tagged_json import decode
@@ -61,6 +67,8 @@ class _SavedOptimizer:
     names: ParameterNames
     record: OptimizerRecord
     listing: Listing
+    # Where the record is from, for a message.
+    source: Path
 
 
 def check_native(found: Resumable, run: Run, ranks: int) -> None:
@@ -112,6 +120,7 @@ def restore(
     if found.weights_only or state.stock_loads_optimizers:
         run = replace(run, optimizers=None, schedules=None)
     _check_counts(team, found, run)
+    check_files_read_later(found, run, files)
     models = []
     if state.stock_weights is None and not found.stock_loads_weights:
         models = [joining.to_fill(team, describe(model, to_fill=True)) for model in run.models]
@@ -123,17 +132,15 @@ def restore(
     else:
         saved_optimizers = _saved_optimizers(found, run, models, files)
 
+    if not saved_optimizers and _has_portable_optimizer(found):
+        found.optimizer_record(0, files)  # `saved_progress` reads it after the load
     with_masters = saved_optimizers or _saved_for_masters(found, replace(run, optimizers=masters_of), models, files)
 
     load_plan = LoadPlan()
     skip = {*skip, *run.fresh_models}
     _match_models(team, found, load_plan, models, with_masters, skip=skip, strict=strict, may_resize=not run.strict)
     saved_groups = _match_optimizers(team, run, load_plan, saved_optimizers)
-    schedules = [
-        schedulers.match(schedule, found.scheduler_state(index, files, unpickle), saved, saved_groups)
-        for index, (schedule, saved) in enumerate(zip(run.schedules or (), state.schedulers, strict=False))
-        if index not in run.fresh_schedulers
-    ]
+    schedules = _match_schedulers(found, run, files, unpickle, saved_groups)
     objects = _match_objects(team, found, run, load_plan, files)
 
     complete_unstored(team, load_plan)
@@ -151,11 +158,23 @@ def restore(
     return Restored(objects, loaded)
 
 
+def check_files_read_later(found: Resumable, run: Run, files: Path) -> None:
+    """Refuses this rank's RNG and loader files now, since a front end loads them after the weights. Local."""
+    state, manifest = found.state, found.opened.manifest
+    assert state
+    # Trainer also calls `restore` for the best model, of which it loads nothing but the weights.
+    if manifest is None or found.translated or (run.front_end == "trainer" and found.weights_only):
+        return
+    rank_states(state, files, run)
+    if "rng" not in run.fresh:
+        check_rng_file(files, run.front_end, world()[0], state.ranks, manifest.files)
+
+
 def saved_progress(found: Resumable, files: Path) -> tuple[int, int]:
     """The optimizer steps and the samples that were done, or 0 where the checkpoint does not tell."""
     state, steps, samples = found.state, 0, 0
     assert state
-    if state.optimizers and state.native is None and not found.weights_only:
+    if _has_portable_optimizer(found):
         record = found.optimizer_record(0, files)
         counters = optimizers.saved_counters(record)
         steps, samples = counters["global_steps"], counters.get("global_samples", 0)
@@ -167,6 +186,11 @@ def saved_progress(found: Resumable, files: Path) -> tuple[int, int]:
     elif not steps and world()[0] == 0:
         logger.warning("%s does not tell how many steps were done, so they are counted from 0.", found.path)
     return steps, samples
+
+
+def _has_portable_optimizer(found: Resumable) -> bool:
+    assert found.state
+    return found.state.optimizers > 0 and found.state.native is None and not found.weights_only
 
 
 @contextmanager
@@ -223,12 +247,15 @@ def _saved_optimizers(found: Resumable, run: Run, models: list[DescribedModel], 
             raise MismatchError(f"{found.path} has portable state, which cannot be loaded because {error}.") from error
         names = ParameterNames(models, optimizer)
         record, listing = found.optimizer_record(index, files), found.opened.listings[optimizer_stem(index)]
+        source = found.path if found.translated else found.path / numbered("optimizer", index) / GROUPS
+        if not found.translated and index not in run.fresh_optimizers:
+            check_optimizer_record(record, listing, optimizer.basic, source)
         try:
             record, listing = with_names(record, listing, optimizer, names)
         except MismatchError:
             if index not in run.fresh_optimizers:
                 raise
-        saved.append(_SavedOptimizer(index, optimizer, names, record, listing))
+        saved.append(_SavedOptimizer(index, optimizer, names, record, listing, source))
     return saved
 
 
@@ -281,9 +308,29 @@ def _match_optimizers(
         else:
             saved_groups[id(live_groups)] = optimizers.match_optimizer(
                 load_plan, saved.optimizer, saved.names, saved.record, saved.listing,
-                warn=team.rank == 0, strict=run.strict, takes_options="lr" not in run.fresh,
+                source=saved.source, warn=team.rank == 0, strict=run.strict, takes_options="lr" not in run.fresh,
             )  # fmt: skip
     return saved_groups
+
+
+def _match_schedulers(
+    found: Resumable, run: Run, files: Path, unpickle: Unpickle, saved_groups: dict[int, SavedGroups]
+) -> list[schedulers.MatchedSchedule]:
+    assert found.state
+    matched = []
+    for index, (schedule, saved) in enumerate(zip(run.schedules or (), found.state.schedulers, strict=False)):
+        if index in run.fresh_schedulers:
+            continue
+        source = found.path
+        if found.translated:
+            values = found.scheduler_state(index, files, unpickle)
+        else:
+            source = found.path / found.state.scheduler_file(index)
+            values = read_with(unpickle, files / found.state.scheduler_file(index))
+            check_scheduler_state(values, saved, schedule.scheduler, source)
+        is_rebuilt = "lr" in run.fresh or bool(run.fresh_optimizers)
+        matched.append(schedulers.match(schedule, values, saved, saved_groups, source=source, is_rebuilt=is_rebuilt))
+    return matched
 
 
 def _match_objects(
@@ -305,7 +352,7 @@ def _match_objects(
         logger.warning("%s has state for %s, which state= lacks. It is not loaded.", found.path, abbreviate(unused))
 
     by_shape = stateful.dtensors_by_shape(run.models) if saved else {}
-    load = functools.partial(torch.load, map_location="cpu", weights_only=not run.may_pickle)
+    load = functools.partial(torch.load, map_location="cpu", weights_only=not run.unpickles_objects_in_full)
     matched = []
     for name in (name for name in wanted if name in saved):
         assert manifest
@@ -317,8 +364,9 @@ def _match_objects(
                 type(run.objects[name]).__name__,
                 state.ranks,
             )
-        frame = load(disk.real_path(files / stateful.frame_file(name, team.rank if team.rank in own_frames else 0)))
-        listing = found.opened.listings[stateful.stem_of(name)]
+        file = stateful.frame_file(name, team.rank if team.rank in own_frames else 0)
+        frame, listing = read_with(load, files / file), found.opened.listings[stateful.stem_of(name)]
+        check_frame(frame, run.objects[name], listing, found.path / file, is_rank_0s=team.rank not in own_frames)
         # Stock Accelerate and DeepSpeed hand an object its tensors on the host.
         state_dict = stateful.match(load_plan, run.objects[name], frame, listing, by_shape, on_host=run.has_stock_save)
         matched.append((run.objects[name], state_dict))

@@ -13,6 +13,7 @@ import torch
 
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
+from dist_tiedsave.training.pickles import load_safely
 from dist_tiedsave.training.stateful import pickled
 
 
@@ -73,7 +74,7 @@ def restore_own_states(files: Path, rank: int, saved_ranks: int) -> None:
     if rank >= saved_ranks or not disk.exists(files / rng_file(rank)):
         seed_new_rank(files / rng_file(0), rank)
         return
-    states = torch.load(disk.real_path(files / rng_file(rank)), weights_only=True)
+    states = load_safely(files / rng_file(rank))
     _set_host_states(states)
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])

@@ -68,6 +68,11 @@ class Run:
         """A host pickles whatever it is given, and so must we in its place."""
         return self.has_stock_save
 
+    @property
+    def unpickles_objects_in_full(self) -> bool:
+        """Accelerate does so for what is given to register_for_checkpointing, and DeepSpeed for its client_state."""
+        return self.front_end in ("accelerate", "deepspeed")
+
     def real_optimizers(self) -> list[Any]:
         return [optimizer for optimizer in self.optimizers or () if is_optimizer(optimizer)]
 

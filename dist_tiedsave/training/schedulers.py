@@ -15,6 +15,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -33,6 +34,8 @@ _PER_GROUP = re.compile(r".*(_lrs?|lambdas|momentums|moms)")
 _STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR")
 # Optimizer steps at which a schedule is sampled, to tell two apart where they agree at the saved step.
 _PROBES = tuple(2**power for power in range(24))
+# The most steps through which a resume takes a scheduler, one at a time.
+_MOST_STEPS_AGAIN = 10**7
 
 
 @dataclass(frozen=True)
@@ -91,16 +94,27 @@ class _Fit(enum.IntEnum):
 
 
 def match(
-    schedule: Schedule, state: dict[str, Any], saved: SchedulerRecord, groups: Mapping[int, SavedGroups]
+    schedule: Schedule,
+    state: dict[str, Any],
+    saved: SchedulerRecord,
+    groups: Mapping[int, SavedGroups],
+    *,
+    source: Path | str = "the checkpoint",
+    is_rebuilt: bool = False,
 ) -> MatchedSchedule:
-    """Refuses a scheduler that cannot take the saved one's place. `groups` is by the id of `param_groups`."""
+    """Refuses a scheduler that cannot take the saved one's place.
+
+    `groups` is by the id of `param_groups`, and `source` is where the state is from. With `is_rebuilt`, `rebuild` is
+    going to be called.
+    """
     scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
     new_groups: tuple[int, ...] = ()
     if saved.class_name == UNKNOWN_CLASS:
         is_same = _public_keys(state) == _public_keys(scheduler.state_dict())
         saved = msgspec.structs.replace(saved, class_name=name if is_same else "scheduler of another class")
     if name != saved.class_name:
-        fault = _replay_fault(scheduler, saved.position // saved.pace * schedule.processes_per_step)
+        position = saved.position // saved.pace * schedule.processes_per_step
+        fault = _replay_fault(scheduler, position) or _distance_fault(position)
     else:
         live = scheduler.state_dict()
         param_groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
@@ -108,10 +122,12 @@ def match(
             state = _regrouped(state, live, groups[id(param_groups)])
             new_groups = tuple(i for i, number in enumerate(groups[id(param_groups)].numbers) if number is None)
         fault = _shape_fault(state, live)
+        if is_rebuilt and not isinstance(scheduler, LambdaLR) and not _replay_fault(scheduler, saved.position):
+            fault = fault or _distance_fault(saved.position)
     if fault:
         raise MismatchError(
             f"The scheduler is a {name}, and cannot go on from the {saved.class_name} that was saved: {fault}. "
-            "Nothing was loaded. Build the scheduler as before."
+            f'Nothing was loaded from {source}. Build the scheduler as before, or give fresh=["scheduler"].'
         )
     return MatchedSchedule(schedule, state, saved, new_groups)
 
@@ -274,6 +290,12 @@ def _replay_fault(scheduler: Any, position: int) -> str | None:
     return None
 
 
+def _distance_fault(position: int) -> str | None:
+    if position > _MOST_STEPS_AGAIN:
+        return f"it would have to be stepped {position} times to get to the same point, which takes too long"
+    return None
+
+
 def _say_nothing(*_: object) -> None:
     """In place of a warning, on the ranks that leave it to another."""
 
@@ -341,6 +363,8 @@ def _replay(scheduler: Any, position: int, saved_class: str, warn: Callable[...,
 
 
 def _step_to(scheduler: Any, position: int) -> None:
+    if fault := _distance_fault(position):  # `match` has not seen a state that the stock code loaded
+        raise MismatchError(f'The scheduler cannot be built anew: {fault}. Give fresh=["scheduler"] too.')
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about stepping before the optimizer
         for _ in range(position - _position(scheduler)):

@@ -193,8 +193,8 @@ class Follower:
         beginning = functools.partial(self._begin, one, order, has_drawn_seed=has_drawn_seed)
         if is_read_again:
             return self._handing_out(one, self._read_again(one, order, begin), nullcontext)
-        if order.method == "reading":
-            one.state["stream"] = shuffle.capture(base)
+        if order.method != "index":
+            self._note_start_of_stream(one, order)
         if "own_state" in start.state:
             self.loader.load_state_dict(start.state["own_state"])
         with beginning():
@@ -202,6 +202,21 @@ class Follower:
         if self._fetches_first_batch_again(one, order):
             batches = itertools.islice(batches, 1, None)
         return self._handing_out(one, batches, beginning)
+
+    def _note_start_of_stream(self, one: Pass, order: Order) -> None:
+        """A loader with its own state needs this too, for a resume that cannot take that state."""
+        saved = one.start.state
+        if not one.is_resumed:
+            self._capture_stream(one, order)
+        elif "stream" in saved:
+            one.state["stream"] = saved["stream"]
+            if "sampler_generator_at_start" in saved:
+                one.state["sampler_generator_at_start"] = saved["sampler_generator_at_start"]
+
+    def _capture_stream(self, one: Pass, order: Order) -> None:
+        one.state["stream"] = shuffle.capture(loaders.base_of(self.loader))
+        if (generator := shuffle.generator_of(order.sampler)) is not None:
+            one.state["sampler_generator_at_start"] = generator.get_state()
 
     def _fetches_first_batch_again(self, one: Pass, order: Order) -> bool:
         """A loader that dispatches pads its last batch from the first that it has fetched."""
@@ -227,7 +242,8 @@ class Follower:
     def _read_again(self, one: Pass, order: Order, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         base, saved = loaders.base_of(self.loader), one.start.state.get("stream")
         with shuffle.replayed(saved, base, is_of_batches=True) if saved else nullcontext():
-            one.state["stream"] = shuffle.capture(base)
+            shuffle.set_state(shuffle.generator_of(order.sampler), one.start.state.get("sampler_generator_at_start"))
+            self._capture_stream(one, order)
             batches = begin()
             deque(itertools.islice(batches, one.start.record.offset // order.batch_size), maxlen=0)
         yield from batches

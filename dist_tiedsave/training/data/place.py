@@ -19,6 +19,8 @@ class RankState(TypedDict, total=False):
     # Of the epoch that has begun: the sampler as it drew the order, and the loader as it began to read a stream.
     shuffle: Shuffle
     stream: Shuffle
+    # The sampler's generator as that stream began.
+    sampler_generator_at_start: torch.Tensor
     # The indices at a few of the order's first positions, which show whether it has been drawn again.
     opening: dict[int, int]
     # The generators before a batch that was fetched ahead, since a collate function may draw from them.
@@ -31,6 +33,8 @@ class RankState(TypedDict, total=False):
     sampler_epoch: int
     passes: int
     own_state: Any
+    # On disk, in place of an own state that weights_only=True does not read by itself.
+    pickled_own_state: bytes
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
-import torch
 
 from dist_tiedsave.compat.loaders import base_of
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.data_record import DataRecord
+from dist_tiedsave.format.malformed import decoding
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.storage import disk
-from dist_tiedsave.training import stateful
+from dist_tiedsave.training.checks.loader import check_own_state
+from dist_tiedsave.training.data import rank_file
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.order import length_of
 from dist_tiedsave.training.data.place import Place, RankState
@@ -26,27 +28,16 @@ def rank_files(places: Sequence[Place], run: Run) -> dict[str, bytes]:
     states = {place.record.name: place.state for place in places if place.state}
     if not states:
         return {}
-    return {_file(world()[0]): stateful.packed(states, "a data loader", may_pickle=run.may_pickle)}
-
-
-def _file(rank: int) -> str:
-    return f"loaders/rank{rank}.pt"
+    return {rank_file.name_of(world()[0]): rank_file.encode(states, refuses_objects=not run.has_stock_save)}
 
 
 def saved_places(state: RunState, files: Path, run: Run) -> dict[Follower, Place]:
     """The place for each loader that has one, with a warning where it is not exact. Nothing live changes."""
     rank, ranks = world()
-    has_own = state.ranks == ranks and disk.exists(files / _file(rank))
-    path = files / _file(rank if has_own else 0)
-    states: dict[str, RankState] = {}
-    if disk.exists(path):
-        states = stateful.unpacked(torch.load(disk.real_path(path), "cpu", weights_only=not run.may_pickle))
-
+    has_own = _has_own_file(state, files)
+    states = rank_states(state, files, run)
     places = {}
-    for follower in run.loaders:
-        record = _record_for(follower, state, run)
-        if record is None or run.fresh & {"data", follower.name}:
-            continue
+    for follower, record in _records(state, run).items():
         own = states.get(record.name, RankState())
         if not has_own or "rng" in run.fresh:
             own.pop("before_fetch", None)
@@ -55,6 +46,42 @@ def saved_places(state: RunState, files: Path, run: Run) -> dict[Follower, Place
         if fault and rank == 0:
             logger.warning("The data loader %r, in epoch %d: %s", follower.name, record.epoch, fault)
     return places
+
+
+def rank_states(state: RunState, files: Path, run: Run) -> dict[str, RankState]:
+    """From this rank's file, or else rank 0's. Refuses one that is malformed, or would run code. Local."""
+    records = _records(state, run)
+    path = _file_to_read(state, files)
+    if not records or not disk.exists(path):
+        return {}
+    sources = [part for follower in records for part in (base_of(follower.loader).dataset, follower.order().sampler)]
+    states = rank_file.read(path, state, sources)
+    with decoding(path):
+        for follower, record in records.items():
+            if "own_state" in states.get(record.name, {}) and follower.order().method == "own state":
+                check_own_state(states[record.name]["own_state"], record, base_of(follower.loader))
+    return states
+
+
+def check_rank_file(state: RunState, files: Path, dataset: Any) -> None:
+    """For a front end that has not made its loader yet. Local."""
+    if disk.exists(path := _file_to_read(state, files)):
+        rank_file.read(path, state, [dataset])
+
+
+def _has_own_file(state: RunState, files: Path) -> bool:
+    rank, ranks = world()
+    return state.ranks == ranks and disk.exists(files / rank_file.name_of(rank))
+
+
+def _file_to_read(state: RunState, files: Path) -> Path:
+    return files / rank_file.name_of(world()[0] if _has_own_file(state, files) else 0)
+
+
+def _records(state: RunState, run: Run) -> dict[Follower, DataRecord]:
+    """Of the loaders that are to go back to a saved place."""
+    wanted = [follower for follower in run.loaders if not run.fresh & {"data", follower.name}]
+    return {follower: record for follower in wanted if (record := _record_for(follower, state, run))}
 
 
 def _record_for(follower: Follower, state: RunState, run: Run) -> DataRecord | None:

@@ -14,7 +14,7 @@ from dist_tiedsave.training import rng
 
 # The numbers from which torch's, Accelerate's and transformers' samplers derive an order. A sampler that groups by
 # length sorts within runs of `batch_size`.
-_SETTINGS = ("epoch", "seed", "initial_seed", "batch_size")
+SETTINGS = ("epoch", "seed", "initial_seed", "batch_size")
 
 
 class Shuffle(TypedDict):
@@ -36,7 +36,7 @@ def capture(sampler: Any) -> Shuffle:
         if isinstance(sampler, RandomSampler):
             seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
             generator.manual_seed(int(seed))
-    settings = {name: value for name in _SETTINGS if type(value := attributes_of(sampler).get(name)) is int}
+    settings = {name: value for name in SETTINGS if type(value := attributes_of(sampler).get(name)) is int}
     return Shuffle(
         random_states=rng.host_states(),
         settings=settings,

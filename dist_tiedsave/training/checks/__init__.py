@@ -1,0 +1,1 @@
+"""Checks of a checkpoint's small files, which a resume makes before it changes anything."""
