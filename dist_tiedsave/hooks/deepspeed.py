@@ -23,11 +23,12 @@ from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.hooks.stock_load import deepspeed_setup
 from dist_tiedsave.pipeline.aftercare import LATEST, Aftercare
+from dist_tiedsave.pipeline.beside_adapter import refuse_wrong_pair
 from dist_tiedsave.pipeline.draft import open_draft
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.stand_in_folders import downloaded, uploaded_to
-from dist_tiedsave.pipeline.weights import choose_weights, model_contents
+from dist_tiedsave.pipeline.weights import choose_export, model_contents
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
@@ -199,7 +200,9 @@ class _Registered:
         with begin_save("save_16bit_model", path, options, alone=False) as save:
             reason = choose_rung(save.team, described).stock_weights
             if reason is None:
-                contents = model_contents(save.team, choose_weights(described.models[0], options), options)
+                weights = choose_export(described.models[0], options)
+                contents = model_contents(save.team, weights, options)
+                refuse_wrong_pair(save.team, weights, path)
                 draft = open_draft(save)
                 if save_filename == _WEIGHTS_FILE:
                     with draft.foreign_writes() as folder, engines_writing([engine], described.run.engine):

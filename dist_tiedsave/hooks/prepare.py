@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from dist_tiedsave.engines.model import describe
 from dist_tiedsave.engines.modules import has_own_pre_hooks
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
+from dist_tiedsave.pipeline import frozen
 
 
 def watch_prepare(handle: Handle, accelerator: Any, options: Options) -> None:
@@ -40,6 +42,8 @@ class _Prepare:
         ]
         for model, ties in zip(models, before, strict=False):
             take_over_save_pretrained(self.handle, model, self.options)
+            if self.options.trainable_only:
+                _note_frozen_values(model)
             now = _tied_names(model) if ties else []
             for tie in (tie for tie in ties if not any(tie <= other for other in now)):
                 warn_once(
@@ -47,6 +51,13 @@ class _Prepare:
                     "Under FSDP, keep the modules that share a weight in one unit."
                 )
         return result
+
+
+def _note_frozen_values(model: nn.Module) -> None:
+    """A script may have no dry run. Its first save then tells by these which frozen parameters have changed."""
+    with suppress(Exception):  # the save will say what is wrong with the model, and prepare() must not
+        described = describe(model)
+        frozen.changing(described, [described])
 
 
 def _tied_names(model: nn.Module) -> list[set[str]]:

@@ -26,6 +26,7 @@ from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.hooks.deferred import DeferredExport, current_deferral
+from dist_tiedsave.hooks.file_size import stock_file_size
 from dist_tiedsave.hooks.handle import ATTRIBUTE, Handle
 from dist_tiedsave.hooks.overrides import class_overrides, method_name, redirected, stock_method
 from dist_tiedsave.layouts import has_adapters, has_own_format, is_diffusers, is_sentence_model, layout_for
@@ -209,6 +210,7 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
     if is_diffusers(model) and options.max_shard_size == DEFAULT_SHARD_SIZE:
         # Many of the tools that take a diffusers model read only a single file.
         options = replace(options, max_shard_size=signature.parameters["max_shard_size"].default)
+    options = replace(options, one_file_up_to=stock_file_size(model))
     try:
         reason = _stock_only(model, options, given, signature)
         if reason is None:

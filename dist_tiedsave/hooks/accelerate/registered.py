@@ -184,7 +184,9 @@ class _Registered:
             else:
                 accelerator.step = 0  # the loaders go on from the first batch of a gradient accumulation
             if series:
-                saver.rehearse("resume", folder, replace(self._run(), loaders=(), objects={}), self._options())
+                # An object's state_dict() may change it. After a resume we know that it can be saved.
+                run = replace(self._run(), loaders=())
+                saver.rehearse("resume", folder, replace(run, objects={}) if position else run, self._options())
         saver.triggers.restart_clock()
         return position or Position()
 
