@@ -135,6 +135,8 @@ def test_an_overwrite_outlasts_a_pending_copy(container, settings, monkeypatch, 
         monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", proxy.endpoint)
         report = dts.save_model(llama(2), "az://runs/model")
     assert proxy.copies and not proxy.pending
+    uploaded = [request.path for request in proxy.requests if request.method == "PUT" and request.sent]
+    assert ("/dummy/runs/model/model.safetensors" in uploaded) == (outcome == "failed")
     assert sorted(container.list_blob_names()) == sorted(f"model/{name}" for name in report.files)
     assert_same(stock_weights(container, tmp_path), weights(llama(2)))
 
