@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import ExponentialLR, StepLR
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -174,6 +175,46 @@ def test_files_that_are_written_again_with_their_own_values_resume(checkpoint):
     with checkpointer:
         assert checkpointer.resume(checkpoint).step == 2
         assert (state["scheduler"].last_epoch, state["notes"], next(iter(state["stream"]))) == (2, {"best": 0}, 2)
+
+
+SCHEDULERS = [
+    lambda o: lr_scheduler.LambdaLR(o, lambda step: 0.9**step),
+    lambda o: lr_scheduler.MultiplicativeLR(o, lambda step: 0.9),
+    lambda o: lr_scheduler.MultiStepLR(o, [1, 3]),
+    lambda o: lr_scheduler.ConstantLR(o),
+    lambda o: lr_scheduler.LinearLR(o),
+    lambda o: lr_scheduler.PolynomialLR(o),
+    lambda o: lr_scheduler.CosineAnnealingLR(o, 5),
+    lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 2),
+    lambda o: lr_scheduler.CyclicLR(o, 0.001, 0.01, 2, cycle_momentum=False),
+    lambda o: lr_scheduler.OneCycleLR(o, 0.01, total_steps=9, cycle_momentum=False),
+    lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.CosineAnnealingLR(o, 5)], [3]),
+    lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(o), ExponentialLR(o, 0.9)]),
+    lambda o: torch.optim.swa_utils.SWALR(o, 0.001),
+]
+OPTIMIZERS = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop"]
+OPTIMIZERS += ["Rprop", "SGD", "SGD"]
+
+
+@pytest.mark.parametrize(("name", "schedule"), list(zip(OPTIMIZERS, SCHEDULERS, strict=True)))
+def test_the_checks_pass_each_of_torchs_optimizers_and_schedulers(tmp_path, name, schedule):
+    def trained(seed):
+        torch.manual_seed(seed)
+        model = network()
+        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.01)
+        scheduler = schedule(optimizer)
+        with dts.Checkpointer(
+            tmp_path, {"model": model, "optimizer": optimizer, "schedule": scheduler}
+        ) as checkpointer:
+            for step in range(checkpointer.resume().step, 5):
+                Loop(model, optimizer, None, checkpointer).step(torch.arange(4))
+                scheduler.step()
+                if step == 1:
+                    checkpointer.save(2)
+        return weights(model)
+
+    unbroken = trained(0)
+    assert_same(trained(1), unbroken)
 
 
 @pytest.mark.parametrize("fault", MALFORMED)
