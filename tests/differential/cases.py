@@ -9,11 +9,13 @@ from tests.support import peft_methods
 
 ENGINES = ["single", "zero2", "zero3", "fsdp2"]
 TRAINERS = ["sft", "dpo", "grpo", "reward", "sentence"]
+SAVES = ["own_save", "own_save+lora", "copies_args", "reads", "reads+lora", "halves", "module", "value_head"]
 AXES = {
     "peft": peft_methods.METHODS,
     "optim": [name.value for name in OptimizerNames],
     "scheduler": [name.value for name in SchedulerType],
     "trainer": [name + suffix for name in TRAINERS for suffix in ("", "+lora")],
+    "save": [name + suffix for name in SAVES for suffix in ("", "+background")],
 }
 
 
@@ -26,6 +28,11 @@ class Case:
     @property
     def name(self):
         return f"{self.axis}/{self.value}/{self.engine}"
+
+    @property
+    def options(self):
+        """Those of `register`."""
+        return {"background": True} if self.value.endswith("+background") else {}
 
     @property
     def ranks(self):

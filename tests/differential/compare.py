@@ -1,16 +1,23 @@
 """Decides whether `register` made a script worse."""
 
 import dataclasses
+import functools
 
 import dist_tiedsave as dts
+from tests.differential import files
 from tests.differential.observe import observe
+from tests.differential.scripts import script_of
 
 # An engine's flat buffers are aligned otherwise than a loaded model's, which moves the last bits of a product.
 ROUNDING = 1e-6
 
 
-def faults(stock, ours):
-    """Each way in which our outcome is worse than stock's."""
+def faults(stock, ours, *, rewrites_weights=False):
+    """Each way in which our outcome is worse than stock's.
+
+    Where the script `rewrites_weights` after a save, stock's resume is no measure. Ours has to be exact, and may keep
+    a second copy of the weights for that.
+    """
     if stock.losses is None:
         return []
     if ours.losses is None:
@@ -25,6 +32,10 @@ def faults(stock, ours):
         theirs, mine = getattr(stock, step), getattr(ours, step)
         if theirs is not None and mine is not None and mine > max(theirs, allowed):
             found.append(f"{step}: off by {mine:.1e}, and stock's by {theirs:.1e}")
+    if rewrites_weights and ours.resume != 0:
+        found.append(f"resume: after the weights were rewritten, {ours.errors.get('resume') or 'it is not exact'}")
+    if ours.files:
+        found += files.differences(stock.files, ours.files, may_have_second_copy=rewrites_weights)
     return found
 
 
@@ -39,6 +50,7 @@ def compare(case, folder, limit=90):
     stock = observe(case, folder / "stock", None, limit)
     record = {"case": case.name, "stock": dataclasses.asdict(stock), "ours": None, "faults": []}
     if stock.losses is not None:
-        ours = observe(case, folder / "ours", dts.register, limit)
-        record |= {"ours": dataclasses.asdict(ours), "faults": faults(stock, ours)}
+        ours = observe(case, folder / "ours", functools.partial(dts.register, **case.options), limit)
+        rewrites_weights = case.axis == "save" and script_of(case).rewrites_weights
+        record |= {"ours": dataclasses.asdict(ours), "faults": faults(stock, ours, rewrites_weights=rewrites_weights)}
     return record

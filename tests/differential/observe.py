@@ -23,7 +23,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from tests.differential import scripts, watchdog
+from tests.differential import files, scripts, watchdog
 from tests.support import engines, models, ranks
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
@@ -40,6 +40,8 @@ class Outcome:
     # From the manifest, where the checkpoint has one.
     rung: int | None = None
     reason: str | None = None
+    # What other code finds in the folders, by the moment at which it looks. Only the axis "save" looks.
+    files: dict = field(default_factory=dict)
 
 
 def observe(case, folder, register=None, limit=90):
@@ -66,6 +68,8 @@ def observe(case, folder, register=None, limit=90):
         launch(["resume"])
     for manifest in folder.glob("run/checkpoint-*/tiedsave.json"):
         state = json.loads(manifest.read_text())["state"]
+        if state is None:
+            continue  # an export has replaced the checkpoint's manifest
         outcome.reason = state.get("stock_weights") or state["native"]
         outcome.rung = 3 if state.get("stock_weights") else 2 if state["native"] else 1
     return outcome
@@ -170,6 +174,8 @@ class _Rank(transformers.TrainerCallback):
         self.begin("export")
         trainer.save_model(str(self.folder / "final"))
         self.meet()
+        if self.rank == 0 and self.case.axis == "save":
+            self.note_files(trainer)
         self.begin("reload")
         trainer.model_wrapped.eval()
         with torch.no_grad():
@@ -179,6 +185,11 @@ class _Rank(transformers.TrainerCallback):
                     reloaded = self.script.outputs(self.script.reload(self.folder / "final").eval())
                 self.note(reload=_distance({"outputs": reloaded}, {"outputs": live}))
         self.meet()
+
+    def note_files(self, trainer):
+        folders = {"the checkpoint": f"run/checkpoint-{trainer.args.save_steps}", "the export": "final"}
+        at_the_end = {f"at the end, {role}": files.look_at(self.folder / name) for role, name in folders.items()}
+        self.note(files=self.script.seen | at_the_end)
 
     def resume(self):
         self.begin("resume")

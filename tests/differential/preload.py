@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState, PartialState
 from sentence_transformers import SentenceTransformerTrainer  # noqa: F401
 from trl import DPOTrainer, GRPOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
 
-from tests.differential import cases, compare, scripts  # noqa: F401
+from tests.differential import around_saves, cases, compare, scripts  # noqa: F401
 
 # Libraries import and cache much at their first use. This stock run makes no process group, which a fork would break.
 with tempfile.TemporaryDirectory() as _folder, contextlib.redirect_stdout(None):

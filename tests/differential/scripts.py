@@ -12,7 +12,7 @@ from tests.support import engines, models, peft_methods
 
 STEPS, CHECKPOINT_STEP, GLOBAL_BATCH = 4, 2, 4
 _TOKENS = torch.randint(3, models.VOCAB, (STEPS * GLOBAL_BATCH, 9), generator=torch.Generator().manual_seed(0))
-_PROBE = torch.arange(3, 11)[None]
+PROBE = torch.arange(3, 11)[None]
 _BY_METRIC = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
 # In the mode "max" a falling loss counts as getting worse, so the rate changes within our few steps.
 _SCHEDULERS = {
@@ -29,6 +29,11 @@ _OPTIMIZERS = {
 
 
 def script_of(case):
+    if case.axis == "save":
+        from tests.differential.around_saves import SCRIPTS  # it builds on this module
+
+        name, *extras = case.value.split("+")
+        return SCRIPTS[name](lora="lora" in extras)
     if case.axis == "trainer":
         name, _, lora = case.value.partition("+")
         return {"sft": Sft, "dpo": Dpo, "grpo": Grpo, "reward": Reward, "sentence": Sentence}[name](bool(lora))
@@ -88,7 +93,7 @@ class Plain:
         return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
     def outputs(self, model):
-        return model(input_ids=_PROBE).logits
+        return model(input_ids=PROBE).logits
 
 
 class Adapter(Plain):
@@ -134,7 +139,7 @@ class Trl:
         return self.open(folder)
 
     def outputs(self, model):
-        return model(input_ids=_PROBE).logits
+        return model(input_ids=PROBE).logits
 
 
 class Sft(Trl):
@@ -202,4 +207,4 @@ class Sentence:
         return SentenceTransformer(str(folder), device="cpu", local_files_only=True)
 
     def outputs(self, model):
-        return model({"input_ids": _PROBE, "attention_mask": torch.ones_like(_PROBE)})["sentence_embedding"]
+        return model({"input_ids": PROBE, "attention_mask": torch.ones_like(PROBE)})["sentence_embedding"]

@@ -1,7 +1,10 @@
 """A sample of the differential sweep, and controls that show that its comparison can fail."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from transformers import TrainerCallback
 
 import dist_tiedsave as dts
 from tests.differential.cases import BY_NAME
@@ -24,6 +27,15 @@ SAMPLE = [
     pytest.param("trainer/dpo+lora/single", marks=pytest.mark.sweep),
     "trainer/sentence/single",
 ]
+SAVES = [
+    "save/own_save+lora/single",
+    "save/copies_args/zero2",
+    "save/reads+background/single",
+    "save/module+background/single",
+    "save/halves/single",
+    pytest.param("save/value_head+background/zero3", marks=pytest.mark.sweep),
+    "save/value_head/single",
+]
 CONTROL = BY_NAME["optim/adamw_torch/single"]
 
 
@@ -33,6 +45,35 @@ def test_register_makes_nothing_worse(tmp_path, name):
     assert record["stock"]["resume"] is not None, record["stock"]  # or there is little to be worse than
     assert not record["faults"]
     assert record["stock"]["rung"] is None and is_exact(record["ours"]), record["ours"]
+
+
+@pytest.mark.parametrize("name", SAVES)
+def test_other_code_finds_stocks_files_around_a_save(tmp_path, name):
+    record = compare(BY_NAME[name], tmp_path)
+    assert len(record["stock"]["files"]) > 2, record["stock"]  # the script's own code has looked, and not only we
+    assert not record["faults"]
+    assert is_exact(record["ours"]), record["ours"]
+
+
+def test_the_comparison_finds_files_that_differ_from_stocks(tmp_path):
+    class Meddles(TrainerCallback):
+        def on_train_end(self, args, *_, **__):
+            folder = Path(args.output_dir, f"checkpoint-{args.save_steps}")
+            if folder.exists():  # the resumed run saves nothing
+                (folder / "training_args.bin").rename(folder / "arguments.bin")
+                (folder / "generation_config.json").write_text("{}")
+
+    def meddles(trainer):
+        dts.register(trainer)
+        trainer.add_callback(Meddles())
+
+    case = BY_NAME["save/reads/single"]
+    found = faults(observe(case, tmp_path / "stock"), observe(case, tmp_path / "ours", meddles))
+    assert [fault.removeprefix("at the end, the checkpoint: ").partition(",")[0] for fault in found] == [
+        "arguments.bin is there",
+        "generation_config.json has {}",
+        "training_args.bin is missing",
+    ]
 
 
 def does_not_register(trainer):
