@@ -14,6 +14,7 @@ from dist_tiedsave.compat.base import Mark, at_least, check_class, check_mention
 
 _need = functools.partial(need, library="deepspeed")
 _STAGE3 = ("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
+_MICS = ("deepspeed.runtime.zero.mics", "MiCS_Optimizer")  # only older releases have it
 _STAGE2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
 _BF16 = ("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
 _FUSED = ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer")
@@ -118,7 +119,7 @@ def is_stage3(optimizer: object) -> bool:
 def masters(optimizer: Any) -> list[Masters] | None:
     """None for any class but DeepSpeed's five, since even a subclass may keep them in another way."""
     cls = type(optimizer)
-    if cls in loaded(*_STAGE3):
+    if cls in loaded(*_STAGE3) or (cls.__module__, cls.__name__) == _MICS:
         params, flats, groups = (_need(optimizer, name) for name in _STAGE3_GROUPS)
         return [Masters(values, groups[index], params[index]) for index, values in enumerate(flats)]
     if cls in loaded(*_UNFUSED):

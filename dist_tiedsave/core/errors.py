@@ -72,6 +72,10 @@ class RankError(TiedSaveError):
     """A rank is absent, has stopped, or disagrees with the others."""
 
 
+class StateDictError(TiedSaveError):
+    """A rank could not get its own state. Every rank raises it, even in a save whose other errors are rank 0's."""
+
+
 def abbreviate(names: Iterable[object], most: int = 8) -> str:
     """A list for a message, cut short where it is long."""
     items = [str(name) for name in names]

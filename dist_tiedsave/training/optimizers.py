@@ -74,7 +74,7 @@ def read_optimizer(live: Any, models: Sequence[DescribedModel]) -> PortableOptim
     optimizer = describe_optimizer(live, models)
     basic, names = optimizer.basic, ParameterNames(models, optimizer)
     has_hooks = any(hooks for name, hooks in vars(basic).items() if re.fullmatch(r"_optimizer_.*state_dict.*", name))
-    if has_hooks or type(basic).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+    if has_hooks or optimizer.has_own_load_code:
         raise NotPortableError(f"{type(basic).__name__} has code of its own for saving or loading its state")
     is_split = any(model.split for model in models)
     return PortableOptimizer(optimizer, names, _read_groups(optimizer, names), _read_state(optimizer, names), is_split)
@@ -348,8 +348,7 @@ def _slot_state(
         sources = {
             k: listing.tensors[f"{key}/{name}"] for k, name in saved.items() if f"{key}/{name}" in listing.tensors
         }
-        # As torch does: state that had its parameter's dtype takes the parameter's dtype now.
-        wanted = slot.like.dtype if dtype == newest.dtype else torch_dtype(dtype)
+        wanted = optimizer.state_dtype(slot, torch_dtype(dtype), had_parameters_dtype=dtype == newest.dtype)
         shape = next(iter(sources.values())).shape if slot.is_whole and not has_grown else slot.like.shape
         value = live.get(key)
         if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (shape, wanted):

@@ -28,6 +28,8 @@ _JOINED, _CLOSED = "joined", "closed"
 _DELIVERED, _FAILED = b"+", b"-"
 # The welcome that calls the ranks to one team.
 TOGETHER = b"together"
+# The signature of a rank that would join any team, because it only has an error to tell.
+ANY_TEAM = "any"
 # Rank 0 adds this to the count of knocks, as it closes.
 _TOO_LATE = 1 << 32
 
@@ -199,12 +201,12 @@ def find_invitation(occasion: Occasion, timeout: float) -> Visit | None:
         for number, posted in _unseen_invitations():
             if posted.is_at_the_point_of(occasion):
                 if posted.folder_name == occasion.folder_name:
-                    visit = Visit(number, timeout, is_alike=posted.signature == occasion.signature)
+                    visit = Visit(number, timeout, is_alike=occasion.signature in (posted.signature, ANY_TEAM))
                     return True
                 # Rank 0 has made a save of its own first, or the ranks name the folder differently.
                 give_up = time.monotonic() + _PATIENCE_SECONDS
             elif occasion.collectives is None and posted.folder_name == occasion.folder_name:
-                visit = Visit(number, timeout, is_alike=posted.signature == occasion.signature)
+                visit = Visit(number, timeout, is_alike=occasion.signature in (posted.signature, ANY_TEAM))
                 is_under_way = not job_store("guests").check([f"{number}/outcome"])
                 give_up = time.monotonic() + _PATIENCE_SECONDS
         return is_under_way or heartbeat.stalled(began) or time.monotonic() > give_up

@@ -8,6 +8,7 @@ import dist_tiedsave as dts
 from tests.support import engines, models
 from tests.support.models import TiedNet, assert_same, weights
 from tests.support.ranks import run
+from tests.support.scripts import Script, adamw
 
 
 @pytest.mark.skipif(not hasattr(deepspeed.zero, "MiCS_Init"), reason="this release of DeepSpeed has no MiCS")
@@ -45,3 +46,29 @@ def test_a_stripe_that_does_not_fit_its_group_is_refused(tmp_path):
         assert_same(stripes, {name: value for name, value in weights(TiedNet()).items() if name in stripes})
 
     run(work)
+
+
+@pytest.mark.skipif(not hasattr(deepspeed.zero, "MiCS_Init"), reason="this release of DeepSpeed has no MiCS")
+def test_a_run_resumes_from_portable_state(tmp_path):
+    def one_by_one(outputs, inputs, group=None, async_op=False):
+        """gloo cannot coalesce."""
+        for output, given in zip(outputs, inputs, strict=True):
+            handle = torch.distributed.all_gather_into_tensor(output, given, group=group, async_op=True)
+            handle.wait()
+        return handle
+
+    def work(rank):
+        deepspeed.init_distributed("gloo")
+        deepspeed.comm.all_gather_coalesced = one_by_one
+        config, model = engines.zero_config(3, zero={"mics_shard_size": 2}), models.llama()
+        deepspeed.zero.MiCS_Init(model, config_dict_or_path=config)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)
+        live, checkpointer = Script(engine, None, None), dts.Checkpointer(tmp_path, {"model": engine})
+        live.train([0])
+        checkpointer.save(1)
+        unbroken = live.train([1, 2])
+        checkpointer.resume()
+        assert live.train([1, 2]) == unbroken
+
+    run(work, 4)
+    assert (tmp_path / "checkpoint-1/optimizer/groups.json").exists()

@@ -23,8 +23,9 @@ from dist_tiedsave.storage.commit import Staging
 from dist_tiedsave.storage.patience import PATIENCE
 from dist_tiedsave.training import stateful
 from dist_tiedsave.training.data import saved_places
+from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.rungs import DescribedRun
-from dist_tiedsave.transfer.guests import TOGETHER, Invitation, Occasion, find_invitation
+from dist_tiedsave.transfer.guests import ANY_TEAM, TOGETHER, Invitation, Occasion, find_invitation
 from dist_tiedsave.transfer.team import meet
 
 # What a rank that cannot see the draft may send through the job's store, which refuses a value of 8 MiB.
@@ -115,12 +116,20 @@ def visit(accelerator: Any, path: Path, described: DescribedRun, occasion: Occas
     return True
 
 
-def share_failure(error: TiedSaveError, accelerator: Any, occasion: Occasion, timeout: float) -> None:
-    """For a rank that could not describe its state. The others raise its error, or at least do not wait for it."""
+def share_failure(error: TiedSaveError, accelerator: Any, path: Path, run: Run, timeout: float) -> bool:
+    """For a rank that could not describe its state. The others raise its error, or at least do not wait for it.
+
+    Returns False, having told nobody, if the ranks are to meet as one team.
+    """
+    occasion = Occasion.now(path.name, rank_files.stamp(run), ANY_TEAM)
     if accelerator.is_main_process:
         Invitation(occasion, timeout).admit(_FAILED + str(error).encode())
-    elif (guest := find_invitation(occasion, timeout)) and guest.enter():
+        return True
+    guest = find_invitation(occasion, timeout)
+    welcome = guest.enter() if guest else None
+    if guest and welcome and welcome != TOGETHER:
         guest.fail(str(error))
+    return welcome != TOGETHER
 
 
 def _add_on_time(accelerator: Any, path: Path, described: DescribedRun, welcome: _Welcome) -> dict[str, bytes]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.accelerate import held
-from dist_tiedsave.core.errors import TiedSaveError, UsageError, our_errors
+from dist_tiedsave.core.errors import StateDictError, TiedSaveError, UsageError, our_errors
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.model import DescribedModel, is_sharded
@@ -68,10 +68,11 @@ def describe_for_save(saver: Saver, accelerator: Any, path: Path, run: Run, opti
         return saver.describe(run, options)
     except TiedSaveError as error:
         is_whole = run.engine in (PLAIN, "DeepSpeed ZeRO-0") and not any(map(is_sharded, run.models))
-        if accelerator.num_processes == 1 or accelerator.project_configuration.save_on_each_node or not is_whole:
-            saver.fail_on_all(error, "save_state", path, options)
-        guests.share_failure(error, accelerator, Occasion.now(path.name, rank_files.stamp(run), None), options.timeout)
-        raise
+        each_node = accelerator.project_configuration.save_on_each_node
+        has_guests = is_whole and accelerator.num_processes > 1 and not each_node
+        if has_guests and guests.share_failure(error, accelerator, path, run, options.timeout):
+            raise
+        saver.fail_on_all(StateDictError(str(error)) if has_guests else error, "save_state", path, options)
 
 
 def save_state(saver: Saver, request: Request, *, together: bool) -> None:
@@ -88,9 +89,14 @@ def save_state(saver: Saver, request: Request, *, together: bool) -> None:
         return
     with our_errors():
         was_guest = guests.visit(accelerator, request.path, described, occasion)
-    if not was_guest:
-        with suppress(TiedSaveError):
-            _save(saver, request, alone=False, reports=False)
+    if was_guest:
+        return
+    try:
+        _save(saver, request, alone=False, reports=False)
+    except StateDictError:
+        raise
+    except TiedSaveError:
+        pass  # rank 0 raises it
 
 
 def _save(
