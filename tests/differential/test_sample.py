@@ -29,7 +29,7 @@ SAMPLE = [
 ]
 SAVES = [
     "save/own_save+lora/single",
-    "save/copies_args/zero2",
+    "save/copies_args/single",
     "save/reads+background/single",
     "save/module+background/single",
     "save/halves/single",

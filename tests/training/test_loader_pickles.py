@@ -54,6 +54,28 @@ def test_another_object_in_an_accelerators_loader_file_is_refused_and_not_run(tm
     assert not (tmp_path / "ran").exists()
 
 
+def test_one_ranks_loader_file_stops_a_trainer_on_all_ranks(tmp_path):
+    trainers.train("ddp", 2, tmp_path, max_steps=3)
+    rewrite(tmp_path / "checkpoint-3", "loaders/rank1.pt", put("other", value=Touch(tmp_path / "ran")))
+
+    def work(rank):
+        with pytest.raises(dts.TiedSaveError, match=r"loaders/rank1\.pt is a pickle that would run"):
+            trainers.make("ddp", tmp_path, llama(1)).train(resume_from_checkpoint=True)
+
+    run(work, limit=60)
+
+
+def test_load_state_does_not_read_the_loader_file(tmp_path):
+    def work(rank):
+        loop = loops.with_accelerate("single", tmp_path, loops.shuffled(11, 2)).run(1, stop=2)
+        (checkpoint,) = tmp_path.glob("checkpoint*")
+        rewrite(checkpoint, LOADERS, put("0", "own_state", value=Touch(tmp_path / "ran")))
+        loop.accelerator.load_state(checkpoint)
+
+    run(work, 1)
+    assert not (tmp_path / "ran").exists()
+
+
 def row(number):
     return dict.fromkeys(("input_ids", "labels"), torch.arange(number, number + 4) % VOCAB)
 

@@ -66,7 +66,8 @@ def load_ours(
         if state.objects is None:
             run = replace(run, objects={})  # the stock code loads its pickles of them
         team.barrier()  # a hook may start a collective, which no rank should enter unless all will
-        restored = _restore(accelerator, team, found, run, files, kwargs)
+        # load_state leaves the loaders to the stock code, and reads no file of ours for them.
+        restored = _restore(accelerator, team, found, run if moves_loaders else replace(run, loaders=()), files, kwargs)
 
         hidden: dict[str, Any] = {"load_hooks": users_hooks(accelerator, "load_hooks")}
         if not found.stock_loads_weights:

@@ -62,9 +62,11 @@ class ExportMixin(SentenceMixin):
         settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
         checkpointing, is_whole = settings.checkpointing, self._tiedsave_is_whole_model()
         model = self.model_wrapped if is_whole else self.model
+        # A subclass's _save may open the files as soon as this one returns.
+        is_wanted_now = state_dict or (settings.deferred is not None and not is_sharded(model))
         if settings.stock_saves_weights or not uses_safetensors(self.args) or overrides_save_pretrained(model):
             super()._save(output_dir, state_dict)
-        elif checkpointing and not state_dict and path == checkpointing.draft.folder and is_whole:
+        elif checkpointing and not is_wanted_now and path == checkpointing.draft.folder and is_whole:
             checkpointing.folder = ""
             if checkpointing.draft.team.rank == 0:
                 self._tiedsave_side_files(path)

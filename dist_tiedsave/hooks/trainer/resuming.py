@@ -33,11 +33,19 @@ from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import read_trainer_progress
+from dist_tiedsave.training.data.saved_places import check_rank_file
 from dist_tiedsave.training.finding import Resumable, find, find_if_any, find_weights
 from dist_tiedsave.training.fresh import AsBuilt
 from dist_tiedsave.training.from_stock import StockLoad, as_portable
 from dist_tiedsave.training.position import Position
-from dist_tiedsave.training.resume import check_native, loading_more, restore, saved_progress, warn_if_weights_only
+from dist_tiedsave.training.resume import (
+    check_files_read_later,
+    check_native,
+    loading_more,
+    restore,
+    saved_progress,
+    warn_if_weights_only,
+)
 from dist_tiedsave.training.rng import seed_new_rank
 from dist_tiedsave.transfer.team import Team, team_of_one
 
@@ -121,9 +129,19 @@ class TrainerMixin(DataMixin):
             check_native(found, self._tiedsave_run(weights_only=True), team.size)
             warn_if_weights_only(team, found)
             files = found.local_files(team, scratch)
+            self._tiedsave_check_small_files(team, found, files)
             if found.state.saved_through != "trainer":
                 files = self._tiedsave_with_trainer_state(found, files, scratch / "view")
             return Resuming(found, str(files))
+
+    def _tiedsave_check_small_files(self, team: Team, found: Resumable, files: Path) -> None:
+        """Now, since stock may load the weights next, and each rank reads these alone later on. Collective."""
+        assert found.state
+        run = self._tiedsave_run(weights_only=True)
+        check_files_read_later(found, run, files)
+        if not run.fresh & {"data", "train"}:
+            check_rank_file(found.state, files, self.train_dataset)
+        team.barrier()
 
     def _tiedsave_with_trainer_state(self, found: Resumable, files: Path, view: Path) -> Path:
         """Another front end's checkpoint as Trainer needs it: with a state of its own, which tells it the step."""
