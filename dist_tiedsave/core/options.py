@@ -87,6 +87,6 @@ class Options:
 
     def shared(self) -> dict[str, Any]:
         """The options on which all ranks must agree."""
-        own = {"timeout", "progress"}
+        own = {"timeout", "progress", "one_file_up_to", "staging_prefix"}
         values = {**vars(self), "max_shard_size": parse_size(self.max_shard_size)}
         return {f"option {name}": repr(value) for name, value in values.items() if name not in own}

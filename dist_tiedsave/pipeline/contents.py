@@ -11,6 +11,7 @@ from dist_tiedsave.core.tensors import TensorSet
 from dist_tiedsave.format.manifest import Manifest
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.layouts.plain import Arranged
+from dist_tiedsave.storage.finite import NonFinite
 
 # Each tensor's checksum, by stem and name.
 Checksums = Mapping[str, Mapping[str, int]]
@@ -45,8 +46,8 @@ class Contents:
     replaces: re.Pattern[str] | None = None
     # The export at the target's root stays, because the first model's weights go elsewhere.
     keeps_export: bool = False
-    # On this rank, some trained weights were infinite from the start, as a learned mask may be.
-    has_infinite_weights: bool = False
+    # This rank's trained weights that were not finite from the start, as a learned mask may be.
+    began_non_finite: Mapping[str, NonFinite] = field(default_factory=dict)
     # What this rank has found not to be finite in state that the engine's or the optimizer's own code writes.
     non_finite: list[str] = field(default_factory=list)
     # A checkpoint in the target that stays, and to which the sets are added. Only rank 0 needs it.

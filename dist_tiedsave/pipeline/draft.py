@@ -17,7 +17,7 @@ from typing import Any
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.routes import RankLocation
-from dist_tiedsave.pipeline.beside import settle_neighbours, show_neighbours
+from dist_tiedsave.pipeline.beside import Neighbours
 from dist_tiedsave.pipeline.download import download
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk, local, mounts
@@ -51,8 +51,8 @@ class Draft:
     # Where this rank's files go. If it cannot see the staging folder, `collect` brings them to rank 0.
     folder: Path
     folder_of_rank_0: Path
-    # The folder whose entries this rank has made to appear beside `folder`.
-    neighbours: Path | None = None
+    # What this rank has made to appear beside `folder`.
+    neighbours: Neighbours | None = None
 
     @property
     def team(self) -> Team:
@@ -117,7 +117,7 @@ class Draft:
         if own:
             serve(team, [0], lambda: Reader(Folder(folder)))
         if self.neighbours:
-            settle_neighbours(folder, self.neighbours)
+            self.neighbours.settle()
 
 
 def open_draft(save: Save, neighbours: Path | None = None) -> Draft:
@@ -129,19 +129,17 @@ def open_draft(save: Save, neighbours: Path | None = None) -> Draft:
         with save.team.waiting_for_disk():  # it first clears what a dead save left
             staged = save.folders.enter_context(opening)
         folder = staged.folder if staged.can_rename else _temporary_folder(save)
-        if neighbours:
-            show_neighbours(folder, neighbours)
+        shown = Neighbours(folder, neighbours) if neighbours else None
         save.team.broadcast((replace(staged, claim=None), folder))
-        return Draft(save, staged, True, folder, folder, neighbours)
+        return Draft(save, staged, True, folder, folder, shown)
     told: Any = save.team.broadcast(None)
     staged, folder_of_rank_0 = told
     seen = staged.as_seen_from(save.path)
     if seen and seen.can_rename:
         return Draft(save, seen, True, seen.folder, folder_of_rank_0)
     folder = _temporary_folder(save)
-    if neighbours:
-        show_neighbours(folder, neighbours)
-    return Draft(save, seen or staged, seen is not None, folder, folder_of_rank_0, neighbours)
+    shown = Neighbours(folder, neighbours) if neighbours else None
+    return Draft(save, seen or staged, seen is not None, folder, folder_of_rank_0, shown)
 
 
 def _temporary_folder(save: Save) -> Path:

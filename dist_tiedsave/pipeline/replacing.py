@@ -24,13 +24,13 @@ from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_models_stems, set_aside
 from dist_tiedsave.storage.series import check_intact, checkpoint_at
 
-_EDITABLE = (".json", ".md", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model")
+_EDITABLE = (".json", ".md", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model", ".jsonl", ".log", ".csv", ".tsv")
 _OURS = ("groups.json",)
 _ADAPTER = "adapter_model"
 
 
 def is_editable(name: str) -> bool:
-    """People edit configs and tokenizers, so those have no checksum."""
+    """People edit configs and tokenizers, and scripts append to logs, so those have no checksum."""
     return name.endswith(_EDITABLE) and not name.endswith(_OURS)
 
 

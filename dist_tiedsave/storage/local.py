@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,6 +101,19 @@ def share(path: Path, *, of: Path) -> bool:
 
 def link(path: Path, *, to: Path) -> None:
     real_path(path).symlink_to(real_path(to))
+
+
+def move_tree(source: Path, target: Path) -> None:
+    """A file, a link or a folder, also to another file system."""
+    shutil.move(real_path(source), real_path(target))
+
+
+def delete_tree(path: Path) -> None:
+    """A file, a link or a folder."""
+    if disk.is_folder(path) and not disk.is_link(path):
+        shutil.rmtree(real_path(path))
+    else:
+        disk.delete(path)
 
 
 def link_target(path: Path) -> Path:

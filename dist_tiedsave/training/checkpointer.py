@@ -30,7 +30,7 @@ from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.finding import Resumable, find_if_any
 from dist_tiedsave.training.fresh import AsBuilt
 from dist_tiedsave.training.from_stock import as_portable
-from dist_tiedsave.training.live_values import note_infinite_weights
+from dist_tiedsave.training.live_values import note_infinite_weights, note_start_of_training
 from dist_tiedsave.training.policy import Interval, Signals, checked_policy
 from dist_tiedsave.training.position import Position, position_loaders, position_of
 from dist_tiedsave.training.resume import check_native, restore, warn_if_weights_only
@@ -159,6 +159,7 @@ class Checkpointer:
         if found is None:
             for follower in self._follow_loaders():
                 follower.start_anew()
+            note_start_of_training(self._run().models)
             return None
         found = as_portable(team, found, None)
         if found.state is None:

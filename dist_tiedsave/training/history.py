@@ -32,6 +32,8 @@ class Origin:
 
 def origin_of(path: Path, lineage: Lineage | None, series: Series) -> Origin:
     """Of a run that resumes from `path`. If that has no lineage, it descends from all older ones that have none."""
+    if series.number(path) is None:
+        path = local.resolved(path)  # it may be a link such as `last`
     folder = local.resolved(path.parent)
     if lineage:
         ancestors = dict([*lineage.ancestors.items(), (lineage.run, lineage.written)][-_MOST_ANCESTORS:])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,23 +14,32 @@ from dist_tiedsave.compat.deepspeed import is_partitioned, partition
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.optimizer import innermost
+from dist_tiedsave.pipeline.divergence import have_spread
 from dist_tiedsave.storage.finite import NonFinite
 from dist_tiedsave.training.run import Run
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# For each model that has been looked at: whether trained weights were infinite before it was trained.
-_began_infinite: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+# For each model that has been looked at, its trained weights that were not finite before it was trained.
+_at_start: weakref.WeakKeyDictionary[nn.Module, dict[str, NonFinite]] = weakref.WeakKeyDictionary()
 
 
-def note_infinite_weights(models: Iterable[nn.Module], *, again: bool = False) -> None:
-    """Before training, and `again` after a load. Such weights are meant so, as a CRF's forbidden transitions are."""
+def note_infinite_weights(models: Iterable[nn.Module]) -> None:
+    """At the first sight of a model. Such weights are meant so, as a CRF's forbidden transitions are."""
     for model in map(unwrap, models):
-        if again or model not in _began_infinite:
-            _began_infinite[model] = any(_non_finite(weight) == "infinity" for _, weight in _trained(model))
+        if model not in _at_start:
+            _at_start[model] = {name: kind for name, kind in _non_finite_weights(model).items() if kind == "infinity"}
 
 
-def began_infinite(models: Iterable[nn.Module]) -> bool:
-    return any(_began_infinite.get(unwrap(model), False) for model in models)
+def note_start_of_training(models: Iterable[nn.Module], *, once: bool = False) -> None:
+    """Here NaN is no sign of divergence either: a parameter that is never used may never have been initialized."""
+    for model in map(unwrap, models):
+        if not (once and model in _at_start):
+            _at_start[model] = _non_finite_weights(model)
+
+
+def began_non_finite(models: Iterable[nn.Module]) -> dict[str, NonFinite]:
+    found = [_at_start.get(unwrap(model), {}) for model in models]
+    return {f"{number}:{name}": kind for number, of_model in enumerate(found) for name, kind in of_model.items()}
 
 
 def non_finite_state(run: Run, *, with_weights: bool) -> list[str]:
@@ -41,15 +50,15 @@ def non_finite_state(run: Run, *, with_weights: bool) -> list[str]:
             values = state.items() if isinstance(state, dict) else ()
             found += [f"{type(optimizer).__name__}'s {key}" for key, value in values if _non_finite(value)]
     if with_weights:
-        counted = ("NaN",) if began_infinite(run.models) else ("NaN", "infinity")
         for model in map(unwrap, run.models):
-            whole = [(name, weight) for name, weight in _trained(model) if not is_partitioned(weight)]
-            found += [name for name, weight in whole if _non_finite(weight) in counted]  # a partition has padding
+            weights = _non_finite_weights(model)
+            found += weights if have_spread(weights, _at_start.get(model, {})) else []
     return list(dict.fromkeys(found))
 
 
-def _trained(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+def _non_finite_weights(model: nn.Module) -> dict[str, NonFinite]:
+    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+    return {name: kind for name, weight in trained if (kind := _non_finite(weight))}
 
 
 def _non_finite(value: object) -> NonFinite | None:

@@ -19,7 +19,7 @@ from dist_tiedsave.pipeline.contents import Contents
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.training import stateful
-from dist_tiedsave.training.live_values import began_infinite, non_finite_state
+from dist_tiedsave.training.live_values import began_non_finite, non_finite_state
 from dist_tiedsave.training.optimizers import describe_state, optimizer_record
 from dist_tiedsave.training.run import Run, model_folders
 from dist_tiedsave.training.rungs import Rung, model_files
@@ -53,7 +53,7 @@ def contents_of(draft: Draft, rung: Rung, host: HostFiles, lineage: Lineage | No
     described, run = rung.described, rung.described.run
     folders = model_folders(len(run.models)) if host.folders is None else host.folders
     contents = Contents(replaces=host.stock_names, keeps_export=host.keeps_export)
-    contents.has_infinite_weights = began_infinite(run.models)
+    contents.began_non_finite = began_non_finite(run.models)
     if rung.native and lineage:
         contents.non_finite = non_finite_state(run, with_weights=rung.stock_weights is not None)
     for index, (files, folder) in enumerate(zip(rung.weights, folders, strict=False)):

@@ -33,7 +33,7 @@ from dist_tiedsave.pipeline.save import begin_rehearsal, begin_save, finish, fin
 from dist_tiedsave.training.data.saved_places import rank_files
 from dist_tiedsave.training.finding import Resumable
 from dist_tiedsave.training.history import History, Origin, history_of
-from dist_tiedsave.training.live_values import note_infinite_weights
+from dist_tiedsave.training.live_values import note_start_of_training
 from dist_tiedsave.training.optimizers import bytes_to_come
 from dist_tiedsave.training.own_files import write_own_files
 from dist_tiedsave.training.policy import Policy
@@ -164,7 +164,7 @@ class Saver:
         self._history_of(run).begin(found.origin if found else Origin())
         self.lineage = found.state.lineage if found and found.state else None
         if not (found and found.state and found.state.non_finite):
-            note_infinite_weights(run.models, again=found is not None)
+            note_start_of_training(run.models)
 
     def _history_of(self, run: Run) -> History:
         if self._history is None:

@@ -240,6 +240,10 @@ def test_a_diverged_trainer_keeps_and_resumes_its_last_finite_checkpoint(tmp_pat
 def test_the_hub_gets_no_token_and_no_stale_manifest_when_a_finished_run_is_extended(tmp_path, cls):
     token, repository = "hf_dummy_token_for_this_test", tmp_path / "repository"
 
+    class PicklesArguments(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            torch.save(args, tmp_path / "arguments.bin")
+
     def upload(api=None, *, folder_path, ignore_patterns=(), **given):
         assert given["token"] == token
         shutil.copytree(folder_path, repository, ignore=shutil.ignore_patterns(*ignore_patterns), dirs_exist_ok=True)
@@ -250,6 +254,7 @@ def test_the_hub_gets_no_token_and_no_stale_manifest_when_a_finished_run_is_exte
         huggingface_hub.HfApi.upload_folder = transformers.trainer.upload_folder = upload
         Trainer.init_hf_repo = lambda self, **_: vars(self).update(hub_model_id="org/name", push_in_progress=None)
         trainer = make("single", tmp_path / "run", llama(), cls=cls, max_steps=steps, push_to_hub=True, hub_token=token)
+        trainer.add_callback(PicklesArguments())
         trainer.train(resume_from_checkpoint=steps > 3)
         assert not [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
         trainer.save_model()
@@ -260,3 +265,34 @@ def test_the_hub_gets_no_token_and_no_stale_manifest_when_a_finished_run_is_exte
     alone(lambda: work(3))
     assert_same(alone(lambda: work(6)), weights(stock_model(LlamaForCausalLM, repository)))
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
+
+
+def test_a_subclass_moves_deletes_and_copies_beside_the_checkpoint_as_in_stock(tmp_path):
+    class Rearranges(Trainer):
+        def save_model(self, output_dir=None, _internal_call=False):
+            super().save_model(output_dir, _internal_call)
+            beside = Path(output_dir).parent
+            shutil.move(beside / "predict.bin", output_dir)
+            shutil.rmtree(beside / "serve", ignore_errors=False)
+            shutil.copytree(output_dir, beside / "serve", ignore=shutil.ignore_patterns("tiedsave.json"))
+
+        def training_step(self, *args, **kwargs):
+            with open(Path(self.args.output_dir, "predict.bin"), "a") as file:
+                file.write(str(self.state.global_step))
+            return super().training_step(*args, **kwargs)
+
+    for name, register in (("ours", {}), ("stock", None)):
+        (tmp_path / name / "serve/old").mkdir(parents=True)
+        (tmp_path / name / "serve/old/stale.txt").touch()
+        alone(lambda n=name, r=register: make("single", tmp_path / n, llama(), cls=Rearranges, register=r).train())
+    for folder in ("", "serve"):
+        assert sorted(os.listdir(tmp_path / "ours" / folder)) == sorted(os.listdir(tmp_path / "stock" / folder))
+    assert [(tmp_path / f"ours/checkpoint-{step}/predict.bin").read_text() for step in (3, 6)] == ["012", "345"]
+    assert weight_files(tmp_path / "ours/checkpoint-3") == ["model.safetensors"]
+    assert not [found for found in cli("verify", tmp_path / "ours")["checkpoints"] if found["findings"]]
+
+
+def test_the_end_of_training_leaves_one_to_resume_from_beside_a_best_one_without_state(tmp_path):
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 3, "greater_is_better": True}
+    alone(lambda: make("single", tmp_path, llama(), register={"keep_state": 1}, save_total_limit=1, **best).train())
+    assert steps_in(tmp_path) == [3, 6] and cli("verify", tmp_path)["would_resume"] == str(tmp_path / "checkpoint-6")

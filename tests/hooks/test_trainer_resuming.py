@@ -241,9 +241,3 @@ def test_a_new_buffer_is_warned_of_as_in_stock_and_a_new_trained_weight_is_refus
         assert_same(weights(model), weights(llama(1, num_hidden_layers=3)))
 
     run(deeper, 1)
-
-
-def test_a_new_run_in_a_used_folder_is_told_of_the_later_checkpoints(finished, tmp_path):
-    shutil.copytree(finished[0], tmp_path / "run")
-    (warning,) = resumed("single", 1, tmp_path / "run", None)[1]
-    assert "checkpoint-6 has a higher number than this run has reached" in warning

@@ -160,7 +160,7 @@ def test_a_pipeline_saves_through_a_registered_model_and_pickles_go_to_stock(tmp
     assert cli("verify", tmp_path)["also_checked"]["unet/diffusion_pytorch_model.fp16"] == "UNet2DModel"
 
 
-def test_what_the_released_layout_stored_loads_resumes_and_is_replaced(tmp_path, monkeypatch, caplog):
+def test_what_the_released_layout_stored_loads_resumes_and_is_replaced(tmp_path, monkeypatch):
     job, folder = Trained("plain", unet()).step(), tmp_path / "checkpoint-1"
     with monkeypatch.context() as patch:
         as_released(patch)
@@ -183,7 +183,10 @@ def test_what_the_released_layout_stored_loads_resumes_and_is_replaced(tmp_path,
     dts.Checkpointer(tmp_path, resumed.state).resume()
     assert_same(resumed.step().weights(), job.step().weights())
     dts.save_model(unet(2), tmp_path / "checkpoint-2")
-    assert "can no longer be resumed from" in caplog.text
+    resumed = Trained("plain", unet(1))
+    dts.Checkpointer(tmp_path, resumed.state).resume()
+    assert_same(resumed.step().weights(), job.weights())
+    assert_same(weights(open_diffusers(UNet2DModel, tmp_path / "checkpoint-2")), weights(unet(2)))
 
 
 @pytest.mark.parametrize("max_shard_size", ["2GB", 5000])

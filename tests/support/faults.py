@@ -5,17 +5,17 @@ import os
 import signal
 
 from dist_tiedsave.pipeline import aftercare, kept_plan, save
-from dist_tiedsave.storage import store
+from dist_tiedsave.storage import commit, store
 from dist_tiedsave.transfer import gather, team
 
 # Where each phase is struck: on rank 0, and on another rank, which has no part in some of them but waits.
-# A phase that touches files is struck in the store. Pruning is not, because the move deletes files too.
+# "move" is what follows the commit until its files are in place and flushed.
 PHASES = {
     "plan": [(kept_plan.KeptPlan, "agreed")] * 2,
     "transfer": [(gather.Gather, "_windows_to_collect"), (gather.Gather, "_supply")],
     "write": [(store.LocalOutput, "write"), (store.LOCAL, "sync")],
-    "commit": [(store.LOCAL, "commit"), (save, "flush_others")],
-    "move": [(store.LOCAL, "move"), (team.Team, "barrier")],
+    "commit": [(commit.Staging, "commit"), (save, "flush_others")],
+    "move": [(store.LOCAL, "sync"), (team.Team, "barrier")],
     "prune": [(aftercare, "delete_checkpoint"), (team.Team, "barrier")],
 }
 

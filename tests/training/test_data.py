@@ -317,7 +317,7 @@ def test_a_run_that_begins_again_is_told_of_the_earlier_runs_checkpoints(tmp_pat
         loop.accelerator.project_configuration.iteration = 4
         loop.save(0)
         with_accelerate("single", tmp_path, shuffled(9, 3)).save(0)
-        assert len(warnings) == 1 and "checkpoint_4 has a higher number" in warnings[0]
+        assert len(warnings) == 1 and "does not descend from: checkpoint_4" in warnings[0]
 
     run(work, 1)
 

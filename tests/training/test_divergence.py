@@ -124,3 +124,13 @@ def test_the_check_of_the_bits_agrees_with_torch(numbers, dtype):
     values = torch.tensor([*numbers, 0.0], dtype=torch.float64).to(dtype)
     expected = "NaN" if values.isnan().any() else "infinity" if values.isinf().any() else None
     assert non_finite_in(values.view(torch.uint8).numpy().data, dtype) == expected
+
+
+def test_a_parameter_that_was_never_initialized_and_is_never_used_marks_nothing(tmp_path):
+    def start():
+        live = Job(tmp_path, keep=1)
+        live.model.unused = torch.nn.Parameter(torch.tensor([math.nan]))
+        return live.resume()
+
+    start().save(1, 2).diverge().save(3)
+    assert steps_in(tmp_path) == [2, 3] and start().position.step == 2

@@ -90,12 +90,14 @@ def test_a_trainer_that_starts_again_leaves_the_earlier_runs_checkpoints(tmp_pat
     assert len(said) == 1 and "does not descend from: checkpoint-6" in said[0]
     _, history = train(tmp_path, resume=True, max_steps=5, save_total_limit=1)
     assert [entry["step"] for entry in history if "loss" in entry] == [1, 2, 3, 4, 5]
-    assert steps_in(tmp_path) == [5, 6]
+    assert steps_in(tmp_path) == [4 if best else 5, 6]
 
 
 def test_stock_checkpoints_are_ancestors_once_resumed_and_later_ones_come_first(tmp_path):
     train(tmp_path, register=None)
-    train(tmp_path, resume=str(tmp_path / "checkpoint-4"), max_steps=5, save_total_limit=1)
+    (tmp_path / "last").symlink_to("checkpoint-4")
+    train(tmp_path, resume=str(tmp_path / "last"), max_steps=5, save_total_limit=1)
+    (tmp_path / "last").unlink()
     assert steps_in(tmp_path) == [5, 6]
     assert cli("verify", tmp_path)["would_resume"] == str(tmp_path / "checkpoint-5")
     train(tmp_path, register=None, max_steps=1)

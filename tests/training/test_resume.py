@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 
 import deepspeed
 import pytest
@@ -391,7 +390,7 @@ def test_a_checkpoint_of_another_run_is_refused_and_changes_nothing(tmp_path, ch
     run(work)
 
 
-def test_an_export_into_a_checkpoint_keeps_it_only_if_the_weights_are_the_same(tmp_path):
+def test_an_export_into_a_checkpoint_keeps_it_and_sets_its_weights_aside_only_if_they_differ(tmp_path):
     def work(rank):
         live = job("single")
         live.train(BEFORE)
@@ -400,11 +399,13 @@ def test_an_export_into_a_checkpoint_keeps_it_only_if_the_weights_are_the_same(t
         unbroken = live.train(AFTER)
         live.accelerator.load_state(tmp_path)
         assert live.train(AFTER) == unbroken
+        assert not (tmp_path / "resume").exists()
         live.model.save_pretrained(tmp_path)
-        assert "can no longer be resumed" in warnings[-1]
-        with pytest.raises(dts.DamagedError, match="load_model"):
-            live.accelerator.load_state(tmp_path)
-        shutil.rmtree(tmp_path / "optimizer")
+        exported = live.weights()
+        live.accelerator.load_state(tmp_path)
+        assert live.train(AFTER) == unbroken
+        live.train(AFTER)
         dts.load_model(live.model, tmp_path)
+        assert_same(live.weights(), exported)
 
     run(work, 1)

@@ -111,6 +111,7 @@ def test_the_same_split_resumes_exactly_and_two_swapped_experts_would_show(tmp_p
     manifest = file.parent.parent / "tiedsave.json"
     record = json.loads(manifest.read_text())
     next(s for s in record["sets"].values() if name in s["crc32"])["crc32"][name] = zlib.crc32(swapped)
+    del record["checksums"]
     manifest.write_text(json.dumps(record))
     assert distance(resume(tmp_path, "autoep:2:1@2"), unbroken) > 100 * TOLERANCE
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.training.data.follower import Follower, follower_of
-from dist_tiedsave.training.live_values import note_infinite_weights
+from dist_tiedsave.training.live_values import note_start_of_training
 from dist_tiedsave.training.steps import StepCounter
 
 
@@ -25,7 +25,7 @@ class Progress:
         """Call it whenever something has been prepared."""
         self.counter.watch(held(self.accelerator, "models"), held(self.accelerator, "optimizers"))
         self.loaders()
-        note_infinite_weights(held(self.accelerator, "models"))
+        note_start_of_training(held(self.accelerator, "models"), once=True)
 
     def loaders(self) -> list[Follower]:
         """Each is named by its number among the prepared ones."""

@@ -21,7 +21,7 @@ from dist_tiedsave.hooks.device_rng import note_device
 from dist_tiedsave.hooks.trainer.base import Checkpointing, Exposed
 from dist_tiedsave.hooks.trainer.exports import ExportMixin
 from dist_tiedsave.hooks.trainer.hub import renew_manifest
-from dist_tiedsave.hooks.trainer.on_save import LateCallbacks, unknown_readers
+from dist_tiedsave.hooks.trainer.on_save import LateCallbacks, overrides_of, unknown_readers
 from dist_tiedsave.pipeline.aftercare import Aftercare, prune
 from dist_tiedsave.pipeline.draft import Draft
 from dist_tiedsave.pipeline.save import begin_save
@@ -29,7 +29,7 @@ from dist_tiedsave.pipeline.stock_weights import check_stock_weights
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.pruning import delete_checkpoint, own_checkpoints
-from dist_tiedsave.storage.series import Series, checkpoint_at
+from dist_tiedsave.storage.series import Series, checkpoint_at, in_order_of_choice
 from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.mending import AsCommitted, mend, mending_for
 from dist_tiedsave.training.rungs import Rung
@@ -37,6 +37,8 @@ from dist_tiedsave.training.saver import HostFiles
 from dist_tiedsave.transfer.team import Team
 
 _CALL = "Trainer's checkpoint"
+# These are given the staging folder.
+_WRITING_METHODS = ("save_model", "_save_optimizer_and_scheduler", "_save_rng_state", "_save_scaler")
 _STOCK_FILES = re.compile(
     r"optimizer\.(pt|bin)|optimizer_0|scheduler\.pt|scaler\.pt|rng_state(_\d+)?\.pth|latest|zero_to_\w+\.py|global_step\d+"
     r"|pytorch_model_fsdp(_0|\.bin)"
@@ -71,7 +73,9 @@ class CheckpointMixin(ExportMixin):
         settings, saver, series = self._tiedsave, self._tiedsave.saver, self._tiedsave_series(trial)
         settings.late_callbacks.run(saver)  # before their checkpoint can be pruned
         settings.exposed, step = None, self.state.global_step
-        path, neighbours = series.path(step), self._tiedsave_stock_output_dir(trial)
+        path, neighbours = series.path(step), None
+        if overrides_of(self, *_WRITING_METHODS) or self._tiedsave_saves_in_own_way():
+            neighbours = self._tiedsave_stock_output_dir(trial)
         with saver.exclusively(_CALL):
             run = self._tiedsave_run(weights_only=self.args.save_only_model)
             described = saver.describe_on_all(_CALL, path, run, self._tiedsave_options())
@@ -187,7 +191,10 @@ class CheckpointMixin(ExportMixin):
         left = checkpoint_at(as_path(best)) if best else None
         if lineage is None or (best and (left is None or left.is_non_finite)):
             return []
-        return [checkpoint.path for checkpoint in own_checkpoints(series, lineage)]
+        own = own_checkpoints(series, lineage)
+        if left and left.is_thinned:
+            own = [c for c in own if c not in in_order_of_choice(own)[:1]]  # one has to be left to resume from
+        return [checkpoint.path for checkpoint in own]
 
     def _tiedsave_only_own(self, stock: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
         """Stands in for the function that lists checkpoints for stock to delete."""

@@ -24,6 +24,7 @@ from dist_tiedsave.engines.zero import parallelism
 from dist_tiedsave.hooks.deferred import DeferredExport, deferred_exports, listed_by_rank_0
 from dist_tiedsave.hooks.native import engine_name, stock_save_pretrained
 from dist_tiedsave.hooks.pretrained import overrides_save_pretrained, stock_sentence_save, take_over_save_pretrained
+from dist_tiedsave.hooks.trainer.on_save import overrides_of
 from dist_tiedsave.hooks.trainer.sentence_transformers import SentenceMixin
 from dist_tiedsave.layouts import is_sentence_model
 from dist_tiedsave.pipeline.export import export
@@ -62,11 +63,16 @@ class ExportMixin(SentenceMixin):
         settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
         checkpointing, is_whole = settings.checkpointing, self._tiedsave_is_whole_model()
         model = self.model_wrapped if is_whole else self.model
+        is_root = checkpointing is not None and path == checkpointing.draft.folder
         # A subclass's _save may open the files as soon as this one returns.
         is_wanted_now = state_dict or (settings.deferred is not None and not is_sharded(model))
         if settings.stock_saves_weights or not uses_safetensors(self.args) or overrides_save_pretrained(model):
             super()._save(output_dir, state_dict)
-        elif checkpointing and not is_wanted_now and path == checkpointing.draft.folder and is_whole:
+        elif checkpointing and settings.deferred is None and overrides_of(self, "save_model") and is_whole and is_root:
+            # All ranks are here, and the subclass may open the files next.
+            target, options = checkpointing.draft.folder_of_rank_0, self._tiedsave_export_options()
+            export(model, target, options, state_dict, add_files=self._tiedsave_side_files)
+        elif checkpointing and not is_wanted_now and is_root and is_whole:
             checkpointing.folder = ""
             if checkpointing.draft.team.rank == 0:
                 self._tiedsave_side_files(path)

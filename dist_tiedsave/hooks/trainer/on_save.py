@@ -21,10 +21,13 @@ def unknown_readers(trainer: Any) -> list[str]:
     """The code, neither transformers' nor ours, that runs right after a checkpoint and may open it."""
     callbacks = trainer.callback_handler.callbacks
     names = [f"{type(callback).__name__}.on_save" for callback in callbacks if not is_stock_code(callback, "on_save")]
-    subclasses = [cls for cls in type(trainer).__mro__[1:] if "_save_checkpoint" in vars(cls)]
-    return names + [
-        f"{cls.__name__}._save_checkpoint" for cls in subclasses if not is_stock_code(cls, "_save_checkpoint")
-    ]
+    return names + overrides_of(trainer, "_save_checkpoint", "_maybe_log_save_evaluate")
+
+
+def overrides_of(trainer: Any, *methods: str) -> list[str]:
+    """Those among the user's subclasses. The first class is the one that `register` has made."""
+    defined = [(cls, name) for cls in type(trainer).__mro__[1:] for name in methods if name in vars(cls)]
+    return [f"{cls.__name__}.{name}" for cls, name in defined if not is_stock_code(cls, name)]
 
 
 class LateCallbacks:

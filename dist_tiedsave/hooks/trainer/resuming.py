@@ -26,6 +26,7 @@ from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.stock_load import setup_of
 from dist_tiedsave.hooks.trainer.base import Resuming
 from dist_tiedsave.hooks.trainer.data import DataMixin
+from dist_tiedsave.hooks.trainer.hub import without_token
 from dist_tiedsave.hooks.trainer.triggers import Triggered
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.pipeline.stand_in_folders import downloaded, folder_for_stock
@@ -71,7 +72,7 @@ class TrainerMixin(DataMixin):
             settings.late_callbacks.run_if_committed(settings.saver)
 
         settings, handler = self._tiedsave, self.callback_handler
-        on_save = functools.partial(self._tiedsave_on_save, handler.on_save)
+        on_save = functools.partial(without_token(type(self)._tiedsave_on_save), self, handler.on_save)
         found, settings.found = settings.found, None
         with ExitStack() as stack:
             stack.enter_context(patched(handler, on_train_begin=on_train_begin, on_save=on_save))
