@@ -14,7 +14,8 @@ STACK ?= oldest
 STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/training/test_checkpointer.py \
 	tests/training/test_front_ends.py tests/training/test_stateful.py tests/hooks/test_deepspeed.py \
 	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py tests/hooks/test_trainer_data.py \
-	tests/training/test_data.py tests/training/test_from_stock.py tests/training/test_split_resume.py
+	tests/training/test_data.py tests/training/test_from_stock.py tests/training/test_split_resume.py \
+	tests/hooks/test_trainer_around.py tests/training/test_lineage.py
 
 .PHONY: demo test lint test-stack test-stacks test-s3 test-azure test-hub test-compiled test-gpu sweep \
 	sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines bench
