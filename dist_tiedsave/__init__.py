@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dist_tiedsave import old_pickles  # noqa: F401
 from dist_tiedsave.core.errors import (
     DamagedError,
     MismatchError,
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
     from dist_tiedsave.hooks.accelerate.bare import load_hook, save_hook
     from dist_tiedsave.hooks.handle import Handle
     from dist_tiedsave.hooks.register import register
-    from dist_tiedsave.pipeline.contents import Report
+    from dist_tiedsave.pipeline.save.contents import Report
     from dist_tiedsave.training.checkpointer import Checkpointer
-    from dist_tiedsave.training.position import Position
+    from dist_tiedsave.training.resume.position import Position
 
 __version__ = "0.2.0"
 
@@ -49,8 +50,8 @@ __all__ = [
 _HOMES = {
     "Checkpointer": "training.checkpointer",
     "Handle": "hooks.handle",
-    "Position": "training.position",
-    "Report": "pipeline.contents",
+    "Position": "training.resume.position",
+    "Report": "pipeline.save.contents",
     "load_file": "api",
     "load_hook": "hooks.accelerate.bare",
     "load_model": "api",

@@ -19,16 +19,17 @@ from dist_tiedsave.core.plan import Plan, make_plan
 from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.core.tensors import torch_dtype
 from dist_tiedsave.format.header import TIES_KEY, ties_in
-from dist_tiedsave.pipeline.background import wait_for_all
-from dist_tiedsave.pipeline.contents import Report
-from dist_tiedsave.pipeline.export import export
-from dist_tiedsave.pipeline.load_weights import load_weights
-from dist_tiedsave.pipeline.tensor_files import write_files
-from dist_tiedsave.pipeline.weights import loose_tensors
-from dist_tiedsave.storage import disk, local
-from dist_tiedsave.storage.patience import PATIENCE
+from dist_tiedsave.pipeline.export.one_model import export
+from dist_tiedsave.pipeline.export.weights import loose_tensors
+from dist_tiedsave.pipeline.load.load_weights import load_weights
+from dist_tiedsave.pipeline.save.background import wait_for_all
+from dist_tiedsave.pipeline.save.contents import Report
+from dist_tiedsave.pipeline.save.tensor_files import write_files
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.records import read_header
-from dist_tiedsave.transfer.host import wait_for_devices
+from dist_tiedsave.storage.stores import local
+from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.transfer.cpu_memory import wait_for_devices
 from dist_tiedsave.transfer.team import Team
 
 PathLike = str | os.PathLike[str]
@@ -95,13 +96,13 @@ def save_file(
         if disk.in_bucket(target):
             _write_one_file(plan, target)  # an object shows whole or not at all
             return
-        draft = target.with_name(f".tiedsave-{uuid.uuid4().hex}")
+        staged = target.with_name(f".tiedsave-{uuid.uuid4().hex}")
         try:
-            _write_one_file(plan, draft)
-            disk.move(draft, target)
+            _write_one_file(plan, staged)
+            disk.move(staged, target)
             disk.sync(target.parent)
         finally:
-            disk.delete(draft)
+            disk.delete(staged)
 
 
 def _write_one_file(plan: Plan, path: Path) -> None:

@@ -12,8 +12,8 @@ from dist_tiedsave.core.names import DIFFUSION, belongs_to, is_diffusion, stem_o
 from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.staged import STAGING
 from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.staged import STAGING
 
 Kind = Literal["safetensors", "deepspeed", "dcp", "pickle"]
 TITLES = {

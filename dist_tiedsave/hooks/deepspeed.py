@@ -22,27 +22,28 @@ from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.hooks.stock_load import deepspeed_setup
-from dist_tiedsave.pipeline.aftercare import LATEST, Aftercare
-from dist_tiedsave.pipeline.beside_adapter import refuse_wrong_pair
-from dist_tiedsave.pipeline.draft import open_draft
+from dist_tiedsave.pipeline.export.beside_adapter import refuse_wrong_pair
+from dist_tiedsave.pipeline.export.weights import choose_export, model_contents
+from dist_tiedsave.pipeline.open.stand_in_folders import downloaded, uploaded_to
 from dist_tiedsave.pipeline.reentry import users_code
-from dist_tiedsave.pipeline.save import begin_save, finish, plan_files
-from dist_tiedsave.pipeline.stand_in_folders import downloaded, uploaded_to
-from dist_tiedsave.pipeline.weights import choose_export, model_contents
-from dist_tiedsave.storage import disk, local
+from dist_tiedsave.pipeline.save.after_commit import LATEST, AfterCommit
+from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
+from dist_tiedsave.pipeline.save.staged_save import begin_staging
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.storage.stores import local
 from dist_tiedsave.training import roles
-from dist_tiedsave.training.engine_saves import engines_writing
-from dist_tiedsave.training.finding import Resumable, find
-from dist_tiedsave.training.from_stock import StockLoad, as_portable
-from dist_tiedsave.training.live_values import note_infinite_weights
-from dist_tiedsave.training.resume import check_native, restore, saved_progress, warn_if_weights_only
+from dist_tiedsave.training.resume.from_stock import StockLoad, as_portable
+from dist_tiedsave.training.resume.restore import check_native, restore, saved_progress, warn_if_weights_only
+from dist_tiedsave.training.resume.search import Resumable, find
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.rungs import choose_rung
-from dist_tiedsave.training.saver import HostFiles, Saver
-from dist_tiedsave.training.stateful import CLIENT_STATE, ClientState
+from dist_tiedsave.training.save.engine_saves import engines_writing
+from dist_tiedsave.training.save.fallback import choose_format
+from dist_tiedsave.training.save.live_values import note_infinite_weights
+from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
+from dist_tiedsave.training.state.stateful import CLIENT_STATE, ClientState
 from dist_tiedsave.transfer.team import Team
 
 _WEIGHTS_FILE = "pytorch_model.bin"
@@ -85,17 +86,17 @@ class _Registered:
             described = saver.describe_on_all("save_checkpoint", path, self._run({CLIENT_STATE: client}), options)
             if reason := checkpoint_writers.state_of_its_own(engine):
                 described = replace(described, native=described.native or reason)
-            with saver.begin("save_checkpoint", path, described) as (draft, rung):
-                if rung.native:
-                    draft.team.barrier()  # no rank should enter the engine's collectives unless all will
-                    with draft.foreign_writes() as folder, engines_writing([engine], described.run.engine):
+            with saver.begin("save_checkpoint", path, described) as (staged, save_format):
+                if save_format.native:
+                    staged.team.barrier()  # no rank should enter the engine's collectives unless all will
+                    with staged.foreign_writes() as folder, engines_writing([engine], described.run.engine):
                         type(engine).save_checkpoint(
                             engine, str(folder.parent), folder.name, client.values, False, exclude_frozen_parameters
                         )
                 leads_node = engine.local_rank == 0 if engine.use_node_local_storage() else None
-                aftercare = Aftercare(leads_node, latest=(root / LATEST, tag) if save_latest else None)
-                host = HostFiles(stock_names=_STOCK_FILES, global_step=engine.global_steps)
-                saver.finish(draft, rung, host, aftercare)
+                after_commit = AfterCommit(leads_node, latest=(root / LATEST, tag) if save_latest else None)
+                host = FrameworkFiles(stock_names=_STOCK_FILES, global_step=engine.global_steps)
+                saver.finish(staged, save_format, host, after_commit)
         return True
 
     def load_checkpoint(
@@ -198,16 +199,16 @@ class _Registered:
             options = replace(options, for_stock_loader=True, one_file_up_to=ANY_SIZE)
         described = self.saver.describe(replace(self._run({}), optimizers=None, schedules=None), options)
         with begin_save("save_16bit_model", path, options, alone=False) as save:
-            reason = choose_rung(save.team, described).stock_weights
+            reason = choose_format(save.team, described).stock_weights
             if reason is None:
                 weights = choose_export(described.models[0], options)
                 contents = model_contents(save.team, weights, options)
                 refuse_wrong_pair(save.team, weights, path)
-                draft = open_draft(save)
+                staged = begin_staging(save)
                 if save_filename == _WEIGHTS_FILE:
-                    with draft.foreign_writes() as folder, engines_writing([engine], described.run.engine):
+                    with staged.foreign_writes() as folder, engines_writing([engine], described.run.engine):
                         stock(str(folder))
-                finish(plan_files(draft, contents), Aftercare())
+                finish(plan_files(staged, contents), AfterCommit())
                 return True
         warn_once(f"save_16bit_model goes to the stock code, because {reason}.")
         return leave_to_stock()

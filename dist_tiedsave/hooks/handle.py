@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.patches import ABSENT, put
-from dist_tiedsave.pipeline.background import wait_for_all
+from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.training.position import Position
-from dist_tiedsave.training.saver import Saver
+from dist_tiedsave.training.resume.position import Position
+from dist_tiedsave.training.save.saver import Saver
 
 ATTRIBUTE = "_tiedsave_handle"
 

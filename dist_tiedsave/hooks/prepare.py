@@ -18,7 +18,7 @@ from dist_tiedsave.engines.model import describe
 from dist_tiedsave.engines.modules import has_own_pre_hooks
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
-from dist_tiedsave.pipeline import frozen
+from dist_tiedsave.pipeline.export import frozen
 
 
 def watch_prepare(handle: Handle, accelerator: Any, options: Options) -> None:

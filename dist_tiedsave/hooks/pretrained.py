@@ -32,14 +32,14 @@ from dist_tiedsave.hooks.overrides import class_overrides, method_name, redirect
 from dist_tiedsave.layouts import has_adapters, has_own_format, is_diffusers, is_sentence_model, layout_for
 from dist_tiedsave.layouts.plain import LayoutError
 from dist_tiedsave.layouts.sentence_transformers import SentenceLayout
-from dist_tiedsave.pipeline.background import wait_for_all
-from dist_tiedsave.pipeline.export import export
-from dist_tiedsave.pipeline.stand_in_folders import uploaded_to
+from dist_tiedsave.pipeline.export.one_model import export
+from dist_tiedsave.pipeline.open.stand_in_folders import uploaded_to
+from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.overwrite import stock_overwrites
-from dist_tiedsave.storage.urls import needs_file_system
-from dist_tiedsave.transfer.store import world
+from dist_tiedsave.storage.stores.urls import needs_file_system
+from dist_tiedsave.transfer.job_store import world
 
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
 # Given a true value, these ask for files that only stock code writes.

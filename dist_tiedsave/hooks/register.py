@@ -20,7 +20,7 @@ from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.layouts import has_own_format
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.training.policy import Interval, Policy, Signals, checked_policy
-from dist_tiedsave.training.saver import Saver
+from dist_tiedsave.training.save.saver import Saver
 from dist_tiedsave.transfer.attempt import announce_start
 
 

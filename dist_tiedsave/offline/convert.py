@@ -45,14 +45,15 @@ from dist_tiedsave.offline.sources import (
     open_source,
 )
 from dist_tiedsave.offline.unchanged import unchanged
-from dist_tiedsave.pipeline.beside_adapter import refuse_model_beside_adapter
-from dist_tiedsave.pipeline.contents import Contents, ModelConfigs, Report
-from dist_tiedsave.pipeline.draft import open_draft
-from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
-from dist_tiedsave.storage import disk, local
+from dist_tiedsave.pipeline.export.beside_adapter import refuse_model_beside_adapter
+from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs, Report
+from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
+from dist_tiedsave.pipeline.save.staged_save import begin_staging
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.stock import CONFIGS
+from dist_tiedsave.storage.stores import local
 from dist_tiedsave.transfer.team import Team
 
 _COMES_ALONG = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|py|md)|tokenizer.*")
@@ -110,19 +111,19 @@ def convert(
             refuse_model_beside_adapter(out)
 
         with begin_save("consolidate", out, options, alone=True) as save:
-            draft, contents = open_draft(save), Contents()
-            _copy_module_files(folders[0], draft.folder, modules)
+            staged, contents = begin_staging(save), Contents()
+            _copy_module_files(folders[0], staged.folder, modules)
             for model in models:
                 own = _contents_in_folder(model, options)
                 copy_side_files(
-                    model.side_folders, draft.folder / model.folder, model.config, model.examined, own.sets[0]
+                    model.side_folders, staged.folder / model.folder, model.config, model.examined, own.sets[0]
                 )
                 contents.add(own)
             if submodule is not None:
-                _remove_files_of_the_whole(draft.folder, models[0])
+                _remove_files_of_the_whole(staged.folder, models[0])
             elif not modules:
-                disk.delete(draft.folder / MODULES)  # it would list modules that are not here
-            written = write_tensors(plan_files(draft, contents))
+                disk.delete(staged.folder / MODULES)  # it would list modules that are not here
+            written = write_tensors(plan_files(staged, contents))
             confirm_unchanged()
             report = commit(written)
     mended = [finding for finding in findings if finding not in lost]

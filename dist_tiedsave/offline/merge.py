@@ -20,13 +20,14 @@ from dist_tiedsave.offline.convert import ConvertReport
 from dist_tiedsave.offline.examine import Examined, examine, read_config
 from dist_tiedsave.offline.sources import holds_adapter, open_source
 from dist_tiedsave.offline.unchanged import unchanged
-from dist_tiedsave.pipeline.beside_adapter import refuse_model_beside_adapter
-from dist_tiedsave.pipeline.contents import Contents, ModelConfigs
-from dist_tiedsave.pipeline.draft import open_draft
-from dist_tiedsave.pipeline.hub import local_folder
-from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
-from dist_tiedsave.storage import disk, local
+from dist_tiedsave.pipeline.export.beside_adapter import refuse_model_beside_adapter
+from dist_tiedsave.pipeline.open.hub import local_folder
+from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs
+from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
+from dist_tiedsave.pipeline.save.staged_save import begin_staging
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.storage.stores import local
 
 _TOKENIZER = re.compile(
     r"tokenizer.*|(special_tokens_map|added_tokens)\.json|vocab.*\.(json|txt)|merges\.txt|.*\.(model|tiktoken|spm)"
@@ -40,7 +41,7 @@ def merge(source: Path, out: Path, base: str, options: Options, config_folder: P
         if importlib.util.find_spec(library) is None:
             raise UnsupportedError(f"--merge needs {library}, which is not installed.", remedy="Install it.")
     from dist_tiedsave.offline import adapted
-    from dist_tiedsave.pipeline.merging import MergedLayout
+    from dist_tiedsave.pipeline.export.merging import MergedLayout
 
     if not disk.exists(source):
         raise UsageError(f"{source} does not exist. Check the path.")
@@ -64,7 +65,7 @@ def merge(source: Path, out: Path, base: str, options: Options, config_folder: P
             folders = [base_folder, *([config_folder] if config_folder else []), source]
             write_files = functools.partial(_write_files, arranged.write_files, folders)
             configs = ModelConfigs("", arranged.sets[0].stem, replace(arranged, write_files=write_files))
-            written = write_tensors(plan_files(open_draft(save), Contents(arranged.sets, [configs])))
+            written = write_tensors(plan_files(begin_staging(save), Contents(arranged.sets, [configs])))
             confirm_adapter()
             confirm_base()
             report = commit(written)

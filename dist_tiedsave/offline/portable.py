@@ -21,15 +21,16 @@ from dist_tiedsave.format.run_state import FrontEnd
 from dist_tiedsave.offline.convert import ConvertReport, adapter_of, contents_of, copy_side_files
 from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
 from dist_tiedsave.offline.unchanged import unchanged
-from dist_tiedsave.pipeline.contents import Contents
-from dist_tiedsave.pipeline.draft import open_draft
-from dist_tiedsave.pipeline.save import begin_save, commit, plan_files, write_tensors
-from dist_tiedsave.storage import disk, local
+from dist_tiedsave.pipeline.save.contents import Contents
+from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
+from dist_tiedsave.pipeline.save.staged_save import begin_staging
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.training import stateful
-from dist_tiedsave.training.finding import Translated
+from dist_tiedsave.storage.stores import local
+from dist_tiedsave.training.resume.search import Translated
+from dist_tiedsave.training.resume.translation import translate
 from dist_tiedsave.training.run import model_folders
-from dist_tiedsave.training.translation import translate
+from dist_tiedsave.training.state import stateful
 
 # The weights, the optimizer state and the schedulers, which are written anew, and what only their engine needs.
 _REPLACED = re.compile(
@@ -53,11 +54,11 @@ def make_portable(path: Path, out: Path, options: Options, config_folder: Path |
         _add_records(contents, translated, run)
 
         with begin_save("consolidate", out, options, alone=True) as save:
-            draft = open_draft(save)
+            staged = begin_staging(save)
             if front_end != "deepspeed":  # whose folder may be a whole run's
-                _copy_hosts_files(path, draft.folder)
-            copy_side_files(folders, draft.folder, config, examined, contents.sets[0])
-            written = write_tensors(plan_files(draft, contents))
+                _copy_hosts_files(path, staged.folder)
+            copy_side_files(folders, staged.folder, config, examined, contents.sets[0])
+            written = write_tensors(plan_files(staged, contents))
             confirm_unchanged()
             report = commit(written)
     notes = list(examined.notes)

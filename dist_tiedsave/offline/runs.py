@@ -96,7 +96,7 @@ def verify_run(path: Path, series: Series) -> RunVerdict:
 
 def _would_resume(series: Series) -> str | None:
     """By the search that a resume makes. The findings already say what it would warn of."""
-    from dist_tiedsave.training.finding import find
+    from dist_tiedsave.training.resume.search import find
     from dist_tiedsave.transfer.team import Team
 
     with patched(logger, disabled=True), suppress(TiedSaveError):

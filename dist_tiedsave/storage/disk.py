@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from dist_tiedsave.core.errors import DamagedError, UsageError
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.storage import urls
-from dist_tiedsave.storage.store import Kind, Output, Status, Version, store_for
-from dist_tiedsave.storage.threads import in_threads
+from dist_tiedsave.storage.stores import urls
+from dist_tiedsave.storage.stores.store import Kind, Output, Status, Version, store_for
+from dist_tiedsave.storage.stores.threads import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -228,9 +228,9 @@ def replace_file(path: Path, data: bytes) -> None:
     if in_bucket(path):
         write_bytes(path, data)
         return
-    draft = path.with_name(f".tiedsave-{uuid.uuid4().hex}")
-    write_synced(draft, data)
-    move(draft, path)
+    staged = path.with_name(f".tiedsave-{uuid.uuid4().hex}")
+    write_synced(staged, data)
+    move(staged, path)
     sync(path.parent)
 
 

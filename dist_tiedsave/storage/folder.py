@@ -18,9 +18,9 @@ from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
 from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.checksums import Extent, crc32
+from dist_tiedsave.storage.commit.staged import STAGING, files_of_unfinished_save, read_commit
 from dist_tiedsave.storage.records import read_header, read_index, read_manifest
-from dist_tiedsave.storage.staged import STAGING, files_of_unfinished_save, read_commit
-from dist_tiedsave.storage.store import Version, store_for
+from dist_tiedsave.storage.stores.store import Version, store_for
 
 _RESTORE = "Restore it, or use an earlier checkpoint."
 

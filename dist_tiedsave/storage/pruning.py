@@ -11,9 +11,9 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.lineage import Lineage
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.staged import IN_PLACE, RANK_FILES, STAGING, files_of_unfinished_save, read_commit
 from dist_tiedsave.storage.series import STOCK_MARKERS, Checkpoint, Series
-from dist_tiedsave.storage.staged import IN_PLACE, RANK_FILES, STAGING, files_of_unfinished_save, read_commit
-from dist_tiedsave.storage.store import store_for
+from dist_tiedsave.storage.stores.store import store_for
 
 
 def own_checkpoints(series: Series, lineage: Lineage) -> list[Checkpoint]:

@@ -16,8 +16,9 @@ import msgspec
 
 from dist_tiedsave.format.manifest import Manifest, SetRecord
 from dist_tiedsave.format.run_state import RunState
-from dist_tiedsave.storage import disk, local
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder
+from dist_tiedsave.storage.stores import local
 
 RESUME_COPY = "resume/weights"
 _OTHER_SETS = re.compile(r"(optimizer(_\d+)?|objects|model_\d+)/.*")

@@ -47,7 +47,7 @@ class Checkpoint:
         return self.state.lineage if self.state else None
 
     @property
-    def is_thinned(self) -> bool:
+    def is_state_dropped(self) -> bool:
         return self.state is not None and self.state.thinned
 
     @property
@@ -177,7 +177,7 @@ def of_all_front_ends(series: Series) -> list[Checkpoint]:
 
 def in_order_of_choice(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """Those that a search tries. The ones that have lost their optimizer state come last."""
-    usable = [c for c in checkpoints if not (c.is_thinned or c.is_non_finite)]
+    usable = [c for c in checkpoints if not (c.is_state_dropped or c.is_non_finite)]
     return sorted(usable, key=lambda c: c.has_only_weights and not _saves_only_weights(c))
 
 

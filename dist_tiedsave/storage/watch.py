@@ -6,9 +6,10 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from dist_tiedsave.format.manifest import MANIFEST
-from dist_tiedsave.storage import disk, mounts
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_leniently
-from dist_tiedsave.storage.store import Version
+from dist_tiedsave.storage.stores import mounts
+from dist_tiedsave.storage.stores.store import Version
 
 # The endings of the files that savers write. Logs may grow beside them, which is no change to the checkpoint.
 _SAVED = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".metadata", ".index.json", "trainer_state.json")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage.checksums import advanced, crc32
-from dist_tiedsave.storage.mapped_output import STEP, MappedOutput
-from dist_tiedsave.storage.mounts import is_in_memory
-from dist_tiedsave.storage.store import store_for
+from dist_tiedsave.storage.stores.mapped_output import STEP, MappedOutput
+from dist_tiedsave.storage.stores.mounts import is_in_memory
+from dist_tiedsave.storage.stores.store import store_for
 
 if TYPE_CHECKING:
     from dist_tiedsave.core.plan import Entry

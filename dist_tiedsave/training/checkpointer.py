@@ -21,22 +21,23 @@ from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.format.data_record import MOST_STEPS
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import Names
-from dist_tiedsave.pipeline.aftercare import Aftercare
-from dist_tiedsave.pipeline.contents import Report
+from dist_tiedsave.pipeline.save.after_commit import AfterCommit
+from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
-from dist_tiedsave.training import rng, roles
+from dist_tiedsave.training import roles
 from dist_tiedsave.training.data.follower import Follower
-from dist_tiedsave.training.finding import Resumable, find_if_any
-from dist_tiedsave.training.fresh import AsBuilt
-from dist_tiedsave.training.from_stock import as_portable
-from dist_tiedsave.training.live_values import note_infinite_weights, note_start_of_training
+from dist_tiedsave.training.data.steps import StepCounter
 from dist_tiedsave.training.policy import Interval, Signals, checked_policy
-from dist_tiedsave.training.position import Position, position_loaders, position_of
-from dist_tiedsave.training.resume import check_native, restore, warn_if_weights_only
+from dist_tiedsave.training.resume.fresh import AsBuilt
+from dist_tiedsave.training.resume.from_stock import as_portable
+from dist_tiedsave.training.resume.position import Position, position_loaders, position_of
+from dist_tiedsave.training.resume.restore import check_native, restore, warn_if_weights_only
+from dist_tiedsave.training.resume.search import Resumable, find_if_any
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.saver import HostFiles, Saver
-from dist_tiedsave.training.steps import StepCounter
+from dist_tiedsave.training.save.live_values import note_infinite_weights, note_start_of_training
+from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
+from dist_tiedsave.training.state import rng
 from dist_tiedsave.transfer.attempt import announce_start
 from dist_tiedsave.transfer.team import Team
 
@@ -95,11 +96,11 @@ class Checkpointer:
         step, saver, call = _checked_step(step), self._saver, "Checkpointer.save"
         with saver.exclusively(call):
             path = self._series.path(step)
-            with saver.begin(call, path, saver.describe_on_all(call, path, self._run())) as (draft, rung):
-                draft.team.agree({"the step": str(step)})
-                draft.write(rng.rng_file(draft.team.rank), rng.rng_states())
-                aftercare = Aftercare(series=self._series, limit=self._keep, keep_state=saver.policy.keep_state)
-                report = saver.finish(draft, rung, HostFiles(global_step=step), aftercare)
+            with saver.begin(call, path, saver.describe_on_all(call, path, self._run())) as (staged, save_format):
+                staged.team.agree({"the step": str(step)})
+                staged.write(rng.rng_file(staged.team.rank), rng.rng_states())
+                after_commit = AfterCommit(series=self._series, limit=self._keep, keep_state=saver.policy.keep_state)
+                report = saver.finish(staged, save_format, FrameworkFiles(global_step=step), after_commit)
         saver.exit_if_signalled()
         return report
 
@@ -117,7 +118,7 @@ class Checkpointer:
             with saver.loading(call, given or self._series.parent) as team:
                 found = self._find(team, given)
                 position = Position() if found is None else self._load(team, found)
-            saver.rehearse(call, self._series.parent, self._to_rehearse(resumed=found is not None))
+            saver.dry_run(call, self._series.parent, self._for_dry_run(resumed=found is not None))
         return position
 
     def wait(self) -> None:
@@ -149,7 +150,7 @@ class Checkpointer:
             self._followers[name] = Follower(name, loaders[name], self._counter.activity)
         return [self._followers[name] for name in loaders]
 
-    def _to_rehearse(self, *, resumed: bool) -> Run:
+    def _for_dry_run(self, *, resumed: bool) -> Run:
         """An object's state_dict() may change it. After a resume we know that it can be saved, and do not call it."""
         run = replace(self._run(), loaders=())
         return replace(run, objects={}) if resumed else run

@@ -19,7 +19,7 @@ from dist_tiedsave.engines.optimizer import is_optimizer
 from dist_tiedsave.engines.zero import engine_classes, find_engines
 from dist_tiedsave.format.run_state import PLAIN, FrontEnd, Names
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.schedulers import Schedule
+from dist_tiedsave.training.state.schedulers import Schedule
 
 
 @dataclass(frozen=True)

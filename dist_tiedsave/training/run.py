@@ -13,7 +13,7 @@ from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
 from dist_tiedsave.format.run_state import FrontEnd, Names
 from dist_tiedsave.training.data.follower import Follower
-from dist_tiedsave.training.schedulers import Schedule
+from dist_tiedsave.training.state.schedulers import Schedule
 
 # Reads one of the host's pickles.
 Unpickle = Callable[[Path], Any]

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from dist_tiedsave.compat.distributed import another_connection, gloo_group, prefixed
 from dist_tiedsave.core.errors import RankError
 from dist_tiedsave.transfer.attempt import lasting_store
+from dist_tiedsave.transfer.job_store import arrival_timeout, channel_for, roll_call, world
 from dist_tiedsave.transfer.network import own_address
-from dist_tiedsave.transfer.store import arrival_timeout, channel_for, roll_call, world
 
 OBJECT_TAG, TREE_TAG, _HELLO_TAG, _HANG_UP_TAG, FIRST_DATA_TAG = 0, 1, 2, 16, 64
 _LEAST_SECONDS, _MOST_SECONDS = 30.0, 86_400.0

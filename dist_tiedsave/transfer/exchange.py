@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from dist_tiedsave.core.views import memory
-from dist_tiedsave.transfer.host import Buffer, Copier
+from dist_tiedsave.transfer.cpu_memory import Buffer, Copier
 from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, Read, ReadInto, batches, padded
 from dist_tiedsave.transfer.team import Team
 

@@ -24,7 +24,7 @@ from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.tensors import Piece, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, memory, select
 from dist_tiedsave.core.windows import Window, stretches, windows
-from dist_tiedsave.transfer.host import Buffer, Copier, as_bytes, cuda_device, read_ahead
+from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, as_bytes, cuda_device, read_ahead
 from dist_tiedsave.transfer.team import Team
 
 _IN_FLIGHT = 2
@@ -285,7 +285,7 @@ def _message(copier: Copier, cuts: list[_Cut], buffer: Buffer) -> torch.Tensor:
     else:
         for entry, span, piece, before in cuts:
             dtype = entry.tensor.dtype
-            copier.to_host(copier.data(piece), before, buffer.take(span.size * dtype.itemsize).view(dtype))
+            copier.to_cpu(copier.data(piece), before, buffer.take(span.size * dtype.itemsize).view(dtype))
         message = buffer.taken()
     copier.finish()
     return message

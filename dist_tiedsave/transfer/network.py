@@ -23,7 +23,7 @@ from typing import Any
 import psutil  # type: ignore[import-untyped, unused-ignore]
 
 from dist_tiedsave.compat.distributed import store_server
-from dist_tiedsave.transfer.store import poll, world
+from dist_tiedsave.transfer.job_store import poll, world
 
 _CONNECT_SECONDS = 10.0
 

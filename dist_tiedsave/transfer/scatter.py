@@ -16,7 +16,7 @@ from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK, Stored
 from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.views import memory, raw_bytes, select
-from dist_tiedsave.transfer.host import Buffer, Copier, cuda_device
+from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, cuda_device
 from dist_tiedsave.transfer.team import Team
 
 READ_THREADS = 2
@@ -127,7 +127,7 @@ def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, TensorSpec]]) -> None:
             values = outputs.pop(name) if sum(other == name for other, _ in targets) == 1 else outputs[name]
             flat = values.contiguous().view(-1)
             for piece in tensor.pieces:
-                copier.from_host(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
+                copier.from_cpu(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
             copier.finish()
 
 
@@ -176,7 +176,7 @@ def _reads(source: Stored, tensor: TensorSpec) -> Iterator[Read]:
 
 
 def _put(data: torch.Tensor, before: int, span: Span, dtype: torch.dtype, raw: torch.Tensor, copier: Copier) -> None:
-    copier.from_host(data, before, select(raw.view(dtype), span, span.start).reshape(-1))
+    copier.from_cpu(data, before, select(raw.view(dtype), span, span.start).reshape(-1))
 
 
 def padded(nbytes: int) -> int:

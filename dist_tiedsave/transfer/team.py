@@ -24,7 +24,7 @@ from dist_tiedsave.compat.distributed import job_timeout
 from dist_tiedsave.core.errors import RankError, TiedSaveError, UnsupportedError, as_ours, hides_ctrl_c, our_errors
 from dist_tiedsave.transfer.attempt import lasting_store
 from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, Links, connect
-from dist_tiedsave.transfer.store import (
+from dist_tiedsave.transfer.job_store import (
     Heartbeat,
     forget_roll_call,
     job_heartbeat,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dist_tiedsave.core.errors import RankError
 from dist_tiedsave.transfer.connections import TREE_TAG, Links, connect_apart
-from dist_tiedsave.transfer.store import arrival_timeout, world
+from dist_tiedsave.transfer.job_store import arrival_timeout, world
 
 
 class Vote:

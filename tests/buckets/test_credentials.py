@@ -21,7 +21,7 @@ TOKEN = "dummy-session-token"
 ECHO = f"<AWSAccessKeyId>{KEY}</AWSAccessKeyId><Message>{SECRET}</Message><Token-0>{TOKEN}</Token-0>"
 
 
-def rehearsal_error(folder, caplog, **options):
+def dry_run_error(folder, caplog, **options):
     caplog.set_level(logging.DEBUG, "dist_tiedsave")
     with pytest.raises(dts.TiedSaveError) as caught:
         dts.Checkpointer(folder, {"model": llama()}, **options).resume()
@@ -31,7 +31,7 @@ def rehearsal_error(folder, caplog, **options):
 
 
 def test_a_missing_bucket(bucket, caplog):
-    assert "The bucket does not exist. Create it" in rehearsal_error("s3://no-such-bucket/run", caplog)
+    assert "The bucket does not exist. Create it" in dry_run_error("s3://no-such-bucket/run", caplog)
     assert "The bucket does not exist" in text("inspect", "s3://no-such-bucket/run", status=2)
 
 
@@ -43,7 +43,7 @@ def test_a_missing_extra(monkeypatch):
 
 def test_a_server_that_is_not_there(bucket, caplog, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
-    assert "Check the endpoint and the network" in rehearsal_error(bucket / "run", caplog, timeout=1)
+    assert "Check the endpoint and the network" in dry_run_error(bucket / "run", caplog, timeout=1)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_refusal(bucket, caplog, monkeypatch, refusal, only, remedy):
     with Proxy(bucket.endpoint, lambda request: refusal if only is None or only(request) else None) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         monkeypatch.setenv("AWS_SESSION_TOKEN", TOKEN if only is None else "")
-        assert remedy in rehearsal_error(bucket / "run", caplog)
+        assert remedy in dry_run_error(bucket / "run", caplog)
 
 
 @needs_minio
@@ -76,7 +76,7 @@ def test_a_refusal(bucket, caplog, monkeypatch, refusal, only, remedy):
 )
 def test_what_a_real_server_refuses(bucket, caplog, monkeypatch, variable, value, remedy):
     monkeypatch.setenv(variable, value)
-    assert remedy in rehearsal_error(bucket / "run", caplog)
+    assert remedy in dry_run_error(bucket / "run", caplog)
 
 
 @needs_minio
@@ -126,7 +126,7 @@ def test_a_profile_gives_the_keys_and_the_endpoint(bucket, tmp_path, monkeypatch
 
 def test_a_profile_that_does_not_exist(bucket, caplog, monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "absent")
-    assert "Check AWS_PROFILE" in rehearsal_error(bucket / "run", caplog)
+    assert "Check AWS_PROFILE" in dry_run_error(bucket / "run", caplog)
 
 
 @pytest.mark.parametrize("url", [f"s3://{KEY}:{SECRET}@bucket/run", f"s3://bucket/run?X-Amz-Signature={SECRET}"])

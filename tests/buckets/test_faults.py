@@ -16,7 +16,7 @@ from accelerate.utils import ProjectConfiguration
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.storage import claim
+from dist_tiedsave.storage.commit import claim
 from tests.buckets.test_calls import large, loaded
 from tests.support import faults
 from tests.support.buckets import Bucket, Server, needs_minio
@@ -32,8 +32,8 @@ ENTRIES = ("model.safetensors", "model.safetensors.index.json")
 
 def arm(bucket, phase, rank, kind):
     """As on a disk, but the phases that touch files are struck in the bucket's store."""
-    from dist_tiedsave.storage.buckets.store import BUCKETS
-    from dist_tiedsave.storage.buckets.streams import Upload
+    from dist_tiedsave.storage.stores.buckets.store import BUCKETS
+    from dist_tiedsave.storage.stores.buckets.streams import Upload
 
     targets = faults.PHASES | {
         "write": [(Upload, "finish")] * 2,
@@ -262,7 +262,7 @@ def test_a_part_that_never_gets_through_fails_all_ranks_and_aborts_the_uploads(b
 @pytest.mark.parametrize("outage", ["short", "killed", "frozen"])
 def test_a_server_that_stops_in_mid_upload(tmp_path, outage):
     def work(rank):
-        from dist_tiedsave.storage.buckets.streams import Upload
+        from dist_tiedsave.storage.stores.buckets.streams import Upload
 
         bucket.use()
         live = job("zero3", model=large, seed=1)
@@ -348,8 +348,8 @@ def test_two_jobs_on_one_prefix_take_turns(bucket, tmp_path, is_new):
 @pytest.mark.parametrize("stalls_at", ["finish", "commit"])
 def test_a_job_that_stalls_past_its_lease_is_told_and_spoils_nothing(bucket, tmp_path, stalls_at):
     def work(rank):
-        from dist_tiedsave.storage.buckets.store import BUCKETS
-        from dist_tiedsave.storage.buckets.streams import Upload
+        from dist_tiedsave.storage.stores.buckets.store import BUCKETS
+        from dist_tiedsave.storage.stores.buckets.streams import Upload
 
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
         bucket.use()

@@ -81,7 +81,7 @@ def test_each_node_uploads_the_files_that_it_owns(cluster):
     on_nodes, bucket = cluster
 
     def work():
-        from dist_tiedsave.storage.buckets.streams import Upload
+        from dist_tiedsave.storage.stores.buckets.streams import Upload
 
         uploaded, finish = [], Upload.finish
         Upload.finish = lambda self, sync: uploaded.append(self._path.name) or finish(self, sync=sync)

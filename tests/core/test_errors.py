@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import dist_tiedsave as dts
-from dist_tiedsave.transfer.store import report_failure
+from dist_tiedsave.transfer.job_store import report_failure
 
 CAUSE, REMEDY = "St. John's layer is sparse", "Make it dense. Then save again."
 

@@ -25,7 +25,7 @@ def faults(stock, ours, *, rewrites_weights=False):
     found = []
     if (ours.losses, ours.weights) != (stock.losses, stock.weights):
         found.append("train: the losses or the final weights are not stock's")
-    if ours.rung is None and "checkpoint" not in ours.errors:
+    if ours.save_format is None and "checkpoint" not in ours.errors:
         found.append("checkpoint: it has no manifest, so it is not ours")
     found += [f"{step}: {error}" for step, error in ours.errors.items() if _passes(stock, step)]
     for step, allowed in (("reload", ROUNDING), ("resume", 0)):

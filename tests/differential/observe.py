@@ -38,7 +38,7 @@ class Outcome:
     reload: float | None = None
     resume: float | None = None
     # From the manifest, where the checkpoint has one.
-    rung: int | None = None
+    save_format: int | None = None
     reason: str | None = None
     # What other code finds in the folders, by the moment at which it looks. Only the axis "save" looks.
     files: dict = field(default_factory=dict)
@@ -71,7 +71,7 @@ def observe(case, folder, register=None, limit=90):
         if state is None:
             continue  # an export has replaced the checkpoint's manifest
         outcome.reason = state.get("stock_weights") or state["native"]
-        outcome.rung = 3 if state.get("stock_weights") else 2 if state["native"] else 1
+        outcome.save_format = 3 if state.get("stock_weights") else 2 if state["native"] else 1
     return outcome
 
 

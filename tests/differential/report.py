@@ -26,7 +26,7 @@ def is_exact(outcome):
 def _counts(label, records):
     both = [record for record in records if record["ours"]]
     exact = [sum(is_exact(record[side]) for record in both) for side in ("stock", "ours")]
-    rungs = [sum(record["ours"]["rung"] == rung for record in both) for rung in (1, 2, 3)]
+    rungs = [sum(record["ours"]["rung"] == save_format for record in both) for save_format in (1, 2, 3)]
     return [label, len(records), len(both), *exact, *rungs, sum(bool(record["faults"]) for record in records)]
 
 

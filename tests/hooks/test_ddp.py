@@ -9,8 +9,8 @@ import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
 
 import dist_tiedsave as dts
-from dist_tiedsave.pipeline import save
-from dist_tiedsave.transfer import guests
+from dist_tiedsave.pipeline.save import phases
+from dist_tiedsave.transfer.arrival import guests
 from tests.support import faults
 from tests.support.models import digests
 from tests.support.ranks import run, warnings
@@ -37,7 +37,7 @@ def test_a_failed_overwrite_leaves_every_file_of_the_old_checkpoint(tmp_path, la
             guests._PATIENCE_SECONDS = 0.01
             time.sleep(0.5 * rank)
         if rank == 0:
-            faults.inject(save, "write_files", "full disk")
+            faults.inject(phases, "write_files", "full disk")
             with pytest.raises(dts.TiedSaveError, match="No space left"):
                 live.accelerator.save_state(tmp_path)
         else:
@@ -86,7 +86,7 @@ def test_ranks_number_alike_after_a_background_failure_that_was_caught(tmp_path,
         if is_alone:
             note_hook(rank, live)
         if rank == 0:
-            faults.inject(save, "write_files", "full disk")
+            faults.inject(phases, "write_files", "full disk")
         failures = 0
         for step in range(3):
             live.train([step])

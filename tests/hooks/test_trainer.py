@@ -13,7 +13,7 @@ from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 
 import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
-from dist_tiedsave.pipeline import save
+from dist_tiedsave.pipeline.save import phases
 from tests.layouts.test_peft import adapted
 from tests.support import engines, faults, models
 from tests.support.models import TiedNet, assert_same, llama, logits, stock_model, stock_read, weights
@@ -133,7 +133,7 @@ def test_best_model_with_save_only_model_and_rotation(tmp_path, engine):
 def test_a_kill_during_a_checkpoint_leaves_the_one_before(tmp_path):
     def killed(rank):
         trainer = make("zero3", tmp_path / "run", llama(), save_total_limit=1)
-        faults.inject(save, "flush_others", "kill", lambda: trainer.state.global_step == 6)
+        faults.inject(phases, "flush_others", "kill", lambda: trainer.state.global_step == 6)
         trainer.train()
 
     run(killed, may_die=True)

@@ -18,8 +18,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import dist_tiedsave as dts
 from dist_tiedsave.core import options
-from dist_tiedsave.pipeline import save as save_phases
-from dist_tiedsave.storage import store
+from dist_tiedsave.pipeline.save import phases as save_phases
+from dist_tiedsave.storage.stores import store
 from tests.support import engines, faults, models
 from tests.support.cli import cli
 from tests.support.histories import steps_in

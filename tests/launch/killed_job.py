@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
 
-from dist_tiedsave.transfer import guests
+from dist_tiedsave.transfer.arrival import guests
 from tests.support import faults
 from tests.support.restarts import renew_torchs_own_keys
 from tests.support.training import job

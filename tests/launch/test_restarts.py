@@ -12,8 +12,8 @@ import torch.distributed as dist
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.training import saver
-from dist_tiedsave.transfer import store
+from dist_tiedsave.training.save import saver
+from dist_tiedsave.transfer import job_store
 from tests.support import faults
 from tests.support.launchers import ROOT, launch
 from tests.support.models import assert_same, stock_model, weights
@@ -68,7 +68,7 @@ def test_a_rank_that_died_waiting_is_not_counted_as_present(tmp_path, attempt, w
     def dies(rank):
         live = job("zero3")
         if rank == waited:
-            faults.inject(store.Heartbeat, "stalled", "kill")
+            faults.inject(job_store.Heartbeat, "stalled", "kill")
             live.accelerator.save_state(tmp_path)
         faults.strike("kill")
 
@@ -90,7 +90,7 @@ def test_under_ddp_a_rank_adds_its_files_to_the_live_save_and_not_to_the_dead_on
         if saved_before:
             live.accelerator.save_state(tmp_path / "first")
         if rank == 0:
-            faults.inject(saver, "open_draft", "kill")
+            faults.inject(saver, "begin_staging", "kill")
             live.accelerator.save_state(tmp_path / "second")
         faults.strike("kill")
 

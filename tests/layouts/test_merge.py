@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import dist_tiedsave as dts
-from dist_tiedsave.pipeline import merging
+from dist_tiedsave.pipeline.export import merging
 from tests.support import engines, models, peft_methods
 from tests.support.adapters import CASES, LORA, ON_A_TIE, adapted, assert_merged, trained
 from tests.support.models import assert_same, digests, llama, logits, stock_model, stock_read, weights

@@ -8,7 +8,7 @@ import pytest
 
 import dist_tiedsave as dts
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.pipeline import save
+from dist_tiedsave.pipeline.save import phases
 from tests.support import faults, models
 from tests.support.models import digests
 from tests.support.ranks import run
@@ -17,8 +17,8 @@ from tests.support.training import job
 
 def hold_the_write():
     """The write does not begin until the returned event is set."""
-    go, stock = threading.Event(), save.write_files
-    save.write_files = lambda *args: go.wait() and stock(*args)
+    go, stock = threading.Event(), phases.write_files
+    phases.write_files = lambda *args: go.wait() and stock(*args)
     return go
 
 
@@ -70,7 +70,7 @@ def test_a_failure_is_raised_once_on_every_rank_at_the_next_call(tmp_path, engin
     def work(rank):
         live = job(engine, register={"background": True})
         if rank == 0:
-            faults.inject(save, "write_files", "full disk")
+            faults.inject(phases, "write_files", "full disk")
         live.accelerator.save_state(tmp_path)
         live.train([0])
         with pytest.raises(dts.TiedSaveError, match=r"background save failed.*No space left"):

@@ -14,8 +14,8 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.core.errors import StorageError
-from dist_tiedsave.pipeline.draft import Draft
-from dist_tiedsave.storage import store
+from dist_tiedsave.pipeline.save.staged_save import StagedSave
+from dist_tiedsave.storage.stores import store
 from tests.support import faults
 from tests.support.marks import matrix
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -245,13 +245,13 @@ def test_threads_of_a_sharded_job_save_to_their_own_folders(tmp_path):
 
         dist.init_process_group("gloo")
         sharded = [fully_shard(llama(seed)) for seed in range(2)]
-        collect = Draft.collect
+        collect = StagedSave.collect
 
-        def in_opposite_orders(draft):
-            time.sleep(0 if draft.path.name == str(rank) else 1)
-            collect(draft)
+        def in_opposite_orders(staged):
+            time.sleep(0 if staged.path.name == str(rank) else 1)
+            collect(staged)
 
-        Draft.collect = in_opposite_orders
+        StagedSave.collect = in_opposite_orders
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda i: dts.save_model(sharded[i], tmp_path / str(i)), [rank, 1 - rank]))
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dist_tiedsave as dts
-from dist_tiedsave.pipeline import kept_plan
+from dist_tiedsave.pipeline.save import kept_plan
 from tests.support import parallel, scripts
 from tests.support.models import assert_same, digests, stock_read, weights
 from tests.support.ranks import run

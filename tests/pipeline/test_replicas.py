@@ -13,9 +13,9 @@ from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 import dist_tiedsave as dts
 from dist_tiedsave.compat.distributed import default_store
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.pipeline import replicas
+from dist_tiedsave.pipeline.save import replicas
 from dist_tiedsave.storage import writer
-from dist_tiedsave.transfer import host
+from dist_tiedsave.transfer import cpu_memory
 from tests.support import scripts
 from tests.support.cli import cli
 from tests.support.models import assert_same, digests, llama, stock_read, weights
@@ -130,8 +130,8 @@ def test_saves_leave_no_keys_in_the_jobs_store(tmp_path, has_hook):
 @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
 def test_the_rehearsal_reserves_all_the_memory_of_the_first_background_save(tmp_path, engine):
     def work(rank):
-        live, asked, stock = scripts.script(engine, model=wide), [], host.HostMemory.reserve
-        host.HostMemory.reserve = lambda self, nbytes, device: asked.append(nbytes) or stock(self, nbytes, device)
+        live, asked, stock = scripts.script(engine, model=wide), [], cpu_memory.CpuMemory.reserve
+        cpu_memory.CpuMemory.reserve = lambda self, nbytes, device: asked.append(nbytes) or stock(self, nbytes, device)
         with dts.Checkpointer(tmp_path, live.state(), background=True) as checkpointer:
             checkpointer.resume()
             live.train([0])
@@ -150,7 +150,7 @@ def test_on_tmpfs_the_files_are_those_on_a_disk(tmp_path, can_populate):
             raise BlockingIOError
 
     def work(rank):
-        from dist_tiedsave.storage import mapped_output
+        from dist_tiedsave.storage.stores import mapped_output
 
         stock, calls = mapped_output._madvise, []
         mapped_output._madvise = lambda *args: calls.append(True) or (stock(*args) if can_populate else -1)

@@ -43,8 +43,8 @@ EXCEPTIONS = {
     "compat/safetensors.py": ({"safetensors.safe_open"}, "Its caller gives it a real path."),
     "engines/offload.py": ({"tempfile.NamedTemporaryFile", "torch.from_file"}, "A scratch file for offloaded weights."),
     "foreign/dcp.py": ({"torch.load", "zipfile.ZipFile"}, "They read from memory that storage/ has mapped."),
-    "training/stateful.py": ({"torch.load", "torch.save"}, "They work on bytes in memory."),
-    "transfer/host.py": ({"mmap.mmap"}, "It maps anonymous memory."),
+    "training/state/stateful.py": ({"torch.load", "torch.save"}, "They work on bytes in memory."),
+    "transfer/cpu_memory.py": ({"mmap.mmap"}, "It maps anonymous memory."),
 }
 
 

@@ -12,7 +12,8 @@ import pytest
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.storage import claim, mounts, store
+from dist_tiedsave.storage.commit import claim
+from dist_tiedsave.storage.stores import mounts, store
 from tests.support import faults
 from tests.support.cli import cli
 from tests.support.models import assert_same, llama, stock_model, weights
@@ -147,7 +148,7 @@ def test_mountpoint_s3_gets_a_new_folder_once_and_its_nodes_share_the_check(tmp_
         live.accelerator.save_state(tmp_path / "state")
         unbroken = live.train([2])
 
-        from dist_tiedsave.pipeline import verifying
+        from dist_tiedsave.pipeline.open import verifying
 
         groups, share_of_sums = [], verifying.share_of_sums
         verifying.share_of_sums = lambda *args: groups.append(args[2]) or share_of_sums(*args)

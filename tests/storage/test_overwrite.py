@@ -9,8 +9,9 @@ import torch
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.storage import folder, store
-from dist_tiedsave.storage.overwrite import stock_overwrites
+from dist_tiedsave.storage import folder
+from dist_tiedsave.storage.commit.overwrite import stock_overwrites
+from dist_tiedsave.storage.stores import store
 from tests.support import faults
 from tests.support.cli import cli, findings
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -114,7 +115,7 @@ def replace_files(source, target):
 
 
 def test_shards_replaced_after_they_were_verified_are_an_error_and_new_times_are_not(tmp_path, monkeypatch):
-    from dist_tiedsave.pipeline.load import LoadPlan
+    from dist_tiedsave.pipeline.load.load_plan import LoadPlan
 
     for name, seed in (("a", 1), ("b", 2)):
         dts.save_model(llama(seed), tmp_path / name, max_shard_size="9KB")
@@ -128,8 +129,8 @@ def test_shards_replaced_after_they_were_verified_are_an_error_and_new_times_are
 
 
 def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_draft(tmp_path, monkeypatch):
-    from dist_tiedsave.pipeline.load import LoadPlan
-    from dist_tiedsave.storage.commit import finish_commit
+    from dist_tiedsave.pipeline.load.load_plan import LoadPlan
+    from dist_tiedsave.storage.commit.staging import finish_commit
 
     dts.save_model(llama(2), tmp_path / "next")
     (tmp_path / "out").mkdir()

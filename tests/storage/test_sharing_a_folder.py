@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from dist_tiedsave.storage import store
+from dist_tiedsave.storage.stores import store
 from tests.support import faults
 from tests.support.cli import cli
 from tests.support.histories import Job, mark_of

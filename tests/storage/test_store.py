@@ -11,7 +11,8 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.core.errors import StorageError
-from dist_tiedsave.storage import disk, store
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.stores import store
 from tests.support.cli import cli
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 

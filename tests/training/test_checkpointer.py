@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.storage import commit
+from dist_tiedsave.storage.commit import staging
 from tests.support import faults
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import KILLED, run, warnings
@@ -112,7 +112,7 @@ def test_a_background_save_holds_the_state_of_its_call(tmp_path):
 def test_wait_raises_the_failure_of_a_background_save(tmp_path):
     def work(rank):
         checkpointer = dts.Checkpointer(tmp_path, script("single").state(), background=True)
-        faults.inject(commit.Staging, "commit", "full disk")
+        faults.inject(staging.Staging, "commit", "full disk")
         checkpointer.save(1)
         with pytest.raises(dts.TiedSaveError, match="No space left"):
             checkpointer.wait()
@@ -129,7 +129,7 @@ def test_a_run_that_is_killed_in_a_save_resumes_from_the_one_before(tmp_path, ki
         checkpointer = dts.Checkpointer(tmp_path, script("single").state(), keep=1)
         for step in (1, 2):
             if step == killed_at:
-                faults.inject(commit.Staging, "commit", "kill")
+                faults.inject(staging.Staging, "commit", "kill")
             checkpointer.save(step)
 
     assert run(dies, 1, may_die=True) == [KILLED]

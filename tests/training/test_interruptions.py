@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.pipeline import save
+from dist_tiedsave.pipeline.save import phases
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run
 from tests.support.training import job
@@ -44,8 +44,8 @@ def test_a_save_from_a_signal_handler_during_a_save_is_refused_at_once(tmp_path,
 
         for (owner, name), call in (
             ((torch, "save"), lambda: live.accelerator.save_state(tmp_path / "inner")),
-            ((save, "confirm_helpers"), lambda: live.accelerator.save_state(tmp_path / "outer")),
-            ((save, "confirm_helpers"), lambda: dts.save_model(live.model, tmp_path / "inner")),
+            ((phases, "confirm_helpers"), lambda: live.accelerator.save_state(tmp_path / "outer")),
+            ((phases, "confirm_helpers"), lambda: dts.save_model(live.model, tmp_path / "inner")),
         ):
             signal.signal(signal.SIGUSR1, lambda *_, call=call: handler(call))
             signal_in(owner, name, signal.SIGUSR1)
@@ -84,10 +84,10 @@ def test_a_save_works_after_ctrl_c_on_all_ranks(tmp_path):
 
 def test_background_saves_from_two_threads_are_both_exact(tmp_path):
     def work(rank):
-        both_copied, stock = threading.Barrier(2), save.write_files
-        both_began, routes = threading.Barrier(2), save.make_routes
-        save.make_routes = lambda *args: (both_began.wait(20), routes(*args))[1]
-        save.write_files = lambda *args: (both_copied.wait(20), stock(*args))[1]
+        both_copied, stock = threading.Barrier(2), phases.write_files
+        both_began, routes = threading.Barrier(2), phases.make_routes
+        phases.make_routes = lambda *args: (both_began.wait(20), routes(*args))[1]
+        phases.write_files = lambda *args: (both_copied.wait(20), stock(*args))[1]
         accelerators = [Accelerator(cpu=True) for _ in range(2)]
         handles = [dts.register(accelerator, background=True) for accelerator in accelerators]
         threads = []

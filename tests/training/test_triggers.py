@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import dist_tiedsave as dts
-from dist_tiedsave.pipeline import load, save
+from dist_tiedsave.pipeline.load import load_plan
+from dist_tiedsave.pipeline.save import phases
 from dist_tiedsave.training.policy import checked_policy
 from tests.support import engines, models
 from tests.support.loops import Rows, network, shuffled, with_accelerate, with_checkpointer
@@ -162,7 +163,7 @@ def test_the_scripts_own_handler_is_called_and_cannot_cut_a_save_or_a_load_short
 
         signal.signal(signal.SIGTERM, handler)
         loop = with_checkpointer(tmp_path, shuffled(20, 2), every=1e-9, **TERM)
-        owner, name = {"step": (loop, "step"), "save": (save, "write_files"), "load": (load, "fill")}[during]
+        owner, name = {"step": (loop, "step"), "save": (phases, "write_files"), "load": (load_plan, "fill")}[during]
         setattr(owner, name, signalling(getattr(owner, name)))
         with pytest.raises(SystemExit, match="143"), loop.handle:
             loop.run(1)

@@ -5,7 +5,7 @@ import torch
 
 import dist_tiedsave as dts
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.transfer import host
+from dist_tiedsave.transfer import cpu_memory
 from tests.support.models import assert_same, digests, llama, weights
 
 pytestmark = pytest.mark.gpu
@@ -55,16 +55,16 @@ def test_repeated_saves_reserve_no_more_device_memory_than_the_first(tmp_path):
 
 
 def test_a_snapshots_memory_is_pinned_until_it_is_released():
-    memory = host.HostMemory()
+    memory = cpu_memory.CpuMemory()
     pages = memory.reserve(CHUNK, 0)
-    assert pages.is_pinned() and host.Buffer(0).take(8).is_pinned()
+    assert pages.is_pinned() and cpu_memory.Buffer(0).take(8).is_pinned()
     memory.release()
     assert not pages.is_pinned()
 
 
 def test_a_refusal_to_pin_spares_the_next_kernel(monkeypatch, caplog):
-    monkeypatch.setattr(host, "_refused", set())
-    values, memory, cudart = torch.rand(CHUNK // 4, device="cuda"), host.HostMemory(), torch.cuda.cudart()
+    monkeypatch.setattr(cpu_memory, "_refused", set())
+    values, memory, cudart = torch.rand(CHUNK // 4, device="cuda"), cpu_memory.CpuMemory(), torch.cuda.cudart()
     pages = memory.reserve(CHUNK, None)
     # CUDA refuses to pin the same pages twice, which gives a real failure with no shortage of memory.
     assert int(cudart.cudaHostRegister(pages.data_ptr(), CHUNK, 0)) == 0
@@ -79,7 +79,7 @@ def test_a_refusal_to_pin_spares_the_next_kernel(monkeypatch, caplog):
         cudart.cudaHostUnregister(pages.data_ptr())
     [warning] = caplog.messages
     assert "Pageable memory is used" in warning and not memory.reserve(CHUNK, 0).is_pinned()
-    copier = host.Copier()
-    copier.to_host(values, 0, pages.view(torch.float32))
+    copier = cpu_memory.Copier()
+    copier.to_cpu(values, 0, pages.view(torch.float32))
     copier.finish()
     assert torch.equal(pages.view(torch.float32), values.cpu())

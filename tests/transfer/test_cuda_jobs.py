@@ -28,13 +28,13 @@ BEFORE, AFTER = range(2), range(2, 5)
 LIMIT = 150
 
 
-def on_host(tensors):
+def on_cpu(tensors):
     return {name: value.cpu() for name, value in tensors.items()}
 
 
 def save_and_resume(live, folder):
     """Saves in the foreground and in the background. Returns the weights that both checkpoints should have."""
-    accelerator, saved = live.accelerator, on_host(live.weights())
+    accelerator, saved = live.accelerator, on_cpu(live.weights())
     assert accelerator.device.type == DEVICE
 
     def go_on():
@@ -96,7 +96,7 @@ def with_trainer(engine, folder):
         trainer.train(resume_from_checkpoint=resume)
         engines.assert_wrapped(engine, trainer.model_wrapped)
         assert trainer.args.device.type == DEVICE
-        return on_host(engines.gathered(trainer.model_wrapped))
+        return on_cpu(engines.gathered(trainer.model_wrapped))
 
     unbroken = run(lambda rank: work(0, None), 1, limit=LIMIT)[0]
     return unbroken, run(lambda rank: work(1, str(folder / "checkpoint-3")), 1, limit=LIMIT)[0]

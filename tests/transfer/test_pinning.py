@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from dist_tiedsave.transfer import host
+from dist_tiedsave.transfer import cpu_memory
 
 
 class Runtime:
@@ -45,7 +45,7 @@ def runtime(monkeypatch):
             raise RuntimeError("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported")
         return tensor
 
-    monkeypatch.setattr(host, "_refused", set())
+    monkeypatch.setattr(cpu_memory, "_refused", set())
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch, "ones", runtime.launch)
@@ -54,7 +54,7 @@ def runtime(monkeypatch):
 
 
 def test_a_snapshots_memory_is_pinned_once_and_unpinned_when_it_is_released(runtime, caplog):
-    memory = host.HostMemory()
+    memory = cpu_memory.CpuMemory()
     addresses = {memory.reserve(4096, 0).data_ptr() for _ in range(3)}
     assert runtime.pinned == addresses and runtime.attempts == 1
     memory.release()
@@ -63,10 +63,10 @@ def test_a_snapshots_memory_is_pinned_once_and_unpinned_when_it_is_released(runt
 
 @pytest.mark.parametrize("kinds", [["snapshot"], ["chunk"], ["snapshot", "chunk"]])
 def test_a_refusal_gives_pageable_memory_and_one_warning_and_spares_the_next_kernel(runtime, caplog, kinds):
-    runtime.refuses, memory = True, host.HostMemory()
+    runtime.refuses, memory = True, cpu_memory.CpuMemory()
     for nbytes in (4096, 4096, 8192):
         for kind in kinds:
-            pages = memory.reserve(nbytes, 0) if kind == "snapshot" else host.Buffer(0).take(nbytes)
+            pages = memory.reserve(nbytes, 0) if kind == "snapshot" else cpu_memory.Buffer(0).take(nbytes)
             assert pages.fill_(1).sum() == nbytes and runtime.last_error is None
     memory.release()
     assert runtime.attempts == len(kinds)
@@ -76,6 +76,6 @@ def test_a_refusal_gives_pageable_memory_and_one_warning_and_spares_the_next_ker
 
 def test_chunks_are_still_pinned_after_a_snapshot_was_too_large(runtime):
     runtime.refuses = True
-    host.HostMemory().reserve(4096, 0)
+    cpu_memory.CpuMemory().reserve(4096, 0)
     runtime.refuses = False
-    assert host.Buffer(0).take(8).data_ptr() in runtime.pinned
+    assert cpu_memory.Buffer(0).take(8).data_ptr() in runtime.pinned

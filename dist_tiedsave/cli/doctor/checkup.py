@@ -22,7 +22,7 @@ from dist_tiedsave.cli.doctor.scratch import BucketScratch, Scratch, probe
 from dist_tiedsave.cli.doctor.steps import StepFailedError, Steps, is_launched
 from dist_tiedsave.core.errors import StorageError, UsageError
 from dist_tiedsave.storage.disk import in_bucket
-from dist_tiedsave.storage.patience import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
 
 _DEVICES = "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES on every node."
 _NETWORK = (

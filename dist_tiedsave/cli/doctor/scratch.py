@@ -14,8 +14,8 @@ from pathlib import Path
 from dist_tiedsave.cli.doctor.diagnosis import FileSystem
 from dist_tiedsave.core.errors import BucketError
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.mounts import if_supported
-from dist_tiedsave.storage.store import store_for
+from dist_tiedsave.storage.stores.mounts import if_supported
+from dist_tiedsave.storage.stores.store import store_for
 
 
 class Scratch:

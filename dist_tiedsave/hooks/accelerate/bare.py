@@ -9,7 +9,7 @@ from dist_tiedsave.api import load_model
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.pipeline.export import export
+from dist_tiedsave.pipeline.export.one_model import export
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.training.run import model_folders

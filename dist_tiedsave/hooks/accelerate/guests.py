@@ -17,15 +17,16 @@ from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import ALL_STATE, call_stock, weights_for_hooks
-from dist_tiedsave.pipeline.draft import Draft
-from dist_tiedsave.storage import disk, local
-from dist_tiedsave.storage.commit import Staging
-from dist_tiedsave.storage.patience import PATIENCE
-from dist_tiedsave.training import stateful
+from dist_tiedsave.pipeline.save.staged_save import StagedSave
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.staging import Staging
+from dist_tiedsave.storage.stores import local
+from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
 from dist_tiedsave.training.data import saved_places
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.rungs import DescribedRun
-from dist_tiedsave.transfer.guests import ANY_TEAM, TOGETHER, Invitation, Occasion, find_invitation
+from dist_tiedsave.training.save.fallback import DescribedRun
+from dist_tiedsave.training.state import stateful
+from dist_tiedsave.transfer.arrival.guests import ANY_TEAM, TOGETHER, Invitation, Occasion, find_invitation
 from dist_tiedsave.transfer.team import meet
 
 # What a rank that cannot see the draft may send through the job's store, which refuses a value of 8 MiB.
@@ -66,21 +67,21 @@ def signature(accelerator: Any, path: Path, described: DescribedRun, *, in_backg
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def admit(invitation: Invitation, draft: Draft, described: DescribedRun) -> None:
+def admit(invitation: Invitation, staged: StagedSave, described: DescribedRun) -> None:
     summaries = {captured.name: stateful.summarize(captured) for captured in described.objects}
-    staging = draft.staging
+    staging = staged.staging
     welcome = _Welcome(str(staging.target), staging.id, staging.name, staging.can_rename, staging.outside, summaries)
     invitation.admit(msgspec.msgpack.encode(welcome))
 
 
-def take_parcels(invitation: Invitation, draft: Draft) -> int:
+def take_parcels(invitation: Invitation, staged: StagedSave) -> int:
     """Puts the guests' files into the draft. Returns how many came in time."""
     parcels = invitation.close()
     if parcels:
-        draft.take_in_guests_files()
+        staged.take_in_guests_files()
     for parcel in parcels.values():
         for name, data in msgspec.msgpack.decode(parcel, type=dict[str, bytes]).items():
-            draft.write(name, data)
+            staged.write(name, data)
     return len(parcels)
 
 

@@ -15,7 +15,7 @@ from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.schedulers import Schedule
+from dist_tiedsave.training.state.schedulers import Schedule
 
 
 def check_supported(accelerator: Any) -> None:

@@ -26,14 +26,14 @@ from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.stock_load import setup_of
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.staged import RANK_FILES
-from dist_tiedsave.training.finding import Resumable
-from dist_tiedsave.training.from_stock import StockLoad
-from dist_tiedsave.training.position import Position, position_loaders, position_of
-from dist_tiedsave.training.resume import Restored, check_native, loading_more, restore, warn_if_weights_only
-from dist_tiedsave.training.rng import seed_new_rank
+from dist_tiedsave.storage.commit.staged import RANK_FILES
+from dist_tiedsave.training.resume.from_stock import StockLoad
+from dist_tiedsave.training.resume.position import Position, position_loaders, position_of
+from dist_tiedsave.training.resume.restore import Restored, check_native, loading_more, restore, warn_if_weights_only
+from dist_tiedsave.training.resume.search import Resumable
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.stateful import CLIENT_STATE
+from dist_tiedsave.training.state.rng import seed_new_rank
+from dist_tiedsave.training.state.stateful import CLIENT_STATE
 from dist_tiedsave.transfer.team import Team
 
 

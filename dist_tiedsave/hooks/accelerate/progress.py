@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.training.data.follower import Follower, follower_of
-from dist_tiedsave.training.live_values import note_start_of_training
-from dist_tiedsave.training.steps import StepCounter
+from dist_tiedsave.training.data.steps import StepCounter
+from dist_tiedsave.training.save.live_values import note_start_of_training
 
 
 @dataclass

@@ -17,7 +17,7 @@ from dist_tiedsave.core.views import copy_out
 from dist_tiedsave.format.rank_stamp import RankStamp, stamp_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
-from dist_tiedsave.training.finding import Resumable
+from dist_tiedsave.training.resume.search import Resumable
 from dist_tiedsave.training.run import Run
 
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 256

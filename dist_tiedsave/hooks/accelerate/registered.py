@@ -28,22 +28,22 @@ from dist_tiedsave.hooks.accelerate.saving import Request, describe_for_save, sa
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.prepare import watch_prepare
-from dist_tiedsave.pipeline.export import export
-from dist_tiedsave.pipeline.stand_in_folders import folder_for_stock, uploaded_to
-from dist_tiedsave.pipeline.stock_weights import step_down
+from dist_tiedsave.pipeline.export.one_model import export
+from dist_tiedsave.pipeline.export.stock_weights import fall_back_to_stock
+from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock, uploaded_to
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.overwrite import stock_overwrites
 from dist_tiedsave.storage.series import Series
-from dist_tiedsave.training import rng
-from dist_tiedsave.training.finding import Resumable, find, find_if_any
-from dist_tiedsave.training.fresh import AsBuilt
-from dist_tiedsave.training.from_stock import as_portable, rescale_schedules
-from dist_tiedsave.training.position import Position, position_loaders
+from dist_tiedsave.training.resume.fresh import AsBuilt
+from dist_tiedsave.training.resume.from_stock import as_portable, rescale_schedules
+from dist_tiedsave.training.resume.position import Position, position_loaders
+from dist_tiedsave.training.resume.search import Resumable, find, find_if_any
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.rungs import needs_all_ranks
-from dist_tiedsave.training.saver import Saver
-from dist_tiedsave.training.stateful import CLIENT_STATE, ClientState
+from dist_tiedsave.training.save.fallback import needs_all_ranks
+from dist_tiedsave.training.save.saver import Saver
+from dist_tiedsave.training.state import rng
+from dist_tiedsave.training.state.stateful import CLIENT_STATE, ClientState
 from dist_tiedsave.transfer.team import Team, team_of_one
 
 _STOCK_SHARD_SIZE = "10GB"
@@ -186,7 +186,7 @@ class _Registered:
             if series:
                 # An object's state_dict() may change it. After a resume we know that it can be saved.
                 run = replace(self._run(), loaders=())
-                saver.rehearse("resume", folder, replace(run, objects={}) if position else run, self._options())
+                saver.dry_run("resume", folder, replace(run, objects={}) if position else run, self._options())
         saver.triggers.restart_clock()
         return position or Position()
 
@@ -276,7 +276,7 @@ class _Registered:
             if any(parallelism(engine) and not gathers_its_slices(engine) for engine in find_engines(model)):
                 raise  # stock would write rank 0's share as if it were the model
             write = functools.partial(stock, max_shard_size=max_shard_size or _STOCK_SHARD_SIZE)
-            step_down(error, model, path, options, write, writes=accelerator.is_main_process)
+            fall_back_to_stock(error, model, path, options, write, writes=accelerator.is_main_process)
 
     def _overwriting(self, path: Path) -> Any:
         accelerator = self.accelerator

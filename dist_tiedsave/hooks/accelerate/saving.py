@@ -21,22 +21,22 @@ from dist_tiedsave.hooks.accelerate import guests, rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
 from dist_tiedsave.hooks.deferred import deferred_exports, listed_by_rank_0
-from dist_tiedsave.pipeline.aftercare import Aftercare
-from dist_tiedsave.pipeline.draft import Draft
-from dist_tiedsave.pipeline.export import export
-from dist_tiedsave.pipeline.replacing import export_in
-from dist_tiedsave.pipeline.stock_weights import check_stock_weights
+from dist_tiedsave.pipeline.export.one_model import export
+from dist_tiedsave.pipeline.export.stock_weights import check_stock_weights
+from dist_tiedsave.pipeline.save.after_commit import AfterCommit
+from dist_tiedsave.pipeline.save.new_manifest import export_in
+from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_leniently
 from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.storage.stock import holds_weights_of
-from dist_tiedsave.training.engine_saves import engines_writing
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.rungs import DescribedRun, Rung
-from dist_tiedsave.training.saver import HostFiles, Saver
-from dist_tiedsave.training.stateful import CLIENT_STATE
-from dist_tiedsave.transfer.guests import Invitation, Occasion
+from dist_tiedsave.training.save.engine_saves import engines_writing
+from dist_tiedsave.training.save.fallback import DescribedRun, SaveFormat
+from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
+from dist_tiedsave.training.state.stateful import CLIENT_STATE
+from dist_tiedsave.transfer.arrival.guests import Invitation, Occasion
 
 _STOCK_FILES = re.compile(
     r"(optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin|model_\d+\.safetensors|scaler\.pt|latest|zero_to_\w+\.py"
@@ -107,17 +107,17 @@ def _save(
     beginning = saver.begin(
         "save_state", request.path, described, alone=alone, within=invitation, neighbours=neighbours
     )
-    with beginning as (draft, rung):
-        if draft.team.rank == 0:
+    with beginning as (staged, save_format):
+        if staged.team.rank == 0:
             _check_number(request, is_first=saver.lineage is None)
-        hooks = _write_host_files(request, draft, rung, invitation)
+        hooks = _write_host_files(request, staged, save_format, invitation)
         stamp = None
-        if invitation and guests.take_parcels(invitation, draft) < accelerator.num_processes - 1:
+        if invitation and guests.take_parcels(invitation, staged) < accelerator.num_processes - 1:
             stamp = rank_files.stamp(described.run)
-        keeps_export = draft.team.lead(lambda: _stock_keeps_export(request.path, rung))
+        keeps_export = staged.team.lead(lambda: _stock_keeps_export(request.path, save_format))
         if keeps_export and hooks.folders[:1] == [""]:
             hooks.folders[0] = RESUME_COPY
-        host = HostFiles(
+        host = FrameworkFiles(
             hooks.folders,
             hooks.changed,
             _STOCK_FILES,
@@ -126,7 +126,7 @@ def _save(
             stamp=stamp,
             global_step=request.optimizer_steps,
         )
-        saver.finish(draft, rung, host, _aftercare(saver, accelerator, request.series), reports=reports)
+        saver.finish(staged, save_format, host, _after_commit(saver, accelerator, request.series), reports=reports)
 
 
 def _invite(saver: Saver, occasion: Occasion, timeout: float) -> Invitation | None:
@@ -140,19 +140,19 @@ def _invite(saver: Saver, occasion: Occasion, timeout: float) -> Invitation | No
     return None if together else invitation
 
 
-def _stock_keeps_export(path: Path, rung: Rung) -> bool:
+def _stock_keeps_export(path: Path, save_format: SaveFormat) -> bool:
     """With an engine, stock writes no weights at the root. With none, it writes model.safetensors."""
     export = export_in(open_leniently(path))
-    if rung.described.run.engine != PLAIN:
+    if save_format.described.run.engine != PLAIN:
         return bool(export)
-    return bool(export) and not rung.native and not any(holds_weights_of("model", name) for name in export)
+    return bool(export) and not save_format.native and not any(holds_weights_of("model", name) for name in export)
 
 
-def _aftercare(saver: Saver, accelerator: Any, series: Series | None) -> Aftercare:
+def _after_commit(saver: Saver, accelerator: Any, series: Series | None) -> AfterCommit:
     project = accelerator.project_configuration
     each_node = project.save_on_each_node and accelerator.num_processes > 1
     leads_node = accelerator.is_local_main_process if each_node else None
-    return Aftercare(leads_node, series, project.total_limit, keep_state=saver.policy.keep_state)
+    return AfterCommit(leads_node, series, project.total_limit, keep_state=saver.policy.keep_state)
 
 
 def _check_number(request: Request, *, is_first: bool) -> None:
@@ -167,60 +167,66 @@ def _check_number(request: Request, *, is_first: bool) -> None:
         )
 
 
-def _write_host_files(request: Request, draft: Draft, rung: Rung, invitation: Invitation | None) -> Hooks:
+def _write_host_files(
+    request: Request, staged: StagedSave, save_format: SaveFormat, invitation: Invitation | None
+) -> Hooks:
     accelerator, run = request.accelerator, request.described.run
 
     def let_guests_in() -> None:
         if invitation:
-            guests.admit(invitation, draft, request.described)
+            guests.admit(invitation, staged, request.described)
 
-    hooks, hidden = Hooks(accelerator, run, draft, let_guests_in), _hidden(rung)
-    if draft.team.rank > 0:
+    hooks, hidden = Hooks(accelerator, run, staged, let_guests_in), _hidden(save_format)
+    if staged.team.rank > 0:
         hidden = (*hidden, "loaders")  # stock has every rank write a stateful loader's state to one and the same file
-    with draft.foreign_writes() as folder:
-        if rung.stock_weights and run.engine == PLAIN:
+    with staged.foreign_writes() as folder:
+        if save_format.stock_weights and run.engine == PLAIN:
             # Stock takes the weights that it writes from the hooks' hands, so they run in the middle of its call.
             call_stock(accelerator, folder, hidden, {}, hook=hooks.call)
         else:
-            with engines_writing(run.models, run.engine) if rung.native else nullcontext():
+            with engines_writing(run.models, run.engine) if save_format.native else nullcontext():
                 call_stock(accelerator, folder, hidden, request.engine_kwargs)
-            with _exports_by_all_ranks(accelerator, draft):
+            with _exports_by_all_ranks(accelerator, staged):
                 hooks.call(held(accelerator, "models"), weights_for_hooks(accelerator, run), str(folder))
-        if draft.team.rank == 0:
-            _write_stock_pickles(rung, folder)
-    if rung.stock_weights:
+        if staged.team.rank == 0:
+            _write_stock_pickles(save_format, folder)
+    if save_format.stock_weights:
         models: Sequence[DescribedModel | None] = request.described.models or [None for _ in run.models]
         kept = [model for model, place in zip(models, hooks.folders, strict=True) if place is not None]
-        check_stock_weights(draft, {numbered("model", i): model for i, model in enumerate(kept)}, rung.stock_weights)
+        check_stock_weights(
+            staged, {numbered("model", i): model for i, model in enumerate(kept)}, save_format.stock_weights
+        )
     return hooks
 
 
 @contextmanager
-def _exports_by_all_ranks(accelerator: Any, draft: Draft) -> Iterator[None]:
+def _exports_by_all_ranks(accelerator: Any, staged: StagedSave) -> Iterator[None]:
     """Around the user's hooks. Those of diffusers' scripts call save_pretrained on the main process only."""
     models = list(held(accelerator, "models"))  # a hook may pop them
     # Whether this rank has hooks says nothing of the others: a script may register them on one alone.
-    if draft.team.size == 1 or not any(map(is_sharded, models)):
+    if staged.team.size == 1 or not any(map(is_sharded, models)):
         yield
         return
     with deferred_exports(takes_all=False) as deferred:
         yield
-    draft.team.barrier()  # an export is a collective of its own, which no rank should enter unless all will
-    for module, path, options in listed_by_rank_0(draft.team, deferred, models):
+    staged.team.barrier()  # an export is a collective of its own, which no rank should enter unless all will
+    for module, path, options in listed_by_rank_0(staged.team, deferred, models):
         export(module, path, options)
 
 
-def _write_stock_pickles(rung: Rung, folder: Path) -> None:
+def _write_stock_pickles(save_format: SaveFormat, folder: Path) -> None:
     """All or none, since the stock load counts them. On the lower rungs it has to work without this package."""
-    objects = [captured for captured in rung.described.objects if captured.name != CLIENT_STATE]
+    objects = [captured for captured in save_format.described.objects if captured.name != CLIENT_STATE]
     is_small = sum(tensor.nbytes for captured in objects for tensor in captured.tensors.values()) <= _SMALL_OBJECTS
-    if rung.native or (is_small and not any(captured.is_sharded for captured in objects)):
+    if save_format.native or (is_small and not any(captured.is_sharded for captured in objects)):
         for captured in objects:
             torch.save(captured.state, disk.real_path(folder / f"custom_checkpoint_{captured.name}.pkl"))
 
 
-def _hidden(rung: Rung) -> tuple[str, ...]:
+def _hidden(save_format: SaveFormat) -> tuple[str, ...]:
     """The Accelerator's lists that the stock method must find empty, because we save what is in them."""
-    stock_saves_weights = rung.stock_weights or (rung.native and rung.described.run.engine != PLAIN)
+    stock_saves_weights = save_format.stock_weights or (
+        save_format.native and save_format.described.run.engine != PLAIN
+    )
     models = () if stock_saves_weights else ("models",)
-    return models if rung.stock_saves_optimizers else (*models, "optimizers", "schedulers")
+    return models if save_format.stock_saves_optimizers else (*models, "optimizers", "schedulers")

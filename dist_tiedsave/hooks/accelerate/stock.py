@@ -12,7 +12,7 @@ from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.device_rng import note_device
-from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.run import Run, model_folders
 
@@ -41,16 +41,16 @@ def call_stock(accelerator: Any, folder: Path, hidden: tuple[str, ...], kwargs: 
 class Hooks:
     """Calls the user's hooks as stock does, and notes what they did to the weights."""
 
-    def __init__(self, accelerator: Any, run: Run, draft: Draft, let_guests_in: Callable[[], None]) -> None:
+    def __init__(self, accelerator: Any, run: Run, staged: StagedSave, let_guests_in: Callable[[], None]) -> None:
         self._hooks = list(users_hooks(accelerator, "save_hooks").values())
-        self._draft, self._let_guests_in = draft, let_guests_in
+        self._staged, self._let_guests_in = staged, let_guests_in
         # Where each model goes. None for one that a hook has taken.
         self.folders: list[str | None] = [*model_folders(len(run.models))]
         self.changed: dict[int, Any] = {}
 
     def call(self, models: list[Any], weights: list[Any], folder: str) -> None:
         # A hook may start a collective, which no rank should enter unless all will.
-        self._draft.team.barrier()
+        self._staged.team.barrier()
         self._let_guests_in()
         given, before = list(weights), [dict(state_dict) for state_dict in weights]
         for hook in self._hooks:

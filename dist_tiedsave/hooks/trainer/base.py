@@ -19,20 +19,20 @@ from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.trainer.course import Course
 from dist_tiedsave.hooks.trainer.on_save import LateCallbacks
 from dist_tiedsave.layouts import is_transformers
-from dist_tiedsave.pipeline.aftercare import Aftercare
-from dist_tiedsave.pipeline.draft import Draft
+from dist_tiedsave.pipeline.save.after_commit import AfterCommit
+from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.data.follower import Follower, follower_of
 from dist_tiedsave.training.data.place import Place
-from dist_tiedsave.training.finding import Resumable
-from dist_tiedsave.training.fresh import AsBuilt
-from dist_tiedsave.training.mending import AsCommitted
+from dist_tiedsave.training.resume.fresh import AsBuilt
+from dist_tiedsave.training.resume.search import Resumable
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.rungs import Rung
-from dist_tiedsave.training.saver import Saver
-from dist_tiedsave.training.schedulers import Schedule
+from dist_tiedsave.training.save.fallback import SaveFormat
+from dist_tiedsave.training.save.rewritten import AsCommitted
+from dist_tiedsave.training.save.saver import Saver
+from dist_tiedsave.training.state.schedulers import Schedule
 
 if TYPE_CHECKING:
     Trainer = Any
@@ -44,8 +44,8 @@ else:
 class Checkpointing:
     """A step checkpoint that the stock method is writing its files for."""
 
-    draft: Draft
-    rung: Rung
+    staged: StagedSave
+    save_format: SaveFormat
     # Where our weights go. A subclass that saves the model in its own way keeps the root.
     folder: str = RESUME_COPY
 
@@ -59,7 +59,7 @@ class Exposed:
     # On rank 0.
     committed: AsCommitted | None
     # The pruning that has to wait until the checkpoint is known to have survived.
-    aftercare: Aftercare
+    after_commit: AfterCommit
 
 
 @dataclass

@@ -22,18 +22,18 @@ from dist_tiedsave.hooks.trainer.base import Checkpointing, Exposed
 from dist_tiedsave.hooks.trainer.exports import ExportMixin
 from dist_tiedsave.hooks.trainer.hub import renew_manifest
 from dist_tiedsave.hooks.trainer.on_save import LateCallbacks, overrides_of, unknown_readers
-from dist_tiedsave.pipeline.aftercare import Aftercare, prune
-from dist_tiedsave.pipeline.draft import Draft
-from dist_tiedsave.pipeline.save import begin_save
-from dist_tiedsave.pipeline.stock_weights import check_stock_weights
+from dist_tiedsave.pipeline.export.stock_weights import check_stock_weights
+from dist_tiedsave.pipeline.save.after_commit import AfterCommit, prune
+from dist_tiedsave.pipeline.save.phases import begin_save
+from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.pruning import delete_checkpoint, own_checkpoints
 from dist_tiedsave.storage.series import Series, checkpoint_at, in_order_of_choice
-from dist_tiedsave.training.engine_saves import engines_writing
-from dist_tiedsave.training.mending import AsCommitted, mend, mending_for
-from dist_tiedsave.training.rungs import Rung
-from dist_tiedsave.training.saver import HostFiles
+from dist_tiedsave.training.save.engine_saves import engines_writing
+from dist_tiedsave.training.save.fallback import SaveFormat
+from dist_tiedsave.training.save.rewritten import AsCommitted, mend, mending_for
+from dist_tiedsave.training.save.saver import FrameworkFiles
 from dist_tiedsave.transfer.team import Team
 
 _CALL = "Trainer's checkpoint"
@@ -46,18 +46,18 @@ _STOCK_FILES = re.compile(
 
 
 class CheckpointMixin(ExportMixin):
-    def _tiedsave_rehearse(self, trial: Any) -> None:
+    def _tiedsave_dry_run(self, trial: Any) -> None:
         if self.args.save_strategy == "no" and not self._tiedsave.saver.policy.has_triggers and not jit_callback(self):
             return
         saver, folder = self._tiedsave.saver, self._tiedsave_series(trial).parent
         with saver.exclusively(_CALL):
             run = self._tiedsave_run(weights_only=self.args.save_only_model)
-            self._tiedsave_foresee(saver.rehearse(f"the rehearsal of {_CALL}", folder, run, self._tiedsave_options()))
+            self._tiedsave_foresee(saver.dry_run(f"the rehearsal of {_CALL}", folder, run, self._tiedsave_options()))
 
-    def _tiedsave_foresee(self, rung: Rung) -> None:
+    def _tiedsave_foresee(self, save_format: SaveFormat) -> None:
         """Raises now what the stock save would raise at the first checkpoint, where that can be told."""
-        described = rung.described
-        if rung.stock_weights is None or described.run.engine != PLAIN or self._tiedsave_saves_in_own_way():
+        described = save_format.described
+        if save_format.stock_weights is None or described.run.engine != PLAIN or self._tiedsave_saves_in_own_way():
             return
         values = {name: value for model in described.models for name, value in model.bare.state_dict().items()}
         if "peft_config" in dir(self.model):
@@ -79,16 +79,19 @@ class CheckpointMixin(ExportMixin):
         with saver.exclusively(_CALL):
             run = self._tiedsave_run(weights_only=self.args.save_only_model)
             described = saver.describe_on_all(_CALL, path, run, self._tiedsave_options())
-            with saver.begin(_CALL, path, described, neighbours=neighbours) as (draft, rung):
-                is_read = self._tiedsave_has_unknown_readers(draft.team)
+            with saver.begin(_CALL, path, described, neighbours=neighbours) as (staged, save_format):
+                is_read = self._tiedsave_has_unknown_readers(staged.team)
                 may_be_rewritten = is_read and settings.in_train and not disk.in_bucket(path)
-                host, aftercare = self._tiedsave_host_files(model, trial, draft, rung), self._tiedsave_aftercare(series)
-                now = _sparing_the_last(aftercare) if may_be_rewritten else aftercare
-                report = saver.finish(draft, rung, host, now, waits=is_read or self.args.push_to_hub)
+                host, after_commit = (
+                    self._tiedsave_host_files(model, trial, staged, save_format),
+                    self._tiedsave_after_commit(series),
+                )
+                now = _sparing_the_last(after_commit) if may_be_rewritten else after_commit
+                report = saver.finish(staged, save_format, host, now, waits=is_read or self.args.push_to_hub)
         settings.was_withheld = is_read and not report.files
         if may_be_rewritten and report.files:
             committed = AsCommitted.of(path) if self.args.process_index == 0 else None
-            settings.exposed = Exposed(path, step, committed, aftercare)
+            settings.exposed = Exposed(path, step, committed, after_commit)
         if self.args.push_to_hub and report.files:
             self._tiedsave_push(path)
 
@@ -99,10 +102,10 @@ class CheckpointMixin(ExportMixin):
             warn_once(f"Training waits for each checkpoint, because {abbreviate(readers)} may open its files.")
         return bool(readers)
 
-    def _tiedsave_aftercare(self, series: Series) -> Aftercare:
+    def _tiedsave_after_commit(self, series: Series) -> AfterCommit:
         best, limit = self.state.best_model_checkpoint, max(self.args.save_total_limit or 0, 0)
         keep, keep_state = [as_path(best)] if best else [], self._tiedsave.saver.policy.keep_state
-        return Aftercare(self._tiedsave_leads_node(), series, limit, keep, keep_state=keep_state)
+        return AfterCommit(self._tiedsave_leads_node(), series, limit, keep, keep_state=keep_state)
 
     def _tiedsave_push(self, path: Path) -> None:
         if not disk.in_bucket(path):
@@ -131,21 +134,23 @@ class CheckpointMixin(ExportMixin):
         self._tiedsave.exposed = None
         if exposed is None or exposed.step != self.state.global_step:
             return
-        path, options, leads_node = exposed.path, self._tiedsave_options(), exposed.aftercare.leads_node
+        path, options, leads_node = exposed.path, self._tiedsave_options(), exposed.after_commit.leads_node
         with saver.exclusively(_CALL), begin_save(_CALL, path, options, alone=False) as save:
             with save.team.waiting_for_disk():
                 mending = save.team.lead(lambda: exposed.committed and mending_for(path, exposed.committed))
             if mending:
                 mend(save, mending, saver.describe(self._tiedsave_run(weights_only=True), options), leads_node)
-            if exposed.aftercare != _sparing_the_last(exposed.aftercare):
-                prune(save.team, path, options.timeout, exposed.aftercare)
+            if exposed.after_commit != _sparing_the_last(exposed.after_commit):
+                prune(save.team, path, options.timeout, exposed.after_commit)
 
-    def _tiedsave_host_files(self, model: Any, trial: Any, draft: Draft, rung: Rung) -> HostFiles:
+    def _tiedsave_host_files(
+        self, model: Any, trial: Any, staged: StagedSave, save_format: SaveFormat
+    ) -> FrameworkFiles:
         """Lets the stock method write its small files, into a run folder that holds only the draft."""
-        team, checkpointing = draft.team, Checkpointing(draft, rung)
+        team, checkpointing = staged.team, Checkpointing(staged, save_format)
         best = self.state.best_model_checkpoint
         with (
-            draft.foreign_writes() as folder,
+            staged.foreign_writes() as folder,
             patched(self._tiedsave, checkpointing=checkpointing),
             patched(self, _get_output_dir=lambda trial: str(folder.parent), _push_from_checkpoint=lambda folder: None),
         ):
@@ -153,8 +158,10 @@ class CheckpointMixin(ExportMixin):
                 super()._save_checkpoint(model, trial)
             finally:
                 self.state.best_model_checkpoint = best
-        if rung.stock_weights:
-            check_stock_weights(draft, {"model": next(iter(rung.described.models), None)}, rung.stock_weights)
+        if save_format.stock_weights:
+            check_stock_weights(
+                staged, {"model": next(iter(save_format.described.models), None)}, save_format.stock_weights
+            )
 
         # Stock looked for the best checkpoint beside the draft.
         step, series = self.state.best_global_step, self._tiedsave_series(trial)
@@ -164,7 +171,7 @@ class CheckpointMixin(ExportMixin):
         if team.rank == 0:
             self.state.save_to_json(str(folder / TRAINER_STATE))
         following = self._tiedsave.following
-        return HostFiles(
+        return FrameworkFiles(
             [weights_folder],
             stock_names=_STOCK_FILES,
             only_model=bool(self.args.save_only_model),
@@ -192,7 +199,7 @@ class CheckpointMixin(ExportMixin):
         if lineage is None or (best and (left is None or left.is_non_finite)):
             return []
         own = own_checkpoints(series, lineage)
-        if left and left.is_thinned:
+        if left and left.is_state_dropped:
             own = [c for c in own if c not in in_order_of_choice(own)[:1]]  # one has to be left to resume from
         return [checkpoint.path for checkpoint in own]
 
@@ -208,8 +215,8 @@ class CheckpointMixin(ExportMixin):
         checkpointing = self._tiedsave.checkpointing
         if checkpointing is None:
             super()._save_optimizer_and_scheduler(output_dir)
-        elif checkpointing.rung.stock_saves_optimizers:
-            with engines_writing([self.model_wrapped], checkpointing.rung.described.run.engine):
+        elif checkpointing.save_format.stock_saves_optimizers:
+            with engines_writing([self.model_wrapped], checkpointing.save_format.described.run.engine):
                 super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -231,7 +238,7 @@ class CheckpointMixin(ExportMixin):
         return self._tiedsave_only_own(super()._sorted_checkpoints, *args, **kwargs)
 
 
-def _sparing_the_last(aftercare: Aftercare) -> Aftercare:
+def _sparing_the_last(after_commit: AfterCommit) -> AfterCommit:
     """A kill while a callback rewrites the new checkpoint must leave another to resume from."""
-    limit = aftercare.limit and max(aftercare.limit, 2)
-    return replace(aftercare, limit=limit, keep_state=aftercare.keep_state and max(aftercare.keep_state, 2))
+    limit = after_commit.limit and max(after_commit.limit, 2)
+    return replace(after_commit, limit=limit, keep_state=after_commit.keep_state and max(after_commit.keep_state, 2))

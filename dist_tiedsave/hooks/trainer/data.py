@@ -27,7 +27,7 @@ from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.order import length_of
 from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.data.saved_places import saved_places
-from dist_tiedsave.training.pacing import pace
+from dist_tiedsave.training.state.pacing import pace
 
 
 class DataMixin(CheckpointMixin):

@@ -27,13 +27,13 @@ from dist_tiedsave.hooks.pretrained import overrides_save_pretrained, stock_sent
 from dist_tiedsave.hooks.trainer.on_save import overrides_of
 from dist_tiedsave.hooks.trainer.sentence_transformers import SentenceMixin
 from dist_tiedsave.layouts import is_sentence_model
-from dist_tiedsave.pipeline.export import export
-from dist_tiedsave.pipeline.stand_in_folders import uploaded_to
-from dist_tiedsave.pipeline.stock_weights import step_down
+from dist_tiedsave.pipeline.export.one_model import export
+from dist_tiedsave.pipeline.export.stock_weights import fall_back_to_stock
+from dist_tiedsave.pipeline.open.stand_in_folders import uploaded_to
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.overwrite import stock_overwrites
-from dist_tiedsave.training.engine_saves import engines_writing
+from dist_tiedsave.training.save.engine_saves import engines_writing
 from dist_tiedsave.transfer.team import meet
 
 
@@ -42,7 +42,7 @@ class ExportMixin(SentenceMixin):
         settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
         checkpointing = settings.checkpointing
         take_over_save_pretrained(settings.handle, self.model, settings.saver.options)
-        if checkpointing and checkpointing.rung.stock_weights:
+        if checkpointing and checkpointing.save_format.stock_weights:
             self._tiedsave_stock_save_model(path, is_all_there_is=self.args.save_only_model)
         elif self._tiedsave_stock_skips_save() and not checkpointing:
             self._tiedsave_export(self.model_wrapped, path, None)
@@ -55,7 +55,7 @@ class ExportMixin(SentenceMixin):
             self._save(output_dir)
         if checkpointing:
             # Stock goes on to a barrier of the job's, which no rank should enter unless all will.
-            checkpointing.draft.team.barrier()
+            checkpointing.staged.team.barrier()
         elif self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -63,18 +63,18 @@ class ExportMixin(SentenceMixin):
         settings, path = self._tiedsave, as_path(output_dir or self.args.output_dir)
         checkpointing, is_whole = settings.checkpointing, self._tiedsave_is_whole_model()
         model = self.model_wrapped if is_whole else self.model
-        is_root = checkpointing is not None and path == checkpointing.draft.folder
+        is_root = checkpointing is not None and path == checkpointing.staged.folder
         # A subclass's _save may open the files as soon as this one returns.
         is_wanted_now = state_dict or (settings.deferred is not None and not is_sharded(model))
         if settings.stock_saves_weights or not uses_safetensors(self.args) or overrides_save_pretrained(model):
             super()._save(output_dir, state_dict)
         elif checkpointing and settings.deferred is None and overrides_of(self, "save_model") and is_whole and is_root:
             # All ranks are here, and the subclass may open the files next.
-            target, options = checkpointing.draft.folder_of_rank_0, self._tiedsave_export_options()
+            target, options = checkpointing.staged.folder_of_rank_0, self._tiedsave_export_options()
             export(model, target, options, state_dict, add_files=self._tiedsave_side_files)
         elif checkpointing and not is_wanted_now and is_root and is_whole:
             checkpointing.folder = ""
-            if checkpointing.draft.team.rank == 0:
+            if checkpointing.staged.team.rank == 0:
                 self._tiedsave_side_files(path)
         elif settings.deferred is None:
             self._tiedsave_export(model, path, state_dict)
@@ -100,7 +100,7 @@ class ExportMixin(SentenceMixin):
             if state_dict is not None:
                 raise
             write = functools.partial(self._tiedsave_stock_save_model, is_all_there_is=True)
-            step_down(error, model, path, options, write, writes=self.args.should_save)
+            fall_back_to_stock(error, model, path, options, write, writes=self.args.should_save)
 
     def _tiedsave_stock_save_model(self, folder: Path, *, is_all_there_is: bool) -> None:
         """The last rung. Unless it `is_all_there_is`, the engine's own files are written afterwards."""
@@ -144,13 +144,13 @@ class ExportMixin(SentenceMixin):
         """Every rank makes the exports that rank 0 has listed. Collective."""
         checkpointing, models = self._tiedsave.checkpointing, [self.model_wrapped]
         if checkpointing:
-            exports = listed_by_rank_0(checkpointing.draft.team, deferred, models)
+            exports = listed_by_rank_0(checkpointing.staged.team, deferred, models)
         else:
             with meet("save_model", path.name, self._tiedsave.saver.options.timeout, alone=False) as team:
                 exports = listed_by_rank_0(team, deferred, models)
         for module, target, options in exports:
             is_whole = unwrap(module) is unwrap(self.model_wrapped)
-            if checkpointing and is_whole and target == checkpointing.draft.folder_of_rank_0:
+            if checkpointing and is_whole and target == checkpointing.staged.folder_of_rank_0:
                 checkpointing.folder = ""
             else:
                 export(module, target, options)

@@ -14,7 +14,7 @@ from typing import Any
 
 from dist_tiedsave.compat.trainer import is_stock_code
 from dist_tiedsave.core.patches import patched
-from dist_tiedsave.training.saver import Saver
+from dist_tiedsave.training.save.saver import Saver
 
 
 def unknown_readers(trainer: Any) -> list[str]:

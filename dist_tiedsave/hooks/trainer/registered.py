@@ -17,8 +17,8 @@ from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.hooks.trainer.base import Settings
 from dist_tiedsave.hooks.trainer.hub import SAVING_METHODS, without_token
 from dist_tiedsave.hooks.trainer.resuming import TrainerMixin
-from dist_tiedsave.training.position import Position
-from dist_tiedsave.training.saver import Saver
+from dist_tiedsave.training.resume.position import Position
+from dist_tiedsave.training.save.saver import Saver
 
 
 def take_over(trainer: Any, saver: Saver, folder: Path | None) -> Handle:

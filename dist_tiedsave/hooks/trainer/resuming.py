@@ -29,17 +29,17 @@ from dist_tiedsave.hooks.trainer.data import DataMixin
 from dist_tiedsave.hooks.trainer.hub import without_token
 from dist_tiedsave.hooks.trainer.triggers import Triggered
 from dist_tiedsave.layouts import is_transformers
-from dist_tiedsave.pipeline.stand_in_folders import downloaded, folder_for_stock
-from dist_tiedsave.storage import disk, local
+from dist_tiedsave.pipeline.open.stand_in_folders import downloaded, folder_for_stock
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import read_trainer_progress
+from dist_tiedsave.storage.stores import local
 from dist_tiedsave.training.data.saved_places import check_rank_file
-from dist_tiedsave.training.finding import Resumable, find, find_if_any, find_weights
-from dist_tiedsave.training.fresh import AsBuilt
-from dist_tiedsave.training.from_stock import StockLoad, as_portable
-from dist_tiedsave.training.position import Position
-from dist_tiedsave.training.resume import (
+from dist_tiedsave.training.resume.fresh import AsBuilt
+from dist_tiedsave.training.resume.from_stock import StockLoad, as_portable
+from dist_tiedsave.training.resume.position import Position
+from dist_tiedsave.training.resume.restore import (
     check_files_read_later,
     check_native,
     loading_more,
@@ -47,7 +47,8 @@ from dist_tiedsave.training.resume import (
     saved_progress,
     warn_if_weights_only,
 )
-from dist_tiedsave.training.rng import seed_new_rank
+from dist_tiedsave.training.resume.search import Resumable, find, find_if_any, find_weights
+from dist_tiedsave.training.state.rng import seed_new_rank
 from dist_tiedsave.transfer.team import Team, team_of_one
 
 _CALL = "resume_from_checkpoint"
@@ -63,7 +64,7 @@ class TrainerMixin(DataMixin):
             self._tiedsave_end_resume()
             resumed = settings.resuming.found if settings.resuming else None
             settings.saver.begin_run(self._tiedsave_run(weights_only=True), resumed)
-            self._tiedsave_rehearse(trial)
+            self._tiedsave_dry_run(trial)
             self._tiedsave_go_to_place()
             return stock_begin(*arguments)
 

@@ -42,7 +42,11 @@ class SentenceMixin(TrainerBase):
         model, checkpointing = unwrap(self.model), self._tiedsave.checkpointing
         if not (is_sentence_model(model) and is_librarys(self, "_save") and uses_safetensors(self.args)):
             return False
-        if checkpointing and checkpointing.rung.native and checkpointing.rung.described.run.engine == PLAIN:
+        if (
+            checkpointing
+            and checkpointing.save_format.native
+            and checkpointing.save_format.described.run.engine == PLAIN
+        ):
             return False  # our weights have the names in memory, and so cannot be the ones at the root
         if model is not unwrap(self.model_wrapped) or not is_librarys(model, "save_pretrained"):
             return False

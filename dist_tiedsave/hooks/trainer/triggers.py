@@ -9,8 +9,8 @@ from typing import Any
 
 from dist_tiedsave.compat.trainer import JIT_EVENTS, jit_callback
 from dist_tiedsave.core.patches import patched
-from dist_tiedsave.training.saver import Saver
-from dist_tiedsave.training.workers import shield_workers, unshield_workers
+from dist_tiedsave.training.save.saver import Saver
+from dist_tiedsave.training.triggers.workers import shield_workers, unshield_workers
 
 
 class Triggered:

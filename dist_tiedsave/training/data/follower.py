@@ -17,14 +17,14 @@ from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.patches import overriding, patched
 from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.storage.checksums import crc32
-from dist_tiedsave.training import rng
 from dist_tiedsave.training.data import shuffle
 from dist_tiedsave.training.data.one_pass import Pass
 from dist_tiedsave.training.data.order import Order, index_attribute, length_of, order_of
 from dist_tiedsave.training.data.place import Place, RankState
 from dist_tiedsave.training.data.stand_ins import Batches, SamplerStandIn, SizedBatches
-from dist_tiedsave.training.workers import shielding
-from dist_tiedsave.transfer.store import world
+from dist_tiedsave.training.state import rng
+from dist_tiedsave.training.triggers.workers import shielding
+from dist_tiedsave.transfer.job_store import world
 
 _followers: weakref.WeakKeyDictionary[Any, Follower] = weakref.WeakKeyDictionary()
 
@@ -164,7 +164,7 @@ class Follower:
     def _load_state_of_an_ended_epoch(self, own_state: Any) -> None:
         """The loader makes an iterator for that epoch, and drops it. An unbroken run draws no seed for that one."""
         self.loader.load_state_dict(own_state)
-        with rng.borrowed(rng.host_states()):
+        with rng.borrowed(rng.cpu_states()):
             loaders.base_of(self.loader).state_dict()
 
     def batches_left(self, record: DataRecord) -> int | None:

@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.training import rng
 from dist_tiedsave.training.data import shuffle
 from dist_tiedsave.training.data.order import Order, length_of
 from dist_tiedsave.training.data.place import Place, RankState
-from dist_tiedsave.transfer.store import world
+from dist_tiedsave.training.state import rng
+from dist_tiedsave.transfer.job_store import world
 
 _OPENING = 16
 
@@ -126,7 +126,7 @@ class Pass:
     def _drawing(self, order: Order) -> AbstractContextManager[None]:
         if saved := self.start.state.get("shuffle"):
             return shuffle.replayed(saved, order.sampler, is_of_batches=order.is_of_batches)
-        return rng.borrowed(rng.host_states()) if self.is_resumed else nullcontext()
+        return rng.borrowed(rng.cpu_states()) if self.is_resumed else nullcontext()
 
     def _noting(self, items: Iterator[Any], order: Order) -> Iterator[Any]:
         stride, first = (order.shares, order.share) if order.is_strided else (1, 0)
@@ -159,7 +159,7 @@ class Pass:
             batch = fetch()
         while batch is not _END:
             yield batch
-            self.state["before_fetch"] = rng.host_states()
+            self.state["before_fetch"] = rng.cpu_states()
             batch = fetch()
 
 

@@ -20,7 +20,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.format.data_record import Method
-from dist_tiedsave.transfer.store import world
+from dist_tiedsave.transfer.job_store import world
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 
 from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.training.data.shuffle import Shuffle
-from dist_tiedsave.training.rng import HostStates
+from dist_tiedsave.training.state.rng import CpuStates
 
 
 class RankState(TypedDict, total=False):
@@ -24,7 +24,7 @@ class RankState(TypedDict, total=False):
     # The indices at a few of the order's first positions, which show whether it has been drawn again.
     opening: dict[int, int]
     # The generators before a batch that was fetched ahead, since a collate function may draw from them.
-    before_fetch: HostStates
+    before_fetch: CpuStates
     # The most batches that one optimizer step has had.
     batches_per_step: int
     # Of the moment of the save.

@@ -26,11 +26,11 @@ from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.format.malformed import decoding, require
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.storage import disk
-from dist_tiedsave.training import rng, stateful
-from dist_tiedsave.training.checks.loader import check_rank_state
 from dist_tiedsave.training.data.order import has_own_state
 from dist_tiedsave.training.data.place import RankState
-from dist_tiedsave.training.pickles import load_safely
+from dist_tiedsave.training.resume.checks.loader import check_rank_state
+from dist_tiedsave.training.state import rng, stateful
+from dist_tiedsave.training.state.pickles import load_safely
 
 
 def name_of(rank: int) -> str:

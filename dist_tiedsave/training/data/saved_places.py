@@ -14,13 +14,13 @@ from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.format.malformed import decoding
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.storage import disk
-from dist_tiedsave.training.checks.loader import check_own_state
 from dist_tiedsave.training.data import rank_file
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.order import length_of
 from dist_tiedsave.training.data.place import Place, RankState
+from dist_tiedsave.training.resume.checks.loader import check_own_state
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.transfer.store import world
+from dist_tiedsave.transfer.job_store import world
 
 
 def rank_files(places: Sequence[Place], run: Run) -> dict[str, bytes]:

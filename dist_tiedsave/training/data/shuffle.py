@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import RandomSampler
 
 from dist_tiedsave.core.patches import patched
-from dist_tiedsave.training import rng
+from dist_tiedsave.training.state import rng
 
 # The numbers from which torch's, Accelerate's and transformers' samplers derive an order. A sampler that groups by
 # length sorts within runs of `batch_size`.
@@ -18,7 +18,7 @@ SETTINGS = ("epoch", "seed", "initial_seed", "batch_size")
 
 
 class Shuffle(TypedDict):
-    random_states: rng.HostStates
+    random_states: rng.CpuStates
     settings: dict[str, int]
     # The state of the generator that the order is drawn from, and whether that generator is the sampler's own.
     generator: torch.Tensor
@@ -38,7 +38,7 @@ def capture(sampler: Any) -> Shuffle:
             generator.manual_seed(int(seed))
     settings = {name: value for name in SETTINGS if type(value := attributes_of(sampler).get(name)) is int}
     return Shuffle(
-        random_states=rng.host_states(),
+        random_states=rng.cpu_states(),
         settings=settings,
         generator=generator.get_state(),
         has_generator=own is not None,

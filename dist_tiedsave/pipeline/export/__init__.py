@@ -1,0 +1,1 @@
+"""What is written of one model, and the export of a model alone."""

@@ -1,0 +1,129 @@
+"""Exports one model: decides which ranks take part, and saves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NoReturn
+
+from torch import nn
+
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, our_errors
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.engines.dtensor import is_dtensor
+from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
+from dist_tiedsave.layouts import is_peft
+from dist_tiedsave.pipeline.export.beside_adapter import refuse_wrong_pair
+from dist_tiedsave.pipeline.export.weights import Weights, choose_export, model_contents
+from dist_tiedsave.pipeline.reentry import refuse_to_interrupt
+from dist_tiedsave.pipeline.save.after_commit import AfterCommit
+from dist_tiedsave.pipeline.save.contents import Report
+from dist_tiedsave.pipeline.save.kept_plan import KeptPlan
+from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
+from dist_tiedsave.pipeline.save.staged_save import begin_staging
+from dist_tiedsave.storage import disk
+from dist_tiedsave.transfer.arrival.solo import SoloSaves
+from dist_tiedsave.transfer.job_store import world
+from dist_tiedsave.transfer.team import meet
+
+_EXPORTS_PLAN = KeptPlan()
+
+
+def export(
+    model: nn.Module,
+    path: Path,
+    options: Options,
+    state_dict: Mapping[str, object] | None = None,
+    *,
+    writes: bool | None = None,
+    leads_node: bool | None = None,
+    add_files: Callable[[Path], None] | None = None,
+) -> Report:
+    """`writes` says whether this rank saves where one rank holds everything; by default rank 0 does.
+
+    `leads_node` is given under save_on_each_node, and is true on one rank of each node.
+
+    | this rank has                               | who saves                                              |
+    |---------------------------------------------|--------------------------------------------------------|
+    | whole weights, or a gathered state dict     | each rank that `writes`, alone                         |
+    | shards, or shares of a split model          | all ranks, unless rank 0 has a gathered state dict     |
+    | tensors that no engine can place            | nobody: it is refused                                  |
+
+    For example, under ZeRO-3 on four ranks:
+
+    - All call `export(model, ...)`. They meet, and each supplies its shards.
+    - Rank 0 alone calls it, with a `state_dict` that it has gathered. It writes that, and waits for nobody.
+    - All call it with `accelerator.get_state_dict(model)`, which is None but on rank 0. Rank 0 writes alone, and
+      leaves a notice. The others find that, and return an empty Report where they would have waited for it.
+    """
+    refuse_to_interrupt("save_model")  # before any rank waits for rank 0
+    rank, size = world()
+    leads_node = None if disk.in_bucket(path) else leads_node
+    writes = (leads_node or rank == 0) if writes is None else writes
+    sharded = size > 1 and is_sharded(model)
+    gathered = state_dict is not None and not (
+        isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
+    )
+    solo = SoloSaves(path) if sharded else None
+
+    def write(weights: Weights, *, alone: bool) -> Report:
+        with begin_save("save_model", path, options, alone=alone) as save:
+            contents = model_contents(save.team, weights, options)
+            refuse_wrong_pair(save.team, weights, path)
+            staged = begin_staging(save)
+            if save.team.rank == 0:
+                with staged.foreign_writes() as folder:
+                    if is_peft(weights.model.bare) and not options.merge:
+                        _keep_model_card(path, staged.folder)
+                    if add_files:
+                        add_files(folder)
+            return finish(plan_files(staged, contents, _EXPORTS_PLAN), AfterCommit(leads_node))
+
+    if gathered:
+        with solo.alone() if solo else nullcontext():
+            return write(_weights(model, options, state_dict), alone=True) if writes else Report()
+    try:
+        weights = _weights(model, options, state_dict)
+    except TiedSaveError as error:
+        if solo is None:
+            raise
+        _fail_on_all_ranks(error, solo, path, options.timeout)
+    if solo is None or not weights.is_sharded:
+        if size > 1 and weights.is_sharded:
+            return write(weights, alone=False)  # a dict of DTensors, for a model that is not sharded itself
+        return write(weights, alone=True) if writes else Report()
+    with solo.together(options.timeout) as meets:
+        return write(weights, alone=False) if meets else Report()
+
+
+def _fail_on_all_ranks(error: TiedSaveError, solo: SoloSaves, path: Path, timeout: float) -> NoReturn:
+    """The other ranks may be sound, and would wait for this one until their timeout. So it meets them to tell them."""
+    with solo.together(timeout) as meets, meet("save_model", path.name, timeout, alone=not meets):
+        raise error
+
+
+def _keep_model_card(path: Path, staged: Path) -> None:
+    """PEFT adds to a card that is already there, and the staging folder has none."""
+    if disk.is_file(path / "README.md"):
+        disk.copy(path / "README.md", staged / "README.md")
+
+
+def _weights(model: nn.Module, options: Options, state_dict: Mapping[str, object] | None) -> Weights:
+    with our_errors():
+        described = describe(model)
+        if options.merge and any(tensor.kind == "packed" for tensor in described.tensors.values()):
+            # bitsandbytes reorders 4-bit weights to run them on a CPU, and the first state_dict() puts them back.
+            described = describe(model)
+        _refuse_one_share(described, state_dict)
+        return choose_export(described, options, state_dict)
+
+
+def _refuse_one_share(model: DescribedModel, state_dict: Mapping[str, object] | None) -> None:
+    if state_dict is None and model.parallelism:
+        raise UnsupportedError(
+            f"This model runs under {model.parallelism}, where ranks hold different tensors, so it cannot be "
+            "exported from its pieces. Gather the tensors of all ranks, and pass those as state_dict=."
+        )
+    if state_dict:
+        model.check_gathered({tensor.name: tensor.shape for tensor in describe_values(state_dict)})

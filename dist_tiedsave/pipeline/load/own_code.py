@@ -1,0 +1,190 @@
+"""Gives a module's own load code the effect that it has under `load_state_dict`.
+
+Most tensors are streamed from the files into their pieces. A module with a pre-hook or a
+`_load_from_state_dict` of its own is instead handed its stored tensors whole, one such module at a time.
+That comes first and can be undone, since only then is it known whether the checkpoint fits. Post-hooks come last.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from dist_tiedsave.compat import VersionError
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
+from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.plan import check
+from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
+from dist_tiedsave.core.views import copy_in, copy_out, read, same_bytes, select
+from dist_tiedsave.engines.load_hooks import Keys, Site, after_post_hooks, outermost
+from dist_tiedsave.engines.model import DescribedModel, describe
+from dist_tiedsave.engines.stand_ins import Held, gathered_by_stock, held_by, snapshot, standing_in
+from dist_tiedsave.pipeline.open.reader import CheckpointReader
+from dist_tiedsave.transfer.scatter import fill, whole_on_every_rank
+from dist_tiedsave.transfer.team import Team
+
+# A post-hook is often on the root. Above this size, it gets whole only the tensors that stock gives it whole.
+_MOST_BYTES_FOR_A_POST_HOOK = 256 << 20
+_NOTHING_LOADED = "Nothing was loaded."
+_ALL_LOADED = "The weights, and any optimizer state, were already loaded. Mend that code, and load again."
+
+
+class OwnCode:
+    """The load code of one model. `fits` says whether the stored tensors under a prefix fit as they are."""
+
+    def __init__(self, team: Team, model: DescribedModel, fits: Callable[[str], bool]) -> None:
+        """Collective."""
+        self._team, self._model, self._fits = team, model, fits
+        root = Site("", model.given)
+        sites = list(root.walk())
+        # Handing tensors over is collective, so a hook that only some ranks have counts for all.
+        names = team.decide({site.name for site in sites if site.adapts(fits)}, lambda sets: set().union(*sets))
+        # A split model has only the code that libraries have for old files, which knows nothing of shares.
+        self.adapting = [] if model.split else outermost(root, names)
+        self.post_hooked = [site for site in sites if site.post_hooks()]
+        self._same_post_hooks = team.same([site.name for site in self.post_hooked])
+        self._root = root
+        self._overrides = root.has_own_load_state_dict()
+        self._prefixes = tuple(site.prefix for site in self.adapting)
+
+    def takes(self, name: str) -> bool:
+        """Whether `adapt` loads the tensor of this name."""
+        return name.startswith(self._prefixes)
+
+    def adapt(self, opened: CheckpointReader, sources: Mapping[str, Source], keys: Keys, undo: ExitStack) -> None:
+        """Loads the adapting modules, and adds to `undo` what takes that back. Collective."""
+        for site in self.adapting:
+            held = held_by(self._model, site)
+            for place in held:
+                if place.tensor.name in sources and not nn.parameter.is_lazy(place.live):
+                    check(place.tensor)
+            entries = self._read(opened, {n: source for n, source in sources.items() if n.startswith(site.prefix)})
+            # Safetensors has no place for a module's version. But what we wrote, and fits, needs no migration.
+            is_current = opened.manifest is not None and self._fits(site.prefix)
+            undo.callback(snapshot(site, held))
+            in_pieces = [place for place in held if place.is_in_pieces]
+            with self._whole(in_pieces), _blaming(site, _NOTHING_LOADED):
+                site.load(entries, keys, current_version=is_current)
+
+    def unforgiven(self, keys: Keys) -> Keys:
+        """A post-hook may strike names off the lists, and that has to be known before anything is loaded."""
+        if not self.post_hooked:
+            return keys
+        copies = dict(nn.Module.named_modules(self._model.skeleton(), remove_duplicate=False))
+        return after_post_hooks(self.post_hooked, copies, keys)
+
+    def hand_over(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Gives other modules the entries that their state_dict() makes up, and checks that they took them."""
+        model, root = self._model, self._model.modules[""]
+        others = {name: value for name, value in values.items() if not model.tensors[name].is_extra_state}
+        for name, value in values.items():
+            if name not in others:
+                owner = name.rpartition(".")[0]
+                with _blaming(Site(owner, model.modules[owner]), _ALL_LOADED):
+                    model.modules[owner].set_extra_state(value)
+        if not others:
+            self._call_override()
+            return
+        for name, value in others.items():
+            for piece in model.tensors[name].pieces:
+                piece.data.copy_(value)
+        # This call would run every hook a second time, and with most entries absent.
+        if not self.adapting and not self.post_hooked:
+            root.load_state_dict(others, strict=False)
+        now = describe(root).tensors
+        for name, value in others.items():
+            if not same_bytes(now[name], whole(name, value.to(now[name].dtype))):
+                raise UnsupportedError(
+                    f"{name} is made by the model's state_dict(), and its load_state_dict() does not take it back. "
+                    "The model is now partly loaded: build it again from the files, as from_pretrained does."
+                )
+
+    def _call_override(self) -> None:
+        """A class's own load_state_dict() may do more than load, such as copy a network into its target.
+
+        It gets a copy of what has just been loaded, which is what the files hold.
+        """
+        if not self._overrides:
+            return
+        root = self._root
+        is_whole = not any(place.is_in_pieces and not place.is_dtensor for place in held_by(self._model, root))
+        if not is_whole or self.adapting or self.post_hooked:
+            why = "its load hooks would run a second time" if is_whole else "its weights are sharded or offloaded"
+            warn_once(
+                f"The load_state_dict() of {root.title} was not called, because {why}. The weights are loaded. "
+                "Move whatever else it does into a hook, with register_load_state_dict_post_hook."
+            )
+            return
+        with _blaming(root, _ALL_LOADED):
+            state = root.module.state_dict()
+            state.update({name: value.clone() for name, value in state.items() if isinstance(value, torch.Tensor)})
+            method = root.module.load_state_dict
+            # The names have been checked. Accelerate and Trainer pass this too, but an override need not take it.
+            parameters = inspect.signature(method).parameters.values()
+            takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+            method(state, **({"strict": False} if takes_strict else {}))
+
+    def run_post_hooks(self, keys: Keys) -> None:
+        """Collective."""
+        with ExitStack() as stack:
+            if self.post_hooked and self._same_post_hooks:
+                stack.enter_context(self._model.filling())
+            for site in self.post_hooked:
+                with self._whole(self._for_post_hooks(site)), _blaming(site, _ALL_LOADED):
+                    site.run_post_hooks(keys)
+            self._team.barrier()  # the engine ends with collectives, which no rank may enter unless all will
+
+    def pass_changes_to(self, masters: Mapping[Hashable, TensorSpec]) -> None:
+        """Where the modules' code gave a weight other values than its master has, the next step would undo that."""
+        sites = [self._root] if self._overrides else [*self.adapting, *self.post_hooked]
+        weights = {place.tensor.key: place.tensor for site in sites for place in held_by(self._model, site)}
+        for key in weights.keys() & masters.keys():
+            weight = weights[key]
+            for piece in masters[key].pieces:
+                values = read(weight, piece.span.start, piece.span.stop)
+                values = select(values, piece.span, piece.span.start).reshape(-1)
+                master = torch.empty(piece.span.size, dtype=piece.data.dtype, device="cpu")
+                copy_out(piece.data, 0, master)
+                copy_in(piece.data, 0, torch.where(master.to(weight.dtype) == values, master, values.to(master.dtype)))
+
+    def _for_post_hooks(self, site: Site) -> list[Held]:
+        """Stock leaves DTensors as they are, since a hook can compute with those."""
+        if not self._same_post_hooks:
+            return []
+        held = [place for place in held_by(self._model, site) if place.is_in_pieces and not place.is_dtensor]
+        if sum(place.tensor.nbytes for place in held) <= _MOST_BYTES_FOR_A_POST_HOOK:
+            return held
+        modules = gathered_by_stock(self._model, site)
+        return [place for place in held if id(place.module) in modules]
+
+    def _read(self, opened: CheckpointReader, sources: Mapping[str, Source]) -> dict[str, torch.Tensor]:
+        values = {
+            source: torch.empty(source.shape, dtype=torch_dtype(source.dtype), device="cpu")
+            for source in dict.fromkeys(sources.values())
+        }
+        with opened.fetcher(self._team) as fetcher:
+            fill(fetcher, [(source, whole(source.name, value)) for source, value in values.items()])
+        return {name: values[source] for name, source in sources.items()}
+
+    @contextmanager
+    def _whole(self, held: Sequence[Held]) -> Iterator[None]:
+        tensors = {place.tensor.key: place.tensor for place in held}
+        values = {key: whole_on_every_rank(self._team, tensor) for key, tensor in tensors.items()}
+        with standing_in(held, values):
+            yield
+
+
+@contextmanager
+def _blaming(site: Site, outcome: str) -> Iterator[None]:
+    try:
+        yield
+    except VersionError:
+        raise  # it is no fault of the module's
+    except Exception as error:
+        raise TiedSaveError(
+            f"The load code of {site.title} raised {type(error).__name__}: {error}. {outcome}"
+        ) from error

@@ -1,0 +1,64 @@
+"""Temporary folders that stand in for a bucket, where other people's code has to save or load a whole folder."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dist_tiedsave.core.errors import DamagedError
+from dist_tiedsave.core.options import Options
+from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.pipeline.load.load_plan import loading
+from dist_tiedsave.pipeline.open.verifying import open_if_intact
+from dist_tiedsave.pipeline.save.after_commit import AfterCommit
+from dist_tiedsave.pipeline.save.contents import Contents
+from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
+from dist_tiedsave.pipeline.save.staged_save import begin_staging
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.folder import Folder
+from dist_tiedsave.transfer.job_store import world
+from dist_tiedsave.transfer.team import Team
+
+
+@contextmanager
+def uploaded_to(path: Path, options: Options) -> Iterator[Path]:
+    """Yields a temporary folder. What rank 0 has in it at the end is committed to `path`, as is any rank's export."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, path.name)
+        yield folder
+        names = disk.files_under(folder)
+        if not names or (world()[0] > 0 and MANIFEST not in names):
+            return
+        with begin_save("save_model", path, options, alone=True) as save:
+            staged = begin_staging(save)
+            for name in names:
+                disk.move(folder / name, staged.folder / name)
+            finish(plan_files(staged, Contents()), AfterCommit())
+
+
+@contextmanager
+def folder_for_stock(call: str, path: Path, timeout: float) -> Iterator[Path]:
+    """`path` itself, or a copy of it if it is in a bucket. In that case it is collective."""
+    if not disk.in_bucket(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        with loading(call, path, timeout) as team:
+            files = downloaded(team, path, Path(scratch))
+        yield files
+
+
+def downloaded(team: Team, path: Path, scratch: Path) -> Path:
+    """All of a folder, verified if it has a manifest. Collective."""
+    opened = open_if_intact(team, path, _all_stems, whole=True)
+    if isinstance(opened, DamagedError):
+        raise opened
+    files = opened.local_files(team, scratch, lambda name: True)
+    opened.confirm_unchanged(team)
+    return files
+
+
+def _all_stems(folder: Folder) -> list[str]:
+    return list(folder.manifest.sets) if folder.manifest else []

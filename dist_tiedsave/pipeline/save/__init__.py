@@ -1,0 +1,1 @@
+"""One save, as phases: stage, plan, write, commit and clean up."""

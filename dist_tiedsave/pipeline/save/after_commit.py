@@ -1,0 +1,133 @@
+"""After a commit: a copy for each node under save_on_each_node, and then pruning and thinning old checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dist_tiedsave.core.errors import BucketError, StorageError, as_ours
+from dist_tiedsave.format.manifest import Manifest
+from dist_tiedsave.pipeline.open.download import download
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.obsolete import obsolete_files
+from dist_tiedsave.storage.commit.staging import Staging, staging
+from dist_tiedsave.storage.dropping_state import drop_older_state
+from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
+from dist_tiedsave.storage.pruning import clear_dead_saves, delete_checkpoint, over_the_limit, own_checkpoints
+from dist_tiedsave.storage.series import Series, checkpoint_at
+from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
+from dist_tiedsave.transfer.team import Team
+
+LATEST = "latest"
+
+
+@dataclass(frozen=True)
+class AfterCommit:
+    # None unless each node is to have a copy. It is then true on one rank of each node.
+    leads_node: bool | None = None
+    # The numbered checkpoints of which `limit` are kept, with those in `keep` among them.
+    series: Series | None = None
+    limit: int | None = None
+    keep: Collection[Path] = ()
+    # DeepSpeed's file that names the newest checkpoint, and the tag to put into it.
+    latest: tuple[Path, str] | None = None
+    # How many of the series keep their optimizer state.
+    keep_state: int | None = None
+
+
+def copy_and_prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
+    """Collective."""
+    if disk.in_bucket(path):
+        after_commit = replace(after_commit, leads_node=None)  # all nodes have the one copy
+    if after_commit.leads_node is not None and team.size > 1:
+        with _after_commit_of(path):
+            _mirror(team, path, timeout, leads_node=after_commit.leads_node)
+    if after_commit.series or after_commit.latest:
+        prune(team, path, timeout, after_commit)
+
+
+def prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
+    """Rank 0 goes first, since the other nodes may share its disk. Collective."""
+
+    def take_turn(*, is_mine: bool) -> None:
+        if is_mine:
+            with _after_commit_of(path), team.waiting_for_disk():
+                _tidy(team, path, timeout, after_commit)
+        team.barrier()
+
+    take_turn(is_mine=team.rank == 0)
+    take_turn(is_mine=team.rank > 0 and bool(after_commit.leads_node))
+
+
+@contextmanager
+def _after_commit_of(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, BucketError) as error:
+        failure = StorageError(f"{path} is saved, but copying it or deleting older ones failed. {as_ours(error)}")
+        failure.errno = getattr(error, "errno", None)
+        raise failure from error
+
+
+def _tidy(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
+    if after_commit.latest:
+        file, tag = after_commit.latest
+        disk.replace_file(file, tag.encode())
+    if after_commit.series is None:
+        return
+    clear_dead_saves(after_commit.series, path, team.tick)
+    current = checkpoint_at(path)
+    if not (current and current.lineage and (after_commit.limit or after_commit.keep_state or current.is_non_finite)):
+        return
+    own = own_checkpoints(after_commit.series, current.lineage)
+    for checkpoint in over_the_limit(own, current, after_commit.limit, after_commit.keep):
+        delete_checkpoint(checkpoint.path, team.tick)
+        own.remove(checkpoint)
+    if after_commit.keep_state and not current.is_non_finite:
+        drop_older_state(own, after_commit.keep_state, timeout)
+
+
+def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:
+    """Nodes go one at a time, since some may share a disk and the second then has nothing to do. Collective."""
+
+    def survey() -> tuple[Folder, list[tuple[str, int]]]:
+        folder = open_folder(path)
+        assert folder.manifest
+        return folder, [(name, disk.size_of(folder.locate(name))) for name in folder.manifest.files]
+
+    source, files = team.lead(survey)
+    manifest = source.manifest
+    assert manifest
+    leaders = team.decide(leads_node, lambda leads: [rank for rank, leading in enumerate(leads) if leading and rank])
+    team.connect(leaders if team.rank == 0 else ())
+    for rank in leaders:
+        if team.rank == 0:
+            serve(team, [rank], lambda: Reader(source))
+        elif team.rank == rank:
+            with asking(team, 0) as fetcher:
+                if open_leniently(path).id != manifest.id:
+                    _copy_here(team, fetcher, path, files, manifest, timeout)
+        team.barrier()
+
+
+def _copy_here(
+    team: Team, fetcher: Fetcher, path: Path, files: list[tuple[str, int]], manifest: Manifest, timeout: float
+) -> None:
+    with ExitStack() as stack:
+        with team.waiting_for_disk():
+            staged = stack.enter_context(staging(path, timeout, manifest.id))
+        download(fetcher, files, staged.folder)
+        for name, _ in files:
+            with team.waiting_for_disk():
+                disk.sync(staged.folder / name)
+        with team.waiting_for_disk():
+            staged.commit(replace(manifest, replaces=[]), timeout, _over_this_nodes_files)
+
+
+def _over_this_nodes_files(manifest: Manifest, staged: Staging) -> Manifest:
+    """This node's folder may hold other files than rank 0's did."""
+    partial = [stem for stem in manifest.sets if Folder(staged.folder, manifest).listing(stem).partial]
+    obsolete = obsolete_files(open_leniently(staged.target), manifest, None, partial)
+    return replace(manifest, replaces=sorted(obsolete - manifest.files.keys()))

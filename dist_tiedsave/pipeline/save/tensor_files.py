@@ -1,0 +1,74 @@
+"""Writes the safetensors files of a plan, and their indexes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from dist_tiedsave.core.names import index_file
+from dist_tiedsave.core.plan import Entry, File, Plan
+from dist_tiedsave.core.routes import Routes
+from dist_tiedsave.format.header import encode_header, encode_index
+from dist_tiedsave.storage import disk, writer
+from dist_tiedsave.storage.stores import local
+from dist_tiedsave.transfer.gather import Gather
+from dist_tiedsave.transfer.team import Team
+
+
+def write_files(
+    team: Team,
+    plan: Plan,
+    routes: Routes,
+    folder: Path,
+    progress: Callable[[int], object],
+    before_finish: Callable[[], None] = lambda: None,
+    header: Callable[[File], bytes] = encode_header,
+    watch: Callable[[File, Entry, memoryview], None] | None = None,
+) -> dict[str, dict[str, int]]:
+    """Writes and flushes the plan's files. Returns each tensor's checksum, by stem and name. Collective."""
+    shared = {file for file, owner in zip(plan.files, routes.owners, strict=True) if routes.writes_beside(owner, owner)}
+    if shared:
+        for file, owner in zip(plan.files, routes.owners, strict=True):
+            if owner == team.rank and file in shared:
+                local.reserve(folder / file.name, header(file), file.nbytes)
+                if not file.nbytes:
+                    with team.waiting_for_disk():
+                        disk.sync(folder / file.name)
+        team.barrier()
+    shares: list[dict[Entry, int]] = []
+
+    def open_file(file: File) -> writer.Writer:
+        share: dict[Entry, int] = {}
+        shares.append(share)
+        if "/" in file.name:
+            disk.make_folder((folder / file.name).parent)
+        start = header(file)
+        return writer.Writer(
+            folder / file.name,
+            start,
+            share,
+            size=len(start) + file.nbytes,
+            shared=file in shared,
+            flushing=team.waiting_for_disk,
+            before_finish=before_finish,
+            watch=functools.partial(watch, file) if watch else None,
+        )
+
+    Gather(team, plan, routes, open_file, progress).run()
+    own = {entry: 0 for file in plan.files for entry in file.entries}
+    for share in shares:
+        for entry, crc in share.items():
+            own[entry] ^= crc
+    total = dict(zip(own, team.xor(list(own.values())), strict=True))
+    sums: dict[str, dict[str, int]] = {}
+    for file in plan.files:
+        sums.setdefault(file.set.stem, {}).update({entry.tensor.name: total[entry] for entry in file.entries})
+    return sums
+
+
+def write_indexes(plan: Plan, folder: Path) -> None:
+    for tensor_set in plan.sets:
+        files = [file for file in plan.files if file.set is tensor_set]
+        if len(files) > 1:
+            disk.write_bytes(folder / index_file(tensor_set.stem), encode_index(files))

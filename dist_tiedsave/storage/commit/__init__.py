@@ -1,0 +1,1 @@
+"""Makes a checkpoint appear whole or not at all."""

@@ -1,0 +1,85 @@
+"""Takes the training state out of a run's older checkpoints, and leaves their weights."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from dist_tiedsave.core.errors import TiedSaveError
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.commit.staging import staging, taking_turn
+from dist_tiedsave.storage.folder import open_folder
+from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.series import OPTIMIZER_FILES, Checkpoint
+
+# Beside the optimizer's files: an engine's own, the schedulers', and each rank's small ones.
+_TRAINING_FILES = re.compile(
+    r"(pytorch_model(_\d+)?|global_step\d+|pytorch_model_fsdp_\d+|rng|loaders)/.*|pytorch_model_fsdp(_\d+)?\.bin"
+    r"|latest|zero_to_\w+\.py|scheduler(_\d+)?\.(bin|pt)|scaler\.pt|rng_state(_\d+)?\.pth|random_states_\d+\.pkl"
+)
+
+
+def drop_older_state(own: list[Checkpoint], keep_state: int, timeout: float) -> None:
+    """Of a run's own checkpoints, newest first, `keep_state` that can resume stay whole, and the others are thinned."""
+    for checkpoint in own:
+        if checkpoint.is_state_dropped:
+            _finish_dropping(checkpoint.path, timeout)
+    whole = [checkpoint.path for checkpoint in own if _can_resume(checkpoint)]
+    for path in whole[keep_state:]:
+        _drop_state(path, timeout)
+
+
+def is_training_file(name: str) -> bool:
+    return bool(OPTIMIZER_FILES.fullmatch(name) or _TRAINING_FILES.fullmatch(name))
+
+
+def _can_resume(checkpoint: Checkpoint) -> bool:
+    if (
+        checkpoint.state is None
+        or checkpoint.has_only_weights
+        or checkpoint.is_state_dropped
+        or checkpoint.is_non_finite
+    ):
+        return False
+    with suppress(TiedSaveError):
+        open_folder(checkpoint.path).check_sizes()
+        return not disk.is_link(checkpoint.path)
+    return False
+
+
+def _finish_dropping(path: Path, timeout: float) -> None:
+    """A job that was killed after the commit has left the files, and nothing else would ever delete them."""
+    with suppress(TiedSaveError):
+        if not disk.is_link(path) and open_folder(path).staged:
+            with taking_turn(path, timeout):
+                pass
+
+
+def _drop_state(path: Path, timeout: float) -> None:
+    """It is a commit like any other: of a manifest without those files, which says to delete them."""
+    folder = open_folder(path)
+    manifest, state = folder.manifest, parse_run_state(folder)
+    assert manifest and state
+    if None in state.models:
+        return  # the weights are in the engine's or a hook's own files
+    gone = {name for name in manifest.files if is_training_file(name)}
+    state = msgspec.structs.replace(
+        state, thinned=True, optimizers=0, schedulers=[], native=None, per_rank=False, stamp=None
+    )
+    thinned = replace(
+        manifest,
+        id=uuid.uuid5(uuid.NAMESPACE_OID, manifest.id).hex,  # the same on each node that has a copy
+        sets={stem: record for stem, record in manifest.sets.items() if gone.isdisjoint(record.files)},
+        files={name: record for name, record in manifest.files.items() if name not in gone},
+        replaces=sorted(gone),
+        state=state.to_json(),
+    )
+    logger.info("Taking the optimizer state out of %s.", path)
+    with staging(path, timeout, thinned.id) as staged:
+        staged.commit(thinned, timeout)

@@ -1,0 +1,1 @@
+"""Where checkpoints are kept: a file system or a bucket."""

@@ -1,0 +1,1 @@
+"""Resumes a training run. Every front end goes through `Resume`."""

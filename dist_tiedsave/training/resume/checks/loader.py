@@ -1,0 +1,63 @@
+"""Checks what a rank has kept of a data loader."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dist_tiedsave.compat import torchdata
+from dist_tiedsave.format.data_record import DataRecord
+from dist_tiedsave.format.malformed import require, require_count
+from dist_tiedsave.training.data.shuffle import SETTINGS
+from dist_tiedsave.training.resume.checks.random_states import check_cpu_states, check_generator_state
+
+# How many batches a loader's own count may be ahead of the manifest's, which has only those that were trained on.
+_MOST_AHEAD = 10**7
+# Samplers seed torch with their epoch and seed, and torch takes no more.
+_SEEDS = {"least": -(2**63), "most": 2**64 - 1}
+
+
+def check_rank_state(state: Any, record: DataRecord) -> None:
+    """For use inside `decoding`. The keys are those of RankState."""
+    require(isinstance(state, dict), f"the state of the loader {record.name!r}", state, "a dict")
+    for key, value in state.items():
+        if key in ("shuffle", "stream"):
+            _check_shuffle(value, key)
+        elif key == "before_fetch":
+            check_cpu_states(value)
+        elif key in ("loader_generator", "sampler_generator", "sampler_generator_at_start"):
+            check_generator_state(value, repr(key))
+        elif key in ("batches_per_step", "passes"):
+            require_count(value, repr(key))
+        elif key == "sampler_epoch":
+            require_count(value, repr(key), **_SEEDS)
+        elif key == "opening":
+            is_indices = isinstance(value, dict) and all(type(n) is int for item in value.items() for n in item)
+            require(is_indices, repr(key), value, "a dict of whole numbers")
+        elif key == "pickled_own_state":
+            require(isinstance(value, bytes), repr(key), value, "bytes")
+
+
+def check_own_state(own_state: Any, record: DataRecord, loader: Any) -> None:
+    """Only of torchdata's loader do we know what its state is like."""
+    if not torchdata.has_torchdatas_state(loader):
+        return
+    counts = torchdata.batch_counts(own_state)
+    require(bool(counts), "'own_state'", own_state, "the state of a StatefulDataLoader")
+    for key, count in counts.items():
+        require_count(count, f"{key!r} of 'own_state'", most=max(record.samples, record.offset) + _MOST_AHEAD)
+
+
+def _check_shuffle(shuffle: Any, key: str) -> None:
+    parts = {"random_states", "settings", "generator", "has_generator"}
+    is_whole = isinstance(shuffle, dict) and parts <= shuffle.keys()
+    require(is_whole, repr(key), shuffle, f"a dict with {', '.join(sorted(parts))}")
+    check_cpu_states(shuffle["random_states"])
+    check_generator_state(shuffle["generator"], f"the generator of {key!r}")
+    require(type(shuffle["has_generator"]) is bool, "'has_generator'", shuffle["has_generator"], "True or False")
+    for name, value in shuffle["settings"].items():
+        require(name in SETTINGS, f"a setting of {key!r}", name, f"one of {', '.join(SETTINGS)}")
+        require(type(value) is int, f"the {name} of {key!r}", value, "a whole number")
+        if name == "batch_size":
+            require_count(value, f"the {name} of {key!r}")
+        elif name == "epoch":
+            require_count(value, f"the {name} of {key!r}", **_SEEDS)

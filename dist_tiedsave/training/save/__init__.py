@@ -1,0 +1,1 @@
+"""Saves a training run. Every front end goes through `Saver`."""

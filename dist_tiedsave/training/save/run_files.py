@@ -1,0 +1,121 @@
+"""What a checkpoint holds of a run."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dist_tiedsave.core.names import numbered
+from dist_tiedsave.core.tensors import TensorSet
+from dist_tiedsave.format.data_record import PacingRecord
+from dist_tiedsave.format.lineage import Lineage
+from dist_tiedsave.format.optimizer_record import GROUPS
+from dist_tiedsave.format.run_state import RunState, optimizer_stem
+from dist_tiedsave.pipeline import joining
+from dist_tiedsave.pipeline.save.contents import Contents
+from dist_tiedsave.pipeline.save.staged_save import StagedSave
+from dist_tiedsave.storage.resume_copy import RESUME_COPY
+from dist_tiedsave.training.run import Run, model_folders
+from dist_tiedsave.training.save.fallback import SaveFormat, model_files
+from dist_tiedsave.training.save.live_values import began_non_finite, non_finite_state
+from dist_tiedsave.training.state import stateful
+from dist_tiedsave.training.state.optimizers import describe_state, optimizer_record
+from dist_tiedsave.training.state.schedulers import Schedule
+from dist_tiedsave.training.state.stateful import Captured
+from dist_tiedsave.transfer.job_store import world
+
+
+@dataclass(frozen=True)
+class FrameworkFiles:
+    """What a front end tells, after it has written its host's own files into the draft."""
+
+    # The folder of each model, or None to leave it out. By default the first model is at the root.
+    folders: Sequence[str | None] | None = None
+    # Values that a hook has put in place of a model's own, by the model's number.
+    state_dicts: Mapping[int, Any] = field(default_factory=dict)
+    # The names of what the host's stock save writes. Left beside a newer checkpoint, a stock load would mix the two.
+    stock_names: re.Pattern[str] | None = None
+    # The target holds an export that the stock save would leave, so the first model goes into RESUME_COPY.
+    keeps_export: bool = False
+    # These go into the RunState.
+    step: int = 0
+    stamp: int | None = None
+    only_model: bool | None = None
+    global_step: int | None = None
+    pacing: PacingRecord | None = None
+
+
+def contents_of(
+    staged: StagedSave, save_format: SaveFormat, host: FrameworkFiles, lineage: Lineage | None = None
+) -> Contents:
+    """Collective."""
+    described, run = save_format.described, save_format.described.run
+    folders = model_folders(len(run.models)) if host.folders is None else host.folders
+    contents = Contents(replaces=host.stock_names, keeps_export=host.keeps_export)
+    contents.began_non_finite = began_non_finite(run.models)
+    if save_format.native and lineage:
+        contents.non_finite = non_finite_state(run, with_weights=save_format.stock_weights is not None)
+    for index, (files, folder) in enumerate(zip(save_format.weights, folders, strict=False)):
+        if index in host.state_dicts:
+            files = model_files(staged.team, described, described.models[index], host.state_dicts[index])
+        if folder == RESUME_COPY:
+            contents.sets += files.contents(folder).sets
+        elif folder is not None:
+            contents.add(files.contents(folder))
+    for index, portable in enumerate(save_format.optimizers):
+        tensors = describe_state(portable)
+        if portable.is_split:
+            tensors = joining.to_write(staged.team, tensors)
+        contents.sets.append(TensorSet(optimizer_stem(index), tuple(tensors)))
+        record = optimizer_record(portable, run.scaler)
+        contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
+    schedules = run.schedules or ()
+    if not save_format.stock_saves_optimizers:
+        contents.files |= {schedule.file: _scheduler_file(schedule, run) for schedule in schedules}
+    staged.team.agree({"the other stateful objects": str(list(run.objects))})
+    for captured in described.objects:
+        _add_object(staged, captured, contents)
+    contents.state = RunState(
+        engine=run.engine,
+        ranks=world()[1],
+        native=save_format.native,
+        models=[None] * len(run.models) if save_format.stock_weights else list(folders),
+        optimizers=len(run.real_optimizers()),
+        schedulers=[schedule.record(run.batch_size) for schedule in schedules],
+        stock_weights=save_format.stock_weights,
+        per_rank=save_format.has_own_files,
+        step=host.step,
+        stamp=host.stamp,
+        only_model=host.only_model,
+        global_step=host.global_step,
+        front_end=run.front_end,
+        objects=list(run.objects),
+        names=run.names,
+        data=[place.record for place in described.places],
+        pacing=host.pacing,
+        lineage=lineage,
+    )
+    return contents
+
+
+def _scheduler_file(schedule: Schedule, run: Run) -> bytes:
+    state = schedule.scheduler.state_dict()
+    if run.may_pickle:
+        return stateful.pickled(state)
+    return stateful.safely_pickled(stateful.with_python_numbers(state), type(schedule.scheduler).__name__)
+
+
+def _add_object(staged: StagedSave, captured: Captured, contents: Contents) -> None:
+    """Collective."""
+    team = staged.team
+    rank_0s = team.lead(lambda: stateful.summarize(captured)) if team.size > 1 else None
+    if team.rank == 0 or rank_0s is None:
+        contents.sets.append(stateful.tensor_set(captured))
+        contents.files[stateful.frame_file(captured.name)] = stateful.frame_of(captured, captured.tensors.keys())
+        return
+    contents.sets.append(stateful.tensor_set(captured, rank_0s))
+    if frame := stateful.own_frame(captured, rank_0s):
+        staged.write(stateful.frame_file(captured.name, team.rank), frame)

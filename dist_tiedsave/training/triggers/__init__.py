@@ -1,0 +1,1 @@
+"""When a checkpoint is due: by the clock, or because of a signal."""
