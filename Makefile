@@ -11,11 +11,11 @@ WITH_S3 := PATH="$(CURDIR)/.venv-s3/bin:$(CURDIR)/.venv-s3/sbin:$$PATH" TIEDSAVE
 STACKS := oldest older middle newest
 STACK ?= oldest
 # What depends most on the libraries' versions: the engines, resuming and Trainer.
-STACK_TESTS := tests/compat tests/engines tests/training/test_resume.py tests/training/test_checkpointer.py \
-	tests/training/test_front_ends.py tests/training/test_stateful.py tests/hooks/test_deepspeed.py \
-	tests/hooks/test_trainer.py tests/hooks/test_trainer_resuming.py tests/hooks/test_trainer_data.py \
-	tests/training/test_data.py tests/training/test_from_stock.py tests/training/test_split_resume.py \
-	tests/hooks/test_trainer_around.py tests/training/test_lineage.py
+STACK_TESTS := tests/compat tests/engines tests/hooks/test_deepspeed.py \
+	$(addprefix tests/hooks/test_trainer,.py _around.py _data.py _resuming.py) \
+	$(addprefix tests/training/,test_checkpointer.py test_front_ends.py test_lineage.py data/test_data.py) \
+	$(addprefix tests/training/,resume/test_from_stock.py resume/test_resume.py resume/test_split_resume.py) \
+	tests/training/state/test_stateful.py
 
 .PHONY: demo test lint test-stack test-stacks test-s3 test-azure test-hub test-compiled test-gpu sweep \
 	sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines bench

@@ -313,7 +313,7 @@ def test_save_pretrained_arguments(tmp_path, monkeypatch):
 
 
 def test_deepspeeds_own_arguments_keep_their_meaning(tmp_path):
-    from tests.training.test_resume import half_frozen
+    from tests.training.resume.test_resume import half_frozen
 
     def work(rank):
         live = job("zero2", model=half_frozen)

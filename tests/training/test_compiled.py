@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM
 from tests.support.models import llama, stock_model
 from tests.support.ranks import run
 from tests.support.training import job
-from tests.training.test_resume import OFFLOAD, resumed_run, saved_run
+from tests.training.resume.test_resume import OFFLOAD, resumed_run, saved_run
 
 pytestmark = pytest.mark.compiled
 

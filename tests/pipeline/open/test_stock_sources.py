@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 
 import dist_tiedsave as dts
 from tests.layouts.test_peft import adapted
-from tests.pipeline.test_warm_start import on_meta, said, sharded
+from tests.pipeline.load.test_warm_start import on_meta, said, sharded
 from tests.support import engines, models
 from tests.support.ranks import run, warnings
 from tests.support.training import job

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 
 import dist_tiedsave as dts
-from tests.pipeline.test_warm_start import emptied, on_meta, pointers, said, zeros
+from tests.pipeline.load.test_warm_start import emptied, on_meta, pointers, said, zeros
 from tests.support import engines, models
 from tests.support.ranks import run, warnings
 from tests.support.training import batch

@@ -13,7 +13,7 @@ from tests.support.models import TiedNet, assert_same, digests, llama, stock_mod
 from tests.support.ranks import run, warnings
 from tests.support.trainers import make, train
 from tests.support.training import Job, job
-from tests.training.test_resume import AFTER, BEFORE, resumed_run, saved_run
+from tests.training.resume.test_resume import AFTER, BEFORE, resumed_run, saved_run
 
 
 def state_of(folder):
