@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 import tempfile
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.hooks.stock_load import deepspeed_setup
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_wrong_pair
 from dist_tiedsave.pipeline.export.weights import choose_export, model_contents
-from dist_tiedsave.pipeline.open.stand_in_folders import downloaded, uploaded_to
+from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock_save, real_folder
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.save.after_commit import LATEST, AfterCommit
 from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
@@ -113,8 +112,8 @@ class _Registered:
         flags = (load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn)
         with self.saver.exclusively("load_checkpoint"), self.saver.loading("load_checkpoint", root) as team:
             found = self._find(team, root, tag, only_weights=load_module_only, has_own_loader=bool(custom_load_fn))
-            if found is None and disk.in_bucket(root):
-                return self._stock_load_from_bucket(team, root, tag, flags)
+            if found is None and not disk.traits(root).has_real_paths:
+                return self._stock_load_from_copy(team, root, tag, flags)
             if found is None:
                 with team.foreign_reads():
                     return _stock_load(engine, load_dir, tag, flags)
@@ -131,7 +130,8 @@ class _Registered:
                         loaded = _stock_load(engine, str(files.parent), files.name, flags)
                     found.opened.confirm_unchanged(team)
                     self.saver.begin_run(run, found)
-                    return (str(found.path), loaded[1]) if loaded[0] and disk.in_bucket(root) else loaded
+                    is_copy = not disk.traits(root).has_real_paths
+                    return (str(found.path), loaded[1]) if loaded[0] and is_copy else loaded
                 if custom_load_fn is not None:
                     raise UsageError(
                         f"custom_load_fn needs DeepSpeed's own files, and {found.path} is portable. "
@@ -152,7 +152,7 @@ class _Registered:
                 engine.global_steps, engine.global_samples = steps, samples or engine.global_samples
             return str(found.path), {"global_samples": engine.global_samples, **client.values}
 
-    def _stock_load_from_bucket(
+    def _stock_load_from_copy(
         self, team: Team, root: Path, tag: object, flags: tuple[Any, ...]
     ) -> tuple[str | None, Any]:
         """Where there is no such tag, stock is left to say so in its own way. Collective."""
@@ -161,7 +161,7 @@ class _Registered:
         folder = None if name is None else root / name
         with tempfile.TemporaryDirectory() as scratch:
             if folder and team.lead(functools.partial(disk.is_folder, folder)):
-                name = downloaded(team, folder, Path(scratch)).name
+                name = real_folder(team, folder, Path(scratch)).name
             with team.foreign_reads():
                 path, client_state = _stock_load(self.engine, scratch, name, flags)
         return path and path.replace(scratch, str(root), 1), client_state
@@ -189,7 +189,7 @@ class _Registered:
         )
 
         def leave_to_stock() -> bool:
-            with uploaded_to(path, self.saver.options) if disk.in_bucket(path) else nullcontext(save_dir) as folder:
+            with folder_for_stock_save(save_dir, self.saver.options) as folder:
                 return bool(stock(str(folder), save_filename))
 
         if save_filename not in (_WEIGHTS_FILE, "model.safetensors"):

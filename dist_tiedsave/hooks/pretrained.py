@@ -33,12 +33,11 @@ from dist_tiedsave.layouts import has_adapters, has_own_format, is_diffusers, is
 from dist_tiedsave.layouts.plain import LayoutError
 from dist_tiedsave.layouts.sentence_transformers import SentenceLayout
 from dist_tiedsave.pipeline.export.one_model import export
-from dist_tiedsave.pipeline.open.stand_in_folders import uploaded_to
+from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock_save
 from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.storage.stores.urls import needs_file_system
 from dist_tiedsave.transfer.job_store import world
 
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
@@ -186,12 +185,12 @@ def _on_a_file_system(save: Callable[..., Any], options: Options, args: Sequence
     """Calls a method that opens files by itself. If its folder is in a bucket, it is given a temporary one."""
     keyword = next((name for name in ("save_directory", "path") if name in kwargs), None)
     directory = kwargs[keyword] if keyword else next(iter(args), None)
-    if not (directory and isinstance(directory, (str, Path)) and disk.in_bucket(as_path(directory))):
+    if not (directory and isinstance(directory, (str, Path))):
         return save(*args, **kwargs)
     if current_deferral():
-        raise needs_file_system(as_path(directory))  # its weights would be written after the upload
-    with uploaded_to(as_path(directory), options) as folder:
-        return save(*args, **{**kwargs, keyword: str(folder)}) if keyword else save(str(folder), *args[1:], **kwargs)
+        disk.real_path(as_path(directory))  # refuses a store that needs an upload: the weights would come after it
+    with folder_for_stock_save(directory, options) as folder:
+        return save(*args, **{**kwargs, keyword: folder}) if keyword else save(folder, *args[1:], **kwargs)
 
 
 def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> None:
@@ -204,7 +203,7 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
     if directory is None and is_sentence_model(model):
         return  # as in stock
     path = as_path(directory)
-    if disk.in_bucket(path) and given.get("push_to_hub"):
+    if given.get("push_to_hub") and not disk.traits(path).has_real_paths:
         _on_a_file_system(functools.partial(_write, model, options), options, args, kwargs)
         return
     if is_diffusers(model) and options.max_shard_size == DEFAULT_SHARD_SIZE:
@@ -225,7 +224,7 @@ def _write(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> 
     logger.warning("This save_pretrained call goes to the stock code, which may drop tied weights: %s.", reason)
     wait_for_all()  # a save in flight may be to the same folder
     writes = given.get("is_main_process", True) and world()[0] == 0
-    with stock_overwrites(path) if writes and not disk.in_bucket(path) else nullcontext():
+    with stock_overwrites(path) if writes else nullcontext():
         _on_a_file_system(functools.partial(stock, model), options, args, kwargs)
 
 

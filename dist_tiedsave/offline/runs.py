@@ -72,7 +72,7 @@ def list_checkpoints(series: Series) -> list[Listed]:
             resumes = summarize(checkpoint).resumes if open_leniently(checkpoint).manifest else None
         except TiedSaveError as error:
             fault = fault or str(error)
-        listed.append(Listed(str(checkpoint), _size(checkpoint), resumes, fault))
+        listed.append(Listed(str(checkpoint), disk.total_size(checkpoint), resumes, fault))
     return listed
 
 
@@ -80,13 +80,6 @@ def _oldest_first(series: Series) -> list[Path]:
     """The checkpoints in the order in which they were written, and then any other folders that have such names."""
     checkpoints = [checkpoint.path for checkpoint in reversed(of_all_front_ends(series))]
     return checkpoints + [path for path in reversed(series.highest_first()) if path not in checkpoints]
-
-
-def _size(checkpoint: Path) -> int:
-    if not disk.in_bucket(checkpoint):
-        return disk.size_under(checkpoint)
-    with disk.one_look(checkpoint):
-        return sum(disk.size_of(checkpoint / name) for name in disk.files_under(checkpoint))
 
 
 def verify_run(path: Path, series: Series) -> RunVerdict:

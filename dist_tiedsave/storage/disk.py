@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from dist_tiedsave.core.errors import DamagedError, UsageError
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage.stores import urls
-from dist_tiedsave.storage.stores.store import Kind, Output, Status, Version, store_for
+from dist_tiedsave.storage.stores.store import Kind, Output, Status, Traits, Version, store_for
 from dist_tiedsave.storage.stores.threads import in_threads
 
 T = TypeVar("T")
@@ -38,6 +38,11 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 def in_bucket(path: Path) -> bool:
     return urls.in_bucket(path)
+
+
+def traits(path: Path) -> Traits:
+    """What the store that holds `path` can do."""
+    return store_for(path).traits
 
 
 def for_each(place: Path, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -129,13 +134,19 @@ def files_under(folder: Path) -> list[str]:
     return sorted((parent / name).relative_to(folder).as_posix() for parent, names in walk for name in names)
 
 
-def size_under(folder: Path) -> int:
-    """The bytes in a folder that is being written to. A bucket is not asked: it shows no file before its end."""
+def total_size(folder: Path) -> int:
+    """The bytes of all the files below a folder."""
     total = 0
-    for name in [] if in_bucket(folder) else files_under(folder):
-        with suppress(OSError):
-            total += size_of(folder / name)
+    with one_look(folder):
+        for name in files_under(folder):
+            with suppress(OSError):
+                total += size_of(folder / name)
     return total
+
+
+def size_under(folder: Path) -> int:
+    """The progress of a folder that is being written. A remote store is not asked: it shows only finished files."""
+    return 0 if traits(folder).is_remote else total_size(folder)
 
 
 # Reading

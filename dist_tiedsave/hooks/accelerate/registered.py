@@ -30,7 +30,7 @@ from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.prepare import watch_prepare
 from dist_tiedsave.pipeline.export.one_model import export
 from dist_tiedsave.pipeline.export.stock_weights import fall_back_to_stock
-from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock, uploaded_to
+from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock, folder_for_stock_save
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
@@ -117,7 +117,7 @@ class _Registered:
 
     def _save_with_stock(self, path: Path, kwargs: dict[str, Any]) -> None:
         accelerator = self.accelerator
-        if disk.in_bucket(path):
+        if not disk.traits(path).has_real_paths:
             raise UsageError(
                 f"safe_serialization=False goes to the stock code, which cannot write {path}. Leave it out."
             )
@@ -259,8 +259,8 @@ class _Registered:
         stock = functools.partial(type(accelerator).save_model, accelerator, model)
         if not safe_serialization:
             logger.warning("safe_serialization=False: this save goes to the stock code, which gathers the whole model.")
-            with uploaded_to(path, self.saver.options) if disk.in_bucket(path) else self._overwriting(path) as folder:
-                stock(str(folder) if folder else save_directory, max_shard_size or _STOCK_SHARD_SIZE, False)
+            with self._overwriting(path), folder_for_stock_save(save_directory, self.saver.options) as folder:
+                stock(folder, max_shard_size or _STOCK_SHARD_SIZE, False)
             return
         shard_size = max_shard_size or self.saver.options.max_shard_size
         options = replace(

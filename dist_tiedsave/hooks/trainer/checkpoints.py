@@ -81,7 +81,7 @@ class CheckpointMixin(ExportMixin):
             described = saver.describe_on_all(_CALL, path, run, self._tiedsave_options())
             with saver.begin(_CALL, path, described, neighbours=neighbours) as (staged, save_format):
                 is_read = self._tiedsave_has_unknown_readers(staged.team)
-                may_be_rewritten = is_read and settings.in_train and not disk.in_bucket(path)
+                may_be_rewritten = is_read and settings.in_train and disk.traits(path).has_real_paths
                 host, after_commit = (
                     self._tiedsave_host_files(model, trial, staged, save_format),
                     self._tiedsave_after_commit(series),
@@ -108,7 +108,7 @@ class CheckpointMixin(ExportMixin):
         return AfterCommit(self._tiedsave_leads_node(), series, limit, keep, keep_state=keep_state)
 
     def _tiedsave_push(self, path: Path) -> None:
-        if not disk.in_bucket(path):
+        if disk.traits(path).has_real_paths:
             if will_push(self):
                 renew_manifest(as_path(self.args.output_dir), path)
             self._push_from_checkpoint(str(path))
@@ -181,12 +181,14 @@ class CheckpointMixin(ExportMixin):
 
     def _tiedsave_as_stock_names(self, path: Path, trial: Any) -> str:
         """Under output_dir as the user wrote it, which may be relative."""
-        return str(path if disk.in_bucket(path) else Path(self._get_output_dir(trial=trial), path.name))
+        if not disk.traits(path).has_real_paths:
+            return str(path)
+        return str(Path(self._get_output_dir(trial=trial), path.name))
 
     def _tiedsave_keep_only_best(self, trial: Any) -> None:
         """Stock does this at the end of training, but finds no checkpoints in a bucket."""
         series, best = self._tiedsave_series(trial), self.state.best_model_checkpoint
-        if disk.in_bucket(series.parent) and best and self.args.save_total_limit == 1:
+        if best and self.args.save_total_limit == 1 and not disk.traits(series.parent).has_real_paths:
             with self._tiedsave.saver.loading("the end of training", series.parent) as team:
                 for path in self._tiedsave_may_delete(series) if team.rank == 0 else ():
                     if path != as_path(best):

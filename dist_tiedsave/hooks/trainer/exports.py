@@ -29,7 +29,7 @@ from dist_tiedsave.hooks.trainer.sentence_transformers import SentenceMixin
 from dist_tiedsave.layouts import is_sentence_model
 from dist_tiedsave.pipeline.export.one_model import export
 from dist_tiedsave.pipeline.export.stock_weights import fall_back_to_stock
-from dist_tiedsave.pipeline.open.stand_in_folders import uploaded_to
+from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock_save
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
@@ -49,8 +49,8 @@ class ExportMixin(SentenceMixin):
         elif self._tiedsave_writes_sentence_model():
             ExportMixin._save(self, output_dir)
         elif self._tiedsave_saves_in_own_way():
-            with uploaded_to(path, settings.saver.options) if disk.in_bucket(path) else nullcontext(path) as folder:
-                self._tiedsave_own_save_model(folder)
+            with folder_for_stock_save(path, settings.saver.options) as folder:
+                self._tiedsave_own_save_model(Path(folder))
         else:
             self._save(output_dir)
         if checkpointing:

@@ -29,7 +29,7 @@ from dist_tiedsave.hooks.trainer.data import DataMixin
 from dist_tiedsave.hooks.trainer.hub import without_token
 from dist_tiedsave.hooks.trainer.triggers import Triggered
 from dist_tiedsave.layouts import is_transformers
-from dist_tiedsave.pipeline.open.stand_in_folders import downloaded, folder_for_stock
+from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock, real_folder
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
@@ -126,7 +126,7 @@ class TrainerMixin(DataMixin):
             if found.state is None:
                 if team.rank == 0:
                     self._tiedsave_warn_of_lost_optimizer(found.path)
-                files = downloaded(team, found.path, scratch) if disk.in_bucket(found.path) else found.path
+                files = real_folder(team, found.path, scratch)
                 return Resuming(found, str(files))
             check_native(found, self._tiedsave_run(weights_only=True), team.size)
             warn_if_weights_only(team, found)

@@ -59,7 +59,7 @@ def export(
     """
     refuse_to_interrupt("save_model")  # before any rank waits for rank 0
     rank, size = world()
-    leads_node = None if disk.in_bucket(path) else leads_node
+    leads_node = None if disk.traits(path).is_global else leads_node
     writes = (leads_node or rank == 0) if writes is None else writes
     sharded = size > 1 and is_sharded(model)
     gathered = state_dict is not None and not (

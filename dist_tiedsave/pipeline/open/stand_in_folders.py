@@ -23,11 +23,19 @@ from dist_tiedsave.transfer.team import Team
 
 
 @contextmanager
-def uploaded_to(path: Path, options: Options) -> Iterator[Path]:
-    """Yields a temporary folder. What rank 0 has in it at the end is committed to `path`, as is any rank's export."""
+def folder_for_stock_save(directory: str | Path, options: Options) -> Iterator[str | Path]:
+    """Yields a real folder for stock code to write into, whose files end up in `directory`.
+
+    On a file system that is `directory`, as the user wrote it. Otherwise it is a temporary folder, and what rank 0
+    has in it at the end is committed to `directory`, as is any rank's export.
+    """
+    path = disk.as_path(directory)
+    if disk.traits(path).has_real_paths:
+        yield directory
+        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, path.name)
-        yield folder
+        yield str(folder)
         names = disk.files_under(folder)
         if not names or (world()[0] > 0 and MANIFEST not in names):
             return
@@ -40,18 +48,23 @@ def uploaded_to(path: Path, options: Options) -> Iterator[Path]:
 
 @contextmanager
 def folder_for_stock(call: str, path: Path, timeout: float) -> Iterator[Path]:
-    """`path` itself, or a copy of it if it is in a bucket. In that case it is collective."""
-    if not disk.in_bucket(path):
+    """`real_folder` as a load of its own. It is collective only where it has to download."""
+    if disk.traits(path).has_real_paths:
         yield path
         return
     with tempfile.TemporaryDirectory() as scratch:
         with loading(call, path, timeout) as team:
-            files = downloaded(team, path, Path(scratch))
+            files = real_folder(team, path, Path(scratch))
         yield files
 
 
-def downloaded(team: Team, path: Path, scratch: Path) -> Path:
-    """All of a folder, verified if it has a manifest. Collective."""
+def real_folder(team: Team, path: Path, scratch: Path) -> Path:
+    """A real folder from which stock code can read all of `path`. Collective.
+
+    On a file system that is `path`. Otherwise it is a copy in `scratch`, verified if it has a manifest.
+    """
+    if disk.traits(path).has_real_paths:
+        return path
     opened = open_if_intact(team, path, _all_stems, whole=True)
     if isinstance(opened, DamagedError):
         raise opened

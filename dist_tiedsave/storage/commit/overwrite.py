@@ -28,6 +28,9 @@ def stock_overwrites(path: Path) -> Iterator[None]:
     Afterwards, what is left of our checkpoint there does not hide the new files. If the stock code raises,
     the manifest stays, so that a half-overwritten folder is seen to be damaged.
     """
+    if not disk.traits(path).has_real_paths:  # stock code writes a temporary folder, which is then committed
+        yield
+        return
     if read_commit(path):
         with taking_turn(path, DEFAULT_TIMEOUT):
             pass  # finishes that commit, whose rest would otherwise be moved over the new files later

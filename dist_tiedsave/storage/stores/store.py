@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -50,6 +51,18 @@ class Version(NamedTuple):
     stamp: int
 
 
+@dataclass(frozen=True)
+class Traits:
+    """The ways in which stores differ for their callers."""
+
+    # Other libraries can open and list its files by their paths. It has folders and links, as a file system does.
+    has_real_paths: bool
+    # Each call is a request over the network. So many are made at once, and no byte is read twice.
+    is_remote: bool
+    # A path means the same files on every node, so no node needs a copy of its own.
+    is_global: bool
+
+
 class Output(Protocol):
     """A file that is being written."""
 
@@ -65,6 +78,8 @@ class Output(Protocol):
 
 class Store(Protocol):
     """Failures are OSError or BucketError, and an absent path is FileNotFoundError. Any thread may call any method."""
+
+    traits: Traits
 
     # Creating
 
@@ -134,6 +149,8 @@ class Store(Protocol):
 
 class LocalStore:
     """A file system, local or mounted. A mount may lack rename, locks, or the flush of a folder."""
+
+    traits = Traits(has_real_paths=True, is_remote=False, is_global=False)
 
     def create(self, path: Path, *, shared: bool = False, size: int = 0) -> Output:
         flags = os.O_WRONLY if shared else os.O_WRONLY | os.O_CREAT | os.O_EXCL

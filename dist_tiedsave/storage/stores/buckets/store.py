@@ -17,7 +17,7 @@ from dist_tiedsave.storage.stores.buckets.failures import RequestError, request
 from dist_tiedsave.storage.stores.buckets.library import obstore
 from dist_tiedsave.storage.stores.buckets.reading import head, is_prefix, list_folder
 from dist_tiedsave.storage.stores.buckets.streams import Download, Upload
-from dist_tiedsave.storage.stores.store import Kind, Output, Status, Version
+from dist_tiedsave.storage.stores.store import Kind, Output, Status, Traits, Version
 from dist_tiedsave.storage.stores.threads import in_threads
 from dist_tiedsave.storage.stores.urls import address_of, in_bucket, needs_file_system
 
@@ -36,6 +36,8 @@ class _Look(NamedTuple):
 
 
 class BucketStore:
+    traits = Traits(has_real_paths=False, is_remote=True, is_global=True)
+
     def __init__(self) -> None:
         self._of_thread = threading.local()
 
