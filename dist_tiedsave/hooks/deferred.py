@@ -1,13 +1,8 @@
-"""Exports that the user's code asks for on one rank, inside a save in which all ranks take part.
-
-That rank only lists them, and all make them once its code has returned.
-"""
+"""The exports that one rank has deferred, and how all ranks learn of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,31 +37,6 @@ class DeferredExport:
                 f"{self.path.name}, which has to wait for the other ranks. Nothing was saved. Call "
                 "dist_tiedsave.save_model on every rank in its place."
             )
-
-
-@dataclass(frozen=True)
-class Deferral:
-    # Also those calls that all ranks would make together, or that bring a state dict of placeholders.
-    takes_all: bool
-    exports: list[DeferredExport] = field(default_factory=list)
-
-
-_current: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
-
-
-def current_deferral() -> Deferral | None:
-    return _current.get()
-
-
-@contextmanager
-def deferred_exports(*, takes_all: bool = True) -> Iterator[list[DeferredExport]]:
-    """Inside, in this thread, a save_pretrained that needs the other ranks only makes its folder and is listed."""
-    deferral = Deferral(takes_all)
-    token = _current.set(deferral)
-    try:
-        yield deferral.exports
-    finally:
-        _current.reset(token)
 
 
 def listed_by_rank_0(

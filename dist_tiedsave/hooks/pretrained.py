@@ -25,7 +25,7 @@ from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.engines.modules import unwrap
-from dist_tiedsave.hooks.deferred import DeferredExport, current_deferral
+from dist_tiedsave.hooks.deferred import DeferredExport
 from dist_tiedsave.hooks.file_size import stock_file_size
 from dist_tiedsave.hooks.handle import ATTRIBUTE, Handle
 from dist_tiedsave.hooks.overrides import class_overrides, method_name, redirected, stock_method
@@ -38,6 +38,7 @@ from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
+from dist_tiedsave.transfer.arrival import NestedExport, Who, defer, who_saves
 from dist_tiedsave.transfer.job_store import world
 
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
@@ -187,7 +188,7 @@ def _on_a_file_system(save: Callable[..., Any], options: Options, args: Sequence
     directory = kwargs[keyword] if keyword else next(iter(args), None)
     if not (directory and isinstance(directory, (str, Path))):
         return save(*args, **kwargs)
-    if current_deferral():
+    if who_saves(NestedExport()).who is Who.ALL_RANKS_LATER:
         disk.real_path(as_path(directory))  # refuses a store that needs an upload: the weights would come after it
     with folder_for_stock_save(directory, options) as folder:
         return save(*args, **{**kwargs, keyword: folder}) if keyword else save(folder, *args[1:], **kwargs)
@@ -284,20 +285,20 @@ def _export(model: nn.Module, path: Path, options: Options, given: dict[str, Any
     """
     rank, size = world()
     writes, state_dict = given.get("is_main_process", rank == 0), given.get("state_dict")
-    deferral, add_files = current_deferral(), _model_card_writer(model, given)
-    if deferral and not deferral.takes_all and (state_dict is not None or _stock_is_collective(model)):
-        deferral = None
-    if is_sharded(model) and (deferral is not None or (state_dict is None and size > 1)):
+    add_files = _model_card_writer(model, given)
+    call = NestedExport(may_run_now=state_dict is not None or _stock_is_collective(model))
+    is_deferred = who_saves(call).who is Who.ALL_RANKS_LATER
+    if is_sharded(model) and (is_deferred or (state_dict is None and size > 1)):
         values = _needed_values(model, options, state_dict)
         if values and all(value is not None for value in values.values()):
             # Only rank 0 is sure to have them, and scripts leave is_main_process at True on all ranks.
             state_dict, writes = values, writes and (rank == 0 or state_dict is not None)
-        elif deferral is not None:
+        elif is_deferred:
             if writes:
                 disk.make_folder(path)
                 if add_files:
                     add_files(path)
-                deferral.exports.append(DeferredExport(model, path, options))
+                defer(DeferredExport(model, path, options))
             return
         elif _stock_is_collective(model):
             writes = rank == 0

@@ -10,7 +10,7 @@ from accelerate.utils import ProjectConfiguration
 
 import dist_tiedsave as dts
 from dist_tiedsave.pipeline.save import phases
-from dist_tiedsave.transfer.arrival import guests
+from dist_tiedsave.transfer.arrival import replicated
 from tests.support import faults
 from tests.support.models import digests
 from tests.support.ranks import run, warnings
@@ -34,7 +34,7 @@ def test_a_failed_overwrite_leaves_every_file_of_the_old_checkpoint(tmp_path, la
         dist.barrier()
         before, unbroken = digests(tmp_path, "*"), live.train(range(2))
         if late:
-            guests._PATIENCE_SECONDS = 0.01
+            replicated._WAIT_SECONDS = 0.01
             time.sleep(0.5 * rank)
         if rank == 0:
             faults.inject(phases, "write_files", "full disk")
@@ -65,7 +65,7 @@ def test_the_other_ranks_files_are_committed_with_the_rest(tmp_path):
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_rank_that_is_very_late_still_gets_its_random_state_back(tmp_path, slow):
     def work(rank):
-        guests._PATIENCE_SECONDS = 0.05
+        replicated._WAIT_SECONDS = 0.05
         live = job("ddp", model=noisy)
         for step in range(2):
             live.train([step])

@@ -17,8 +17,8 @@ from transformers import LlamaForCausalLM, PreTrainedModel
 
 import dist_tiedsave as dts
 from dist_tiedsave.hooks import pretrained
-from dist_tiedsave.hooks.deferred import deferred_exports
 from dist_tiedsave.pipeline.export.one_model import export
+from dist_tiedsave.transfer.arrival import deferred_exports
 from tests.support import engines, models, peft_methods
 from tests.support.models import assert_same, llama, stock_model, stock_read, weights
 from tests.support.ranks import run

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
 
-from dist_tiedsave.transfer.arrival import guests
+from dist_tiedsave.transfer.arrival import replicated
 from tests.support import faults
 from tests.support.restarts import renew_torchs_own_keys
 from tests.support.training import job
@@ -26,7 +26,7 @@ def main():
     engine, phase, culprit = json.loads(sys.argv[2])[attempt]
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork has torchrun's own handler
     renew_torchs_own_keys(attempt)
-    guests._PATIENCE_SECONDS = 20  # under DDP, rank 0 is still waiting when torchrun ends it
+    replicated._WAIT_SECONDS = 20  # under DDP, rank 0 is still waiting when torchrun ends it
     project = ProjectConfiguration(str(folder), automatic_checkpoint_naming=True, total_limit=1)
     live = job(engine, seed=attempt, register={"max_shard_size": "9KB", "timeout": 20}, project_config=project)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.model import DescribedModel, is_sharded
 from dist_tiedsave.format.run_state import PLAIN
-from dist_tiedsave.hooks.accelerate import guests, rank_files
+from dist_tiedsave.hooks.accelerate import other_ranks, rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
-from dist_tiedsave.hooks.deferred import deferred_exports, listed_by_rank_0
+from dist_tiedsave.hooks.deferred import listed_by_rank_0
 from dist_tiedsave.pipeline.export.one_model import export
 from dist_tiedsave.pipeline.export.stock_weights import check_stock_weights
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
@@ -36,7 +36,7 @@ from dist_tiedsave.training.save.engine_saves import engines_writing
 from dist_tiedsave.training.save.fallback import DescribedRun, SaveFormat
 from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
 from dist_tiedsave.training.state.stateful import CLIENT_STATE
-from dist_tiedsave.transfer.arrival.guests import Invitation, Occasion
+from dist_tiedsave.transfer.arrival import Collector, Participants, ReplicatedSave, Who, deferred_exports, who_saves
 
 _STOCK_FILES = re.compile(
     r"(optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin|model_\d+\.safetensors|scaler\.pt|latest|zero_to_\w+\.py"
@@ -69,55 +69,58 @@ def describe_for_save(saver: Saver, accelerator: Any, path: Path, run: Run, opti
     except TiedSaveError as error:
         is_whole = run.engine in (PLAIN, "DeepSpeed ZeRO-0") and not any(map(is_sharded, run.models))
         each_node = accelerator.project_configuration.save_on_each_node
-        has_guests = is_whole and accelerator.num_processes > 1 and not each_node
-        if has_guests and guests.share_failure(error, accelerator, path, run, options.timeout):
+        if not is_whole or accelerator.num_processes == 1 or each_node:
+            saver.fail_on_all(error, "save_state", path, options)
+        call = ReplicatedSave(path.name, options.timeout, rank_files.stamp(run), failure=str(error))
+        if who_saves(call).who is not Who.ALL_RANKS:
             raise
-        saver.fail_on_all(StateDictError(str(error)) if has_guests else error, "save_state", path, options)
+        saver.fail_on_all(StateDictError(str(error)), "save_state", path, options)
 
 
 def save_state(saver: Saver, request: Request, *, together: bool) -> None:
-    """Collective if `together`. Otherwise the save and its errors are rank 0's, and others help if they come."""
+    """Collective if `together`. Otherwise the save and its errors are rank 0's, and other ranks join if they call."""
     accelerator, described = request.accelerator, request.described
     if together or accelerator.num_processes == 1:
-        _save(saver, request, alone=not together)
+        _save(saver, request, Participants(Who.ALL_RANKS if together else Who.THIS_RANK))
         return
-    signature = guests.signature(accelerator, request.path, described, in_background=saver.in_background)
-    occasion = Occasion.now(request.path.name, rank_files.stamp(described.run), signature)
+    path, timeout = request.path, described.options.timeout
+    signature = other_ranks.signature(accelerator, path, described, in_background=saver.in_background)
+    call = ReplicatedSave(path.name, timeout, rank_files.stamp(described.run), signature, wait_for_last_save=saver.wait)
     if accelerator.is_main_process:
-        invitation = _invite(saver, occasion, described.options.timeout)
-        _save(saver, request, alone=invitation is not None, invitation=invitation)
+        _save(saver, request, who_saves(call))
         return
     with our_errors():
-        was_guest = guests.visit(accelerator, request.path, described, occasion)
-    if was_guest:
-        return
+        rng = other_ranks.rng_state(accelerator, timeout)
+        participants = who_saves(call)
+        if participants.contributor:
+            other_ranks.contribute(participants.contributor, accelerator, path, described, rng, call.stamp)
+            return
     try:
-        _save(saver, request, alone=False, reports=False)
+        _save(saver, request, participants, reports=False)
     except StateDictError:
         raise
     except TiedSaveError:
         pass  # rank 0 raises it
 
 
-def _save(
-    saver: Saver, request: Request, *, alone: bool, invitation: Invitation | None = None, reports: bool = True
-) -> None:
+def _save(saver: Saver, request: Request, participants: Participants, *, reports: bool = True) -> None:
     accelerator, described = request.accelerator, request.described
     neighbours = request.path.parent if users_hooks(accelerator, "save_hooks") else None
+    is_alone, collector = participants.who is Who.THIS_RANK, participants.collector
     beginning = saver.begin(
-        "save_state", request.path, described, alone=alone, within=invitation, neighbours=neighbours
+        "save_state", request.path, described, alone=is_alone, within=participants.in_progress, neighbours=neighbours
     )
     with beginning as (staged, save_format):
         if staged.team.rank == 0:
             _check_number(request, is_first=saver.lineage is None)
-        hooks = _write_host_files(request, staged, save_format, invitation)
+        hooks = _write_framework_files(request, staged, save_format, collector)
         stamp = None
-        if invitation and guests.take_parcels(invitation, staged) < accelerator.num_processes - 1:
+        if collector and other_ranks.collect_files(collector, staged) < accelerator.num_processes - 1:
             stamp = rank_files.stamp(described.run)
         keeps_export = staged.team.lead(lambda: _stock_keeps_export(request.path, save_format))
         if keeps_export and hooks.folders[:1] == [""]:
             hooks.folders[0] = RESUME_COPY
-        host = FrameworkFiles(
+        files = FrameworkFiles(
             hooks.folders,
             hooks.changed,
             _STOCK_FILES,
@@ -126,18 +129,7 @@ def _save(
             stamp=stamp,
             global_step=request.optimizer_steps,
         )
-        saver.finish(staged, save_format, host, _after_commit(saver, accelerator, request.series), reports=reports)
-
-
-def _invite(saver: Saver, occasion: Occasion, timeout: float) -> Invitation | None:
-    """None if the ranks save together."""
-    invitation = Invitation(occasion, timeout)
-    with ExitStack() as unless_sound:
-        unless_sound.enter_context(invitation)
-        saver.wait()  # this failure is rank 0's alone, so it must come before the others are called to a team
-        together = invitation.call_together()
-        unless_sound.pop_all()
-    return None if together else invitation
+        saver.finish(staged, save_format, files, _after_commit(saver, accelerator, request.series), reports=reports)
 
 
 def _stock_keeps_export(path: Path, save_format: SaveFormat) -> bool:
@@ -167,16 +159,16 @@ def _check_number(request: Request, *, is_first: bool) -> None:
         )
 
 
-def _write_host_files(
-    request: Request, staged: StagedSave, save_format: SaveFormat, invitation: Invitation | None
+def _write_framework_files(
+    request: Request, staged: StagedSave, save_format: SaveFormat, collector: Collector | None
 ) -> Hooks:
     accelerator, run = request.accelerator, request.described.run
 
-    def let_guests_in() -> None:
-        if invitation:
-            guests.admit(invitation, staged, request.described)
+    def let_other_ranks_begin() -> None:
+        if collector:
+            other_ranks.request_files(collector, staged, request.described)
 
-    hooks, hidden = Hooks(accelerator, run, staged, let_guests_in), _hidden(save_format)
+    hooks, hidden = Hooks(accelerator, run, staged, let_other_ranks_begin), _hidden(save_format)
     if staged.team.rank > 0:
         hidden = (*hidden, "loaders")  # stock has every rank write a stateful loader's state to one and the same file
     with staged.foreign_writes() as folder:
@@ -215,7 +207,7 @@ def _exports_by_all_ranks(accelerator: Any, staged: StagedSave) -> Iterator[None
 
 
 def _write_stock_pickles(save_format: SaveFormat, folder: Path) -> None:
-    """All or none, since the stock load counts them. On the lower rungs it has to work without this package."""
+    """All or none, since the stock load counts them. In the engine's own format it has to work without this package."""
     objects = [captured for captured in save_format.described.objects if captured.name != CLIENT_STATE]
     is_small = sum(tensor.nbytes for captured in objects for tensor in captured.tensors.values()) <= _SMALL_OBJECTS
     if save_format.native or (is_small and not any(captured.is_sharded for captured in objects)):

@@ -41,9 +41,9 @@ def call_stock(accelerator: Any, folder: Path, hidden: tuple[str, ...], kwargs: 
 class Hooks:
     """Calls the user's hooks as stock does, and notes what they did to the weights."""
 
-    def __init__(self, accelerator: Any, run: Run, staged: StagedSave, let_guests_in: Callable[[], None]) -> None:
+    def __init__(self, accelerator: Any, run: Run, staged: StagedSave, before_hooks: Callable[[], None]) -> None:
         self._hooks = list(users_hooks(accelerator, "save_hooks").values())
-        self._staged, self._let_guests_in = staged, let_guests_in
+        self._staged, self._before_hooks = staged, before_hooks
         # Where each model goes. None for one that a hook has taken.
         self.folders: list[str | None] = [*model_folders(len(run.models))]
         self.changed: dict[int, Any] = {}
@@ -51,7 +51,7 @@ class Hooks:
     def call(self, models: list[Any], weights: list[Any], folder: str) -> None:
         # A hook may start a collective, which no rank should enter unless all will.
         self._staged.team.barrier()
-        self._let_guests_in()
+        self._before_hooks()
         given, before = list(weights), [dict(state_dict) for state_dict in weights]
         for hook in self._hooks:
             hook(models, weights, folder)

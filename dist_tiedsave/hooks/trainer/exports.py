@@ -21,7 +21,7 @@ from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.model import is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.zero import parallelism
-from dist_tiedsave.hooks.deferred import DeferredExport, deferred_exports, listed_by_rank_0
+from dist_tiedsave.hooks.deferred import DeferredExport, listed_by_rank_0
 from dist_tiedsave.hooks.native import engine_name, stock_save_pretrained
 from dist_tiedsave.hooks.pretrained import overrides_save_pretrained, stock_sentence_save, take_over_save_pretrained
 from dist_tiedsave.hooks.trainer.on_save import overrides_of
@@ -34,6 +34,7 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.training.save.engine_saves import engines_writing
+from dist_tiedsave.transfer.arrival import deferred_exports
 from dist_tiedsave.transfer.team import meet
 
 

@@ -23,7 +23,7 @@ from dist_tiedsave.pipeline.save.kept_plan import KeptPlan
 from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
 from dist_tiedsave.storage import disk
-from dist_tiedsave.transfer.arrival.solo import SoloSaves
+from dist_tiedsave.transfer.arrival import ShardedExport, Who, who_saves
 from dist_tiedsave.transfer.job_store import world
 from dist_tiedsave.transfer.team import meet
 
@@ -61,11 +61,9 @@ def export(
     rank, size = world()
     leads_node = None if disk.traits(path).is_global else leads_node
     writes = (leads_node or rank == 0) if writes is None else writes
-    sharded = size > 1 and is_sharded(model)
-    gathered = state_dict is not None and not (
-        isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
-    )
-    solo = SoloSaves(path) if sharded else None
+    is_gathered, call = _is_gathered(state_dict), None
+    if size > 1 and is_sharded(model):
+        call = ShardedExport(path, options.timeout, is_gathered=is_gathered)
 
     def write(weights: Weights, *, alone: bool) -> Report:
         with begin_save("save_model", path, options, alone=alone) as save:
@@ -80,26 +78,35 @@ def export(
                         add_files(folder)
             return finish(plan_files(staged, contents, _EXPORTS_PLAN), AfterCommit(leads_node))
 
-    if gathered:
-        with solo.alone() if solo else nullcontext():
+    if is_gathered:
+        with who_saves(call).in_progress if call else nullcontext():
             return write(_weights(model, options, state_dict), alone=True) if writes else Report()
     try:
         weights = _weights(model, options, state_dict)
     except TiedSaveError as error:
-        if solo is None:
+        if call is None:
             raise
-        _fail_on_all_ranks(error, solo, path, options.timeout)
-    if solo is None or not weights.is_sharded:
-        if size > 1 and weights.is_sharded:
-            return write(weights, alone=False)  # a dict of DTensors, for a model that is not sharded itself
+        _fail_on_all_ranks(error, call, path)
+    if size == 1 or not weights.is_sharded:
         return write(weights, alone=True) if writes else Report()
-    with solo.together(options.timeout) as meets:
-        return write(weights, alone=False) if meets else Report()
+    if call is None:
+        return write(weights, alone=False)  # a dict of DTensors, for a model that is not sharded itself
+    participants = who_saves(call)
+    with participants.in_progress:
+        return write(weights, alone=False) if participants.who is Who.ALL_RANKS else Report()
 
 
-def _fail_on_all_ranks(error: TiedSaveError, solo: SoloSaves, path: Path, timeout: float) -> NoReturn:
-    """The other ranks may be sound, and would wait for this one until their timeout. So it meets them to tell them."""
-    with solo.together(timeout) as meets, meet("save_model", path.name, timeout, alone=not meets):
+def _is_gathered(state_dict: Mapping[str, object] | None) -> bool:
+    if isinstance(state_dict, Mapping):
+        return not any(map(is_dtensor, state_dict.values()))
+    return state_dict is not None
+
+
+def _fail_on_all_ranks(error: TiedSaveError, call: ShardedExport, path: Path) -> NoReturn:
+    """Meets the other ranks only to tell them, since they would wait for this one until their timeout."""
+    participants = who_saves(call)
+    is_alone = participants.who is not Who.ALL_RANKS
+    with participants.in_progress, meet("save_model", path.name, call.timeout, alone=is_alone):
         raise error
 
 

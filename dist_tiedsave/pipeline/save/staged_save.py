@@ -89,7 +89,7 @@ class StagedSave:
         is_shared = self.sees and self.staging.can_rename
         return RankLocation(mounts.host(), self.sees, mounts.local_disk(self.folder) if is_shared else None, parts)
 
-    def take_in_guests_files(self) -> None:
+    def take_in_other_ranks_files(self) -> None:
         """Ranks outside the team write into the staging folder, which rank 0 does not list where it uploads."""
         for name in [] if self.staging.can_rename else disk.files_under(self.staging.folder):
             if not disk.exists(self.folder / name):
