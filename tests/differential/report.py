@@ -8,6 +8,7 @@ from tests.support.reports import table, versions
 
 PACKAGES = ["torch", "accelerate", "deepspeed", "transformers", "peft", "trl", "sentence-transformers"]
 PACKAGES += ["bitsandbytes", "torchao", "schedulefree"]
+FORMATS = {1: "portable", 2: "own optimizer files", 3: "stock weights"}
 
 
 def shortfalls(outcome):
@@ -33,7 +34,7 @@ def _counts(label, records):
 def counts(records):
     rows = [_counts(axis, [r for r in records if r["case"].startswith(f"{axis}/")]) for axis in AXES]
     rows += [_counts(engine, [r for r in records if r["case"].endswith(f"/{engine}")]) for engine in ENGINES]
-    header = ["", "cases", "stock trains", "stock is exact", "we are exact", "rung 1", "rung 2", "rung 3", "worse"]
+    header = ["", "cases", "stock trains", "stock is exact", "we are exact", *FORMATS.values(), "worse"]
     return table(header, [*rows, _counts("**all**", records)])
 
 
@@ -56,7 +57,7 @@ def worse(records):
 
 def stepped_down(records):
     found = [record for record in records if record["ours"] and record["ours"]["rung"] in (2, 3)]
-    return _grouped(["rung", "reason"], found, lambda r: (r["ours"]["rung"], r["ours"]["reason"]))
+    return _grouped(["falls back to", "reason"], found, lambda r: (FORMATS[r["ours"]["rung"]], r["ours"]["reason"]))
 
 
 def page(records):
@@ -68,10 +69,10 @@ def page(records):
     causes = _grouped(["error"], untrained, lambda r: (r["stock"]["errors"]["train"][:90],))
     return f"""# With and without `register`
 
-`make sweep-differential` writes this page. [Compatibility](../compatibility.md) says what it checks.
+`make sweep-differential` writes this page. [Reports](README.md) says what it checks.
 It has {len(records)} of the {len(CASES)} cases, run on the CPU with {versions(PACKAGES)}.
 
-A run is exact if it checkpoints, exports, reloads with the live outputs, and resumes to the unbroken run's weights.
+A run is exact if it checkpoints, exports, reloads with the live outputs, and resumes to the same final weights.
 
 {counts(records)}
 
@@ -79,7 +80,7 @@ A run is exact if it checkpoints, exports, reloads with the live outputs, and re
 
 {worse(records)}
 
-## Cases that step down a rung
+## Cases that fall back
 
 {stepped_down(records)}
 

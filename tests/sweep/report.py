@@ -30,7 +30,7 @@ def page(results, sharded):
     ]
     return f"""# Architectures
 
-`make sweep-architectures` writes this page. [Compatibility](../compatibility.md) says what it checks.
+`make sweep-architectures` writes this page. [Reports](README.md) says what it checks.
 It ran on the CPU with {versions(["torch", "deepspeed", "transformers"])}.
 
 {table(["classes", "count"], counts)}
