@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -25,10 +24,9 @@ from dist_tiedsave.pipeline.load.load_weights import load_weights
 from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.pipeline.save.tensor_files import write_files
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.records import read_header
-from dist_tiedsave.storage.stores import local
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.transfer.cpu_memory import wait_for_devices
 from dist_tiedsave.transfer.team import Team
 
@@ -87,22 +85,14 @@ def save_file(
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise UsageError("metadata= must map text to text.")
     wait_for_all()
-    PATIENCE.begin(DEFAULT_TIMEOUT)
+    RETRY_DEADLINE.begin(DEFAULT_TIMEOUT)
     with our_errors():
         if disk.is_folder(target):
             raise UsageError(f"{target} is a folder. Give the path of a file, or use save_model.")
         metadata = {key: value for key, value in metadata.items() if key != TIES_KEY}
         plan = make_plan([replace(loose_tensors(tensors, Options(ties=ties)), metadata=metadata, splittable=False)], 0)
-        if disk.in_bucket(target):
-            _write_one_file(plan, target)  # an object shows whole or not at all
-            return
-        staged = target.with_name(f".tiedsave-{uuid.uuid4().hex}")
-        try:
+        with disk.replacing(target) as staged:
             _write_one_file(plan, staged)
-            disk.move(staged, target)
-            disk.sync(target.parent)
-        finally:
-            disk.delete(staged)
 
 
 def _write_one_file(plan: Plan, path: Path) -> None:

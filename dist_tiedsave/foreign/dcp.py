@@ -24,7 +24,7 @@ from dist_tiedsave.foreign.checkpoint import Checkpoint, view
 from dist_tiedsave.foreign.pickles import Inert
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.stores.local import mapped
+from dist_tiedsave.storage.local import mapped
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 

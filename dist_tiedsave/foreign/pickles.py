@@ -17,9 +17,8 @@ from dist_tiedsave.core.errors import DamagedError, UnsupportedError, abbreviate
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
 from dist_tiedsave.foreign.checkpoint import Checkpoint
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.records import read_index
-from dist_tiedsave.storage.stores import local
 
 _HARMLESS = ("deepspeed.", "argparse.Namespace")
 _IF_TRUSTED = "If you trust it, load it yourself and save its state_dict() alone."

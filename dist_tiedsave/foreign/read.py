@@ -17,8 +17,8 @@ from dist_tiedsave.foreign.zero import ZeroFiles
 from dist_tiedsave.foreign.zero_whole import ZeroCheckpoint
 from dist_tiedsave.storage.checksums import sum_share
 from dist_tiedsave.storage.folder import Folder, Reader
+from dist_tiedsave.storage.local import mapped
 from dist_tiedsave.storage.records import read_header
-from dist_tiedsave.storage.stores.local import mapped
 
 
 def read_source(source: WeightSource, *, masters: bool = False, lazy: bool = False) -> Checkpoint:

@@ -28,11 +28,10 @@ from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.save.after_commit import LATEST, AfterCommit
 from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.series import Series
-from dist_tiedsave.storage.stores import local
 from dist_tiedsave.training import roles
 from dist_tiedsave.training.resume.from_stock import StockLoad, as_portable
 from dist_tiedsave.training.resume.restore import check_native, restore, saved_progress, warn_if_weights_only

@@ -23,7 +23,7 @@ from dist_tiedsave.core.views import same_bytes
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.layouts.peft import PeftLayout
 from dist_tiedsave.offline.examine import Examined
-from dist_tiedsave.storage.stores import local
+from dist_tiedsave.storage import local
 
 CONFIG = "adapter_config.json"
 _MERGE_IT_LIVE = "Load it with PeftModel.from_pretrained, and call save_model(model, out, merge=True)."

@@ -25,9 +25,8 @@ from dist_tiedsave.pipeline.open.hub import local_folder
 from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs
 from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.storage.stores import local
 
 _TOKENIZER = re.compile(
     r"tokenizer.*|(special_tokens_map|added_tokens)\.json|vocab.*\.(json|txt)|merges\.txt|.*\.(model|tiktoken|spm)"

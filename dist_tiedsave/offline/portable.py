@@ -24,9 +24,8 @@ from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.storage.stores import local
 from dist_tiedsave.training.resume.search import Translated
 from dist_tiedsave.training.resume.translation import translate
 from dist_tiedsave.training.run import model_folders

@@ -8,15 +8,16 @@ import io
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dist_tiedsave.core.errors import DamagedError, UsageError
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.storage.stores import urls
-from dist_tiedsave.storage.stores.store import Kind, Output, Status, Traits, Version, store_for
+from dist_tiedsave.storage.stores.protocol import Kind, Output, Status, Traits, Version
+from dist_tiedsave.storage.stores.registry import file_system_for, store_for
 from dist_tiedsave.storage.stores.threads import in_threads
 
 T = TypeVar("T")
@@ -36,18 +37,14 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return urls.parse_url(os.fspath(text)) or Path(os.path.abspath(os.path.expanduser(text)))
 
 
-def in_bucket(path: Path) -> bool:
-    return urls.in_bucket(path)
-
-
 def traits(path: Path) -> Traits:
     """What the store that holds `path` can do."""
     return store_for(path).traits
 
 
 def for_each(place: Path, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`work` is on files at `place`. In a bucket each takes a round trip, so there many are done at once."""
-    return in_threads(work, items) if in_bucket(place) else [work(item) for item in items]
+    """Does `work` on files at `place`. On a remote store each takes a round trip, so many are done at once."""
+    return in_threads(work, items) if traits(place).is_remote else [work(item) for item in items]
 
 
 def real_path(path: Path) -> Path:
@@ -55,15 +52,17 @@ def real_path(path: Path) -> Path:
 
     A path in a bucket is refused. `local.copy_of` gives a file that such a library can read.
     """
-    return store_for(path).real_path(path)
+    if file_system := file_system_for(path):
+        return file_system.real_path(path)
+    raise urls.needs_file_system(path)
 
 
 # Listing
 
 
-def one_look(folder: Path) -> AbstractContextManager[None]:
+def cached_listing(folder: Path) -> AbstractContextManager[None]:
     """Around many questions about the files in `folder`, which a bucket then answers from one listing."""
-    return store_for(folder).one_look(folder)
+    return store_for(folder).cached_listing(folder)
 
 
 def status(path: Path, *, follow_links: bool = True) -> Status:
@@ -92,7 +91,7 @@ def is_folder(path: Path) -> bool:
 
 
 def is_link(path: Path) -> bool:
-    return not in_bucket(path) and _kind_of(path, follow_links=False) is Kind.LINK
+    return traits(path).has_real_paths and _kind_of(path, follow_links=False) is Kind.LINK
 
 
 def lexists(path: Path) -> bool:
@@ -137,7 +136,7 @@ def files_under(folder: Path) -> list[str]:
 def total_size(folder: Path) -> int:
     """The bytes of all the files below a folder."""
     total = 0
-    with one_look(folder):
+    with cached_listing(folder):
         for name in files_under(folder):
             with suppress(OSError):
                 total += size_of(folder / name)
@@ -194,13 +193,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def make_folder(path: Path) -> None:
-    """Makes its parents too. It may exist already."""
-    store_for(path).make_folder(path)
+    """Makes its parents too. It may exist already. Other stores than a file system need no folders."""
+    if file_system := file_system_for(path):
+        file_system.make_folder(path)
 
 
 def create(path: Path, size: int) -> Output:
     """A new file, to be written front to back."""
-    return store_for(path).create(path, size=size)
+    return store_for(path).create(path, size)
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -213,8 +213,9 @@ def write_synced(path: Path, data: bytes) -> None:
 
 
 def sync(path: Path) -> None:
-    """Flushes a file or a folder."""
-    store_for(path).sync(path)
+    """Flushes a file or a folder. Other stores than a file system keep a file safe as soon as it is finished."""
+    if file_system := file_system_for(path):
+        file_system.sync(path)
 
 
 def copy(source: Path, target: Path) -> None:
@@ -234,15 +235,24 @@ def move(source: Path, target: Path) -> None:
     store_for(target).move(source, target)
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """A reader finds the old content or the new, whole."""
-    if in_bucket(path):
-        write_bytes(path, data)
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields the path at which to write and flush new content for `path`. Readers find the old or the new, whole."""
+    if file_system_for(path) is None:
+        yield path  # an object appears whole or not at all
         return
     staged = path.with_name(f".tiedsave-{uuid.uuid4().hex}")
-    write_synced(staged, data)
-    move(staged, path)
-    sync(path.parent)
+    try:
+        yield staged
+        move(staged, path)
+        sync(path.parent)
+    finally:
+        delete(staged)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    with replacing(path) as staged:
+        write_synced(staged, data)
 
 
 def delete(path: Path) -> None:
@@ -251,4 +261,10 @@ def delete(path: Path) -> None:
 
 
 def delete_empty_folder(path: Path) -> None:
-    store_for(path).delete_empty_folder(path)
+    if file_system := file_system_for(path):
+        file_system.delete_empty_folder(path)
+
+
+def delete_tree(path: Path, *, ignore_errors: bool = False) -> None:
+    """Deletes a folder with all that is in it. It is no error if an empty folder stays behind."""
+    store_for(path).delete_tree(path, ignore_errors=ignore_errors)

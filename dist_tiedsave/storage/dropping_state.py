@@ -13,7 +13,8 @@ import msgspec
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit.staging import staging, taking_turn
+from dist_tiedsave.storage.commit.recovery import taking_turn
+from dist_tiedsave.storage.commit.staging import staging
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.series import OPTIMIZER_FILES, Checkpoint

@@ -20,7 +20,8 @@ from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.checksums import Extent, crc32
 from dist_tiedsave.storage.commit.staged import STAGING, files_of_unfinished_save, read_commit
 from dist_tiedsave.storage.records import read_header, read_index, read_manifest
-from dist_tiedsave.storage.stores.store import Version, store_for
+from dist_tiedsave.storage.stores.protocol import Version
+from dist_tiedsave.storage.stores.registry import store_for
 
 _RESTORE = "Restore it, or use an earlier checkpoint."
 
@@ -123,7 +124,7 @@ class Folder:
     def check_sizes(self, names: list[str] | None = None) -> None:
         """Checks files against the manifest: `names`, or all that it has a size for. JSON is checked in full."""
         records = self.manifest.files if self.manifest else {}
-        with disk.one_look(self.path):
+        with disk.cached_listing(self.path):
             for name in records if names is None else names:
                 if record := records.get(name):
                     self._check_size(self.locate(name), record)
@@ -212,7 +213,7 @@ def _parsed(path: Path) -> object:
 
 
 def open_folder(path: Path) -> Folder:
-    with disk.one_look(path):
+    with disk.cached_listing(path):
         if not disk.is_folder(path):
             fault = "is not a folder" if disk.exists(path) else "does not exist"
             raise DamagedError(f"{path} {fault}.", remedy="Check the path.")

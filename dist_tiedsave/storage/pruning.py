@@ -13,7 +13,6 @@ from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.staged import IN_PLACE, RANK_FILES, STAGING, files_of_unfinished_save, read_commit
 from dist_tiedsave.storage.series import STOCK_MARKERS, Checkpoint, Series
-from dist_tiedsave.storage.stores.store import store_for
 
 
 def own_checkpoints(series: Series, lineage: Lineage) -> list[Checkpoint]:
@@ -77,4 +76,4 @@ def delete_checkpoint(path: Path, tick: Callable[[], None]) -> None:
     disk.for_each(path, delete, [name for name in names if name not in records])
     disk.for_each(path, delete, records)
     # Under DDP a slower rank may still be adding its RNG file. The next save clears that.
-    store_for(path).delete_tree(path, ignore_errors=True)
+    disk.delete_tree(path, ignore_errors=True)

@@ -16,9 +16,8 @@ import msgspec
 
 from dist_tiedsave.format.manifest import Manifest, SetRecord
 from dist_tiedsave.format.run_state import RunState
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.folder import Folder
-from dist_tiedsave.storage.stores import local
 
 RESUME_COPY = "resume/weights"
 _OTHER_SETS = re.compile(r"(optimizer(_\d+)?|objects|model_\d+)/.*")
@@ -50,7 +49,7 @@ def set_aside(checkpoint: Folder, state: RunState, staged: Path) -> Manifest:
     moved = {name: posixpath.join(RESUME_COPY, name) for name in files_of(manifest, stems)}
     for name, new_name in moved.items():
         disk.make_folder((staged / new_name).parent)
-        if disk.in_bucket(staged) or not local.share(staged / new_name, of=checkpoint.locate(name)):
+        if not local.share(staged / new_name, of=checkpoint.locate(name)):
             disk.copy(checkpoint.locate(name), staged / new_name)
             disk.sync(staged / new_name)
     sets: dict[str, SetRecord] = {}

@@ -77,7 +77,7 @@ class Series:
 
     def highest_first(self) -> list[Path]:
         """All folders that have such a name, whatever they hold."""
-        with disk.one_look(self.parent):
+        with disk.cached_listing(self.parent):
             if not disk.is_folder(self.parent):
                 return []
             entries = [self.parent / name for name in disk.names_in(self.parent)]
@@ -126,7 +126,7 @@ class Series:
 
 def checkpoint_at(path: Path) -> Checkpoint | None:
     """None for an export, a save that was never finished, or a folder of the user's."""
-    with disk.one_look(path):
+    with disk.cached_listing(path):
         try:
             folder = open_folder(path)
             state = parse_run_state(folder)
@@ -211,7 +211,7 @@ def optimizer_was_deleted(folder: Folder) -> bool:
     """Whether all of the optimizer state is gone. The loss of only some of it is damage."""
     listed = folder.manifest.files if folder.manifest else {}
     names = [name for name in listed if OPTIMIZER_FILES.fullmatch(name)]
-    with disk.one_look(folder.path):
+    with disk.cached_listing(folder.path):
         return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
 
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.storage import local
 from dist_tiedsave.storage.checksums import Extent, advanced, crc32
 from dist_tiedsave.storage.folder import Folder, Reader
-from dist_tiedsave.storage.stores import local
 from dist_tiedsave.storage.stores.threads import in_threads
 
 

@@ -9,7 +9,7 @@ from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_leniently
 from dist_tiedsave.storage.stores import mounts
-from dist_tiedsave.storage.stores.store import Version
+from dist_tiedsave.storage.stores.protocol import Version
 
 # The endings of the files that savers write. Logs may grow beside them, which is no change to the checkpoint.
 _SAVED = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".metadata", ".index.json", "trainer_state.json")
@@ -36,14 +36,14 @@ class Watch:
         self.add(names)
 
     def add(self, names: Iterable[str]) -> None:
-        with disk.one_look(self._folder.path):
+        with disk.cached_listing(self._folder.path):
             for name in names:
                 if name not in self._versions:
                     self._versions[name] = self._version(name)
 
     def changed(self) -> list[str]:
         """The files that were rewritten or removed. A save of ours shows as the manifest alone."""
-        with disk.one_look(self._folder.path):
+        with disk.cached_listing(self._folder.path):
             changed = [name for name, old in self._versions.items() if self._version(name) != old]
         return changed if open_leniently(self._folder.path).id == self._folder.id else [MANIFEST]
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.stored import CHUNK
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import advanced, crc32
+from dist_tiedsave.storage.stores.file_system import FileOutput
 from dist_tiedsave.storage.stores.mapped_output import STEP, MappedOutput
 from dist_tiedsave.storage.stores.mounts import is_in_memory
-from dist_tiedsave.storage.stores.store import store_for
+from dist_tiedsave.storage.stores.protocol import Output
 
 if TYPE_CHECKING:
     from dist_tiedsave.core.plan import Entry
@@ -45,7 +48,13 @@ class Writer:
         self._start, self._sums, self._flushing = len(header), sums, flushing
         self._before_finish, self._watch = before_finish, watch
         is_mapped = shared and is_in_memory(path)
-        self._output = MappedOutput(path) if is_mapped else store_for(path).create(path, shared=shared, size=size)
+        self._output: Output
+        if is_mapped:
+            self._output = MappedOutput(path)
+        elif shared:
+            self._output = FileOutput(disk.real_path(path), os.O_WRONLY)
+        else:
+            self._output = disk.create(path, size)
         self._step = STEP if is_mapped else CHUNK
         self._header = None if shared else header
 

@@ -13,8 +13,8 @@ from torch import nn
 from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.format.lineage import Lineage
+from dist_tiedsave.storage import local
 from dist_tiedsave.storage.series import Checkpoint, Series, of_all_front_ends
-from dist_tiedsave.storage.stores import local
 
 # A lineage names this many earlier runs. What older ones wrote is never pruned.
 _MOST_ANCESTORS = 1000

@@ -95,7 +95,7 @@ def test_a_new_prefix_is_uploaded_once_and_downloaded_once(bucket, tmp_path, eng
 
 
 def test_a_file_too_large_for_the_server_to_copy_is_overwritten(bucket, monkeypatch):
-    monkeypatch.setattr("dist_tiedsave.storage.buckets.store.LARGEST_COPY", 1 << 20)
+    monkeypatch.setattr("dist_tiedsave.storage.stores.buckets.bucket_store.LARGEST_COPY", 1 << 20)
     for seed in range(2):
         dts.save_model(large(seed), bucket / "model")
     assert_same(safetensors.torch.load(bucket.read("model/model.safetensors")), weights(large(1)))

@@ -32,12 +32,12 @@ ENTRIES = ("model.safetensors", "model.safetensors.index.json")
 
 def arm(bucket, phase, rank, kind):
     """As on a disk, but the phases that touch files are struck in the bucket's store."""
-    from dist_tiedsave.storage.stores.buckets.store import BUCKETS
+    from dist_tiedsave.storage.stores.buckets.bucket_store import BUCKETS
     from dist_tiedsave.storage.stores.buckets.streams import Upload
 
     targets = faults.PHASES | {
         "write": [(Upload, "finish")] * 2,
-        "commit": [(BUCKETS, "commit"), faults.PHASES["commit"][1]],
+        "commit": [(BUCKETS, "write_marker"), faults.PHASES["commit"][1]],
         "move": [(BUCKETS, "move"), faults.PHASES["move"][1]],
     }
 
@@ -348,7 +348,7 @@ def test_two_jobs_on_one_prefix_take_turns(bucket, tmp_path, is_new):
 @pytest.mark.parametrize("stalls_at", ["finish", "commit"])
 def test_a_job_that_stalls_past_its_lease_is_told_and_spoils_nothing(bucket, tmp_path, stalls_at):
     def work(rank):
-        from dist_tiedsave.storage.stores.buckets.store import BUCKETS
+        from dist_tiedsave.storage.stores.buckets.bucket_store import BUCKETS
         from dist_tiedsave.storage.stores.buckets.streams import Upload
 
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
@@ -369,7 +369,7 @@ def test_a_job_that_stalls_past_its_lease_is_told_and_spoils_nothing(bucket, tmp
 
         claim.Claim._renew = lambda self: None
         faults.strike = stall
-        faults.inject(*{"finish": (Upload, "write"), "commit": (BUCKETS, "commit")}[stalls_at], "stall")
+        faults.inject(*{"finish": (Upload, "write"), "commit": (BUCKETS, "write_marker")}[stalls_at], "stall")
         with pytest.raises(dts.UsageError, match="Another job has saved"):
             dts.save_model(model, bucket / "model")
         return None

@@ -19,7 +19,7 @@ from transformers.trainer_utils import get_last_checkpoint
 import dist_tiedsave as dts
 from dist_tiedsave.core import options
 from dist_tiedsave.pipeline.save import phases as save_phases
-from dist_tiedsave.storage.stores import store
+from dist_tiedsave.storage.stores import file_system
 from tests.support import engines, faults, models
 from tests.support.cli import cli
 from tests.support.histories import steps_in
@@ -215,7 +215,7 @@ def test_an_integration_finds_its_checkpoint_and_training_does_not_wait_for_it(t
 def test_after_a_kill_the_highest_name_is_the_last_commit(tmp_path):
     def killed():
         trainer = make("single", tmp_path / "b", llama())
-        faults.inject(store.LocalOutput, "write", "kill", lambda: trainer.state.global_step == 6)
+        faults.inject(file_system.FileOutput, "write", "kill", lambda: trainer.state.global_step == 6)
         trainer.train()
 
     assert alone(killed, may_die=True) == KILLED

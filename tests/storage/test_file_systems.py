@@ -13,7 +13,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.storage.commit import claim
-from dist_tiedsave.storage.stores import mounts, store
+from dist_tiedsave.storage.stores import file_system, mounts
 from tests.support import faults
 from tests.support.cli import cli
 from tests.support.models import assert_same, llama, stock_model, weights
@@ -66,7 +66,7 @@ def test_two_jobs_on_hosts_that_do_not_see_each_others_locks(tmp_path, second_wa
     def work(rank):
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
         fcntl.flock = lambda *_: None
-        mounts.host = lambda: f"host{rank}"
+        mounts.node_id = lambda: f"host{rank}"
         claim.LEASE_SECONDS = 2.0
         model = llama(rank)
         if rank == 0:
@@ -76,7 +76,7 @@ def test_two_jobs_on_hosts_that_do_not_see_each_others_locks(tmp_path, second_wa
                 wait_for(tmp_path / "tried")
 
             faults.strike = pause
-            faults.inject(store.LocalOutput, "write", "pause")
+            faults.inject(file_system.FileOutput, "write", "pause")
             return dts.save_model(model, tmp_path / "model", max_shard_size="9KB").files
         wait_for(tmp_path / "writing")
         if second_waits:
@@ -133,7 +133,7 @@ def act_as_mountpoint_s3(root, rank):
     os.replace, os.rename = unless_elsewhere(os.replace, errno.ENOSYS), unless_elsewhere(os.rename, errno.ENOSYS)
     os.rmdir = unless_elsewhere(os.rmdir, errno.EPERM)
     mounts._mount_under = lambda path: ("mountpoint-s3", "fuse")
-    mounts.host = lambda: f"host{rank}"
+    mounts.node_id = lambda: f"host{rank}"
     return made
 
 

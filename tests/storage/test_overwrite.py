@@ -11,7 +11,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.storage import folder
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
-from dist_tiedsave.storage.stores import store
+from dist_tiedsave.storage.stores import registry
 from tests.support import faults
 from tests.support.cli import cli, findings
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -130,12 +130,12 @@ def test_shards_replaced_after_they_were_verified_are_an_error_and_new_times_are
 
 def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_draft(tmp_path, monkeypatch):
     from dist_tiedsave.pipeline.load.load_plan import LoadPlan
-    from dist_tiedsave.storage.commit.staging import finish_commit
+    from dist_tiedsave.storage.commit.recovery import finish_commit
 
     dts.save_model(llama(2), tmp_path / "next")
     (tmp_path / "out").mkdir()
     with monkeypatch.context() as patch, pytest.raises(dts.TiedSaveError, match="injected"):
-        patch.setattr(store.LOCAL, "move", lambda *args: faults.strike("exception"))
+        patch.setattr(registry.FILE_SYSTEM, "move", lambda *args: faults.strike("exception"))
         dts.save_model(llama(1), tmp_path / "out")
     fill = LoadPlan.run
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from dist_tiedsave.storage.stores import store
+from dist_tiedsave.storage.stores import file_system
 from tests.support import faults
 from tests.support.cli import cli
 from tests.support.histories import Job, mark_of
@@ -70,7 +70,7 @@ def test_a_link_inside_a_checkpoint_is_replaced_and_its_target_stays(tmp_path):
 
 
 def test_a_folder_that_another_has_made_during_the_save_is_committed_over(tmp_path, monkeypatch):
-    live, checkpoint, stock = Job(tmp_path), tmp_path / "checkpoint-1", store.LocalOutput.finish
+    live, checkpoint, stock = Job(tmp_path), tmp_path / "checkpoint-1", file_system.FileOutput.finish
 
     def finish(*args, **kwargs):
         if not checkpoint.exists():
@@ -78,7 +78,7 @@ def test_a_folder_that_another_has_made_during_the_save_is_committed_over(tmp_pa
             (checkpoint / "notes.txt").write_text("the user's")
         stock(*args, **kwargs)
 
-    monkeypatch.setattr(store.LocalOutput, "finish", finish)
+    monkeypatch.setattr(file_system.FileOutput, "finish", finish)
     live.save(1)
     assert os.listdir(tmp_path) == ["checkpoint-1"] and (checkpoint / "notes.txt").exists() and mark_of(checkpoint) == 1
 

@@ -12,7 +12,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.core.errors import StorageError
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.stores import store
+from dist_tiedsave.storage.stores import file_system, registry
 from tests.support.cli import cli
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 
@@ -21,7 +21,8 @@ class Elsewhere:
     """A store whose paths, those under `seen`, are on no file system. It keeps their files under `kept`."""
 
     def __init__(self, seen, kept):
-        self._seen, self._kept, self._local = seen, kept, store.LocalStore()
+        self._seen, self._kept, self._local = seen, kept, file_system.FileSystemStore()
+        self.traits = self._local.traits
 
     def __getattr__(self, name):
         method = getattr(self._local, name)
@@ -40,10 +41,16 @@ class Elsewhere:
 class Failing:
     """A store in which one call fails: the call with this number, among those to the method with this name."""
 
-    CHANGES = ("create", "write", "make_folder", "delete", "delete_tree", "lock", "sync", "commit", "move")
+    CHANGES = ("create", "write", "make_folder", "delete", "delete_tree", "lock", "sync", "write_marker", "move")
 
     def __init__(self, name, number):
-        self._name, self._number, self._calls, self._local = name, number, itertools.count(), store.LocalStore()
+        self._name, self._number, self._calls, self._local = (
+            name,
+            number,
+            itertools.count(),
+            file_system.FileSystemStore(),
+        )
+        self.traits = self._local.traits
         self.failed = False
         self.committed = False
 
@@ -53,7 +60,7 @@ class Failing:
                 self.failed = True
                 raise OSError(errno.EIO, "the store failed")
             result = getattr(self._local, name)(*args, **options)
-            if name == "commit":
+            if name == "write_marker":
                 self.committed = True
             return result
 
@@ -70,7 +77,7 @@ def test_a_store_with_no_file_system_under_its_paths_serves_every_call(tmp_path,
     seen, kept = tmp_path / "seen", tmp_path / "kept"
     kept.mkdir()
     torch.save(llama(3).state_dict(), kept / "pickled.pt")
-    monkeypatch.setattr(store, "LOCAL", Elsewhere(seen, kept))
+    monkeypatch.setattr(registry, "FILE_SYSTEM", Elsewhere(seen, kept))
 
     dts.save_model(llama(1), seen / "a")
     dts.save_model(llama(2), seen / "a", max_shard_size="9KB")
@@ -96,7 +103,7 @@ def test_a_store_that_fails_at_any_call_keeps_the_old_checkpoint_until_the_commi
     for number in itertools.count():
         folder, failing = shutil.copytree(tmp_path / "old", tmp_path / str(number)), Failing(method, number)
         with monkeypatch.context() as patch:
-            patch.setattr(store, "LOCAL", failing)
+            patch.setattr(registry, "FILE_SYSTEM", failing)
             try:
                 dts.save_model(new, folder)
             except StorageError as error:

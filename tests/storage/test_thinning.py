@@ -9,7 +9,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.storage import dropping_state
-from dist_tiedsave.storage.stores import store
+from dist_tiedsave.storage.stores import registry
 from tests.support import faults, models, trainers
 from tests.support.cli import cli, text
 from tests.support.loops import shuffled, with_checkpointer
@@ -54,13 +54,13 @@ def test_a_damaged_checkpoint_does_not_count_and_a_thinned_one_is_never_chosen(t
         loop.handle.resume()
 
 
-@pytest.mark.parametrize("call", ["commit", "delete", "move"])
+@pytest.mark.parametrize("call", ["write_marker", "delete", "move"])
 def test_a_kill_while_thinning_leaves_sound_checkpoints_and_the_next_save_finishes(tmp_path, call):
     def dies(rank):
         loop, stock = with_checkpointer(tmp_path, shuffled(20, 2), keep_state=1, every=1e-9), dropping_state._drop_state
 
         def thin(*args):
-            faults.inject(store.LOCAL, call, "kill")
+            faults.inject(registry.FILE_SYSTEM, call, "kill")
             stock(*args)
 
         dropping_state._drop_state = thin

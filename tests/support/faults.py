@@ -6,7 +6,7 @@ import signal
 
 from dist_tiedsave.pipeline.save import after_commit, kept_plan, phases
 from dist_tiedsave.storage.commit import staging
-from dist_tiedsave.storage.stores import store
+from dist_tiedsave.storage.stores import file_system, registry
 from dist_tiedsave.transfer import gather, team
 
 # Where each phase is struck: on rank 0, and on another rank, which has no part in some of them but waits.
@@ -14,9 +14,9 @@ from dist_tiedsave.transfer import gather, team
 PHASES = {
     "plan": [(kept_plan.KeptPlan, "agreed")] * 2,
     "transfer": [(gather.Gather, "_windows_to_collect"), (gather.Gather, "_supply")],
-    "write": [(store.LocalOutput, "write"), (store.LOCAL, "sync")],
+    "write": [(file_system.FileOutput, "write"), (registry.FILE_SYSTEM, "sync")],
     "commit": [(staging.Staging, "commit"), (phases, "flush_others")],
-    "move": [(store.LOCAL, "sync"), (team.Team, "barrier")],
+    "move": [(registry.FILE_SYSTEM, "sync"), (team.Team, "barrier")],
     "prune": [(after_commit, "delete_checkpoint"), (team.Team, "barrier")],
 }
 

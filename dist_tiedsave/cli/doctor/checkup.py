@@ -18,11 +18,10 @@ import torch.distributed as dist
 
 from dist_tiedsave.cli.doctor import process, versions
 from dist_tiedsave.cli.doctor.diagnosis import Diagnosis, FileSystem, RankInfo, Speed
-from dist_tiedsave.cli.doctor.scratch import BucketScratch, Scratch, probe
+from dist_tiedsave.cli.doctor.scratch import Scratch, scratch_in
 from dist_tiedsave.cli.doctor.steps import StepFailedError, Steps, is_launched
 from dist_tiedsave.core.errors import StorageError, UsageError
-from dist_tiedsave.storage.disk import in_bucket
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 
 _DEVICES = "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES on every node."
 _NETWORK = (
@@ -44,7 +43,7 @@ _CLEAN_UP = "Delete it by hand. A save has to be able to delete files in its fol
 def diagnose(folder: Path, nbytes: int, timeout: float) -> Iterator[Diagnosis]:
     """Print the diagnosis inside the block, whose end waits until all ranks have done so. Collective."""
     steps = Steps(timeout)
-    PATIENCE.begin(timeout)
+    RETRY_DEADLINE.begin(timeout)
     found = Diagnosis(str(folder), steps.rank, versions.installed())
     found.notes += versions.below_floors(found.versions)
     with process.own_settings(), process.stdout_to_stderr(), process.exit_on_sigterm(), process.noting(found.notes):
@@ -74,7 +73,7 @@ class _Checkup:
             self._step("network", _NETWORK, self._connect)
         self._step("train", _LIBRARIES, self._train)
         name = self._steps.run("name", _FOLDER, lambda: f".tiedsave-doctor-{uuid.uuid4().hex}")[0]
-        scratch = BucketScratch(folder, name) if in_bucket(folder) else Scratch(folder, name)
+        scratch = scratch_in(folder, name)
         try:
             self._try_folder(scratch, nbytes)
             self._step("clean up", _CLEAN_UP, lambda: self._clean_up(scratch))
@@ -139,7 +138,8 @@ class _Checkup:
         if self._steps.rank != 0:
             return None
         scratch.make()
-        return None if in_bucket(scratch.path) else dataclasses.asdict(probe(scratch.path))
+        file_system = scratch.file_system()
+        return dataclasses.asdict(file_system) if file_system else None
 
     def _clean_up(self, scratch: Scratch) -> None:
         if self._steps.rank == 0:

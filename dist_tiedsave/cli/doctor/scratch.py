@@ -15,7 +15,6 @@ from dist_tiedsave.cli.doctor.diagnosis import FileSystem
 from dist_tiedsave.core.errors import BucketError
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.stores.mounts import if_supported
-from dist_tiedsave.storage.stores.store import store_for
 
 
 class Scratch:
@@ -29,6 +28,18 @@ class Scratch:
         self._made_parents = [folder for folder in self.path.parents if not folder.exists()]
         self.path.mkdir(parents=True)
 
+    def file_system(self) -> FileSystem | None:
+        """A save works without any of the three calls. An error other than "not supported" is raised."""
+        file = self.path / "probe"
+        file.write_bytes(b"probe")
+        return FileSystem(
+            kind=_kind(self.path),
+            free_bytes=shutil.disk_usage(self.path).free,
+            fallocate=_is_supported(lambda: _fallocate(file)),
+            rename=_is_supported(lambda: os.replace(file, self.path / "renamed")),
+            locks=_locks_exclude(self.path),
+        )
+
     def is_there(self) -> bool:
         return os.path.isdir(self.path)
 
@@ -40,31 +51,25 @@ class Scratch:
                 folder.rmdir()
 
 
-class BucketScratch(Scratch):
-    """A bucket has no empty folders, so this one gets a file."""
+class _ObjectScratch(Scratch):
+    """For a store that is no file system. It has no empty folders, so this one gets a file."""
 
     def make(self) -> None:
         disk.write_bytes(self.path / "probe", b"probe")
+
+    def file_system(self) -> None:
+        return None
 
     def is_there(self) -> bool:
         return disk.is_folder(self.path)
 
     def remove(self) -> None:
         with suppress(BucketError):
-            store_for(self.path).delete_tree(self.path)
+            disk.delete_tree(self.path)
 
 
-def probe(folder: Path) -> FileSystem:
-    """A save works without any of the three calls. An error other than "not supported" is raised."""
-    file = folder / "probe"
-    file.write_bytes(b"probe")
-    return FileSystem(
-        kind=_kind(folder),
-        free_bytes=shutil.disk_usage(folder).free,
-        fallocate=_is_supported(lambda: _fallocate(file)),
-        rename=_is_supported(lambda: os.replace(file, folder / "renamed")),
-        locks=_locks_exclude(folder),
-    )
+def scratch_in(parent: Path, name: str) -> Scratch:
+    return Scratch(parent, name) if disk.traits(parent).has_real_paths else _ObjectScratch(parent, name)
 
 
 def _is_supported(call: Callable[[], None]) -> bool:

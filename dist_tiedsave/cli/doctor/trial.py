@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import dist_tiedsave as dts
 from dist_tiedsave.cli.doctor.diagnosis import Speed
-from dist_tiedsave.storage.stores import local
+from dist_tiedsave.storage import local
 
 # Primes, so that the shards are uneven on any usual number of ranks.
 _VOCABULARY, _WIDTH = 1031, 37

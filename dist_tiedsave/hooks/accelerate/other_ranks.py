@@ -18,10 +18,9 @@ from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import ALL_STATE, call_stock, weights_for_hooks
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
-from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit.staging import Staging
-from dist_tiedsave.storage.stores import local
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage import disk, local
+from dist_tiedsave.storage.commit.staging import StagingFolder
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.training.data import saved_places
 from dist_tiedsave.training.save.fallback import DescribedRun
 from dist_tiedsave.training.state import stateful
@@ -35,11 +34,10 @@ _LARGEST_FRAME = 1 << 20
 class _Instructions(msgspec.Struct, frozen=True):
     """What rank 0 tells the ranks that add files."""
 
-    # The fields of its Staging.
+    # The fields of its StagingFolder.
     target: str
     save_id: str
     name: str
-    can_rename: bool
     outside: str | None
     objects: dict[str, stateful.Summary]
 
@@ -67,9 +65,7 @@ def signature(accelerator: Any, path: Path, described: DescribedRun, *, in_backg
 def request_files(collector: Collector, staged: StagedSave, described: DescribedRun) -> None:
     summaries = {captured.name: stateful.summarize(captured) for captured in described.objects}
     staging = staged.staging
-    instructions = _Instructions(
-        str(staging.target), staging.id, staging.name, staging.can_rename, staging.outside, summaries
-    )
+    instructions = _Instructions(str(staging.target), staging.id, staging.name, staging.outside, summaries)
     collector.request_files(msgspec.msgpack.encode(instructions))
 
 
@@ -86,7 +82,7 @@ def collect_files(collector: Collector, staged: StagedSave) -> int:
 
 def rng_state(accelerator: Any, timeout: float) -> bytes:
     """This rank's RNG file, as stock writes it."""
-    PATIENCE.begin(timeout)
+    RETRY_DEADLINE.begin(timeout)
     with tempfile.TemporaryDirectory() as scratch:
         call_stock(accelerator, Path(scratch), ALL_STATE, {})
         return disk.read_bytes(Path(scratch, rank_files.rng_file(accelerator.process_index)))
@@ -119,12 +115,10 @@ def _add_on_time(
     accelerator: Any, path: Path, described: DescribedRun, instructions: _Instructions
 ) -> dict[str, bytes]:
     """Returns the files that have to go through rank 0."""
-    told = Staging(
+    told = StagingFolder(
         disk.as_path(instructions.target),
         instructions.save_id,
         instructions.name,
-        instructions.can_rename,
-        False,
         instructions.outside,
     )
     seen = told.as_seen_from(path)

@@ -30,11 +30,10 @@ from dist_tiedsave.hooks.trainer.hub import without_token
 from dist_tiedsave.hooks.trainer.triggers import Triggered
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock, real_folder
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import read_trainer_progress
-from dist_tiedsave.storage.stores import local
 from dist_tiedsave.training.data.saved_places import check_rank_file
 from dist_tiedsave.training.resume.fresh import AsBuilt
 from dist_tiedsave.training.resume.from_stock import StockLoad, as_portable

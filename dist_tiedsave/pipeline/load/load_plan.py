@@ -30,7 +30,7 @@ from dist_tiedsave.pipeline.open.stored_sets import opened_stems
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.storage.checksums import Extent
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.transfer.cpu_memory import wait_for_devices
 from dist_tiedsave.transfer.scatter import fill
 from dist_tiedsave.transfer.team import Team, meet
@@ -167,7 +167,7 @@ def loading(call: str, path: Path, timeout: float) -> Iterator[Team]:
         wait_for_all()
     except TiedSaveError as error:
         failure = error  # it may be rank 0's alone, so it is raised where all ranks hear of it
-    PATIENCE.begin(timeout)
+    RETRY_DEADLINE.begin(timeout)
     with not_reentrant(call), meet(call, path.name, timeout, alone=False) as team:
         if failure:
             raise failure

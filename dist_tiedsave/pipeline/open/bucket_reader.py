@@ -59,7 +59,7 @@ def spooled(
     """Downloads `files`. Collective."""
 
     def sizes() -> dict[str, int]:
-        with disk.one_look(folder.path):
+        with disk.cached_listing(folder.path):
             # One that has no checksum may be absent.
             return {name: found.size for name in files if (found := disk.version(folder.locate(name)))}
 

@@ -12,7 +12,7 @@ import torch
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.views import memory
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.stores.store import Output
+from dist_tiedsave.storage.stores.protocol import Output
 from dist_tiedsave.transfer.cpu_memory import Copier
 from dist_tiedsave.transfer.scatter import Fetcher, Read
 

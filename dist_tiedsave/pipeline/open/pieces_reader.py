@@ -88,7 +88,7 @@ def open_pieces(team: Team, root: Path, read: Callable[[], Pieces[T]]) -> tuple[
     source = team.lead(lambda: open_leniently(root))
     watch = Watch(source, names) if team.rank == 0 else None
     # From a bucket, each rank that read the files would download all of them.
-    copy = team.rank if disk.in_bucket(root) else _fingerprint(root, names)
+    copy = team.rank if disk.traits(root).is_remote else _fingerprint(root, names)
     peers: tuple[int, ...] = team.decide(copy, lambda all_: tuple(r for r, c in enumerate(all_) if c == all_[0]))
     unseeing = tuple(rank for rank in range(team.size) if rank not in peers)
     if team.rank not in peers:

@@ -13,10 +13,10 @@ from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.stored import CHUNK, Listing
 from dist_tiedsave.format.manifest import Manifest
 from dist_tiedsave.pipeline.open.download import download
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.checksums import Extent, sum_share
 from dist_tiedsave.storage.folder import Check, Folder, Reader
-from dist_tiedsave.storage.stores import local, mounts
+from dist_tiedsave.storage.stores import mounts
 from dist_tiedsave.storage.watch import Watch
 from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, OpenReader, ReadInto, asking, serve
 from dist_tiedsave.transfer.team import Team
@@ -90,11 +90,11 @@ class CheckpointReader:
 
     def local_files(self, team: Team, scratch: Path, wanted: Callable[[str], bool]) -> Path:
         """A folder on this rank's disk with the checkpoint's files, for code that knows only paths. Collective."""
-        sizes = team.lead(self._sizes) if self.unseeing or disk.in_bucket(self.source.path) else {}
+        sizes = team.lead(self._sizes) if self.unseeing or disk.traits(self.source.path).is_remote else {}
         files = [(name, size) for name, size in sizes.items() if wanted(name)]
         view = scratch / self.source.path.name
         disk.make_folder(view)
-        if disk.in_bucket(self.source.path):
+        if disk.traits(self.source.path).is_remote:
             self._download_once_per_host(team, files, view)
             return view
         with self.fetcher(team) as fetcher:
@@ -114,8 +114,8 @@ class CheckpointReader:
 
     def _download_once_per_host(self, team: Team, files: Sequence[tuple[str, int]], view: Path) -> None:
         """An engine's own files are as large as the model, and each rank asks for all of them. Collective."""
-        first_views: dict[str, Path] = team.decide((mounts.host(), view), lambda views: dict(reversed(views)))
-        first = first_views[mounts.host()]
+        first_views: dict[str, Path] = team.decide((mounts.node_id(), view), lambda views: dict(reversed(views)))
+        first = first_views[mounts.node_id()]
         with self.fetcher(team) as fetcher:
             download(fetcher, files if first == view else [], view)
         team.barrier()
@@ -129,7 +129,7 @@ class CheckpointReader:
         team.barrier()  # the first rank's folder must last until the others have their links
 
     def _sizes(self) -> dict[str, int]:
-        with disk.one_look(self.source.path):
+        with disk.cached_listing(self.source.path):
             return {name: disk.size_of(self.source.locate(name)) for name in self._names(self.source)}
 
     @staticmethod

@@ -42,7 +42,7 @@ def open_if_intact(
     def survey() -> _Survey | DamagedError:
         try:
             folder = open_folder(path).without(gone)
-            with team.waiting_for_disk() if disk.in_bucket(path) else nullcontext(), disk.one_look(path):
+            with team.waiting_for_disk() if disk.traits(path).is_remote else nullcontext(), disk.cached_listing(path):
                 return _survey(folder, stems, whole=whole)
         except DamagedError as error:
             return error
@@ -50,7 +50,7 @@ def open_if_intact(
     found = team.lead(survey)
     if isinstance(found, DamagedError):
         return found
-    if disk.in_bucket(found.folder.path):
+    if disk.traits(found.folder.path).is_remote:
         return _open_in_bucket(team, found)
     return _open_copies(team, path, found)
 

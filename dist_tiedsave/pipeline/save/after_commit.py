@@ -39,7 +39,7 @@ class AfterCommit:
 
 def copy_and_prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
     """Collective."""
-    if disk.in_bucket(path):
+    if disk.traits(path).is_global:
         after_commit = replace(after_commit, leads_node=None)  # all nodes have the one copy
     if after_commit.leads_node is not None and team.size > 1:
         with _after_commit_of(path):

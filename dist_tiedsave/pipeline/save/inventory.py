@@ -26,7 +26,7 @@ def flush_others(staged: StagedSave, plan: Plan) -> dict[str, FileRecord | None]
     The ranks share the files that rank 0 finds, since an engine's own can be large. Each rank adds those that only it
     finds: they are in its temporary folder, or a cache still hides them from rank 0.
     """
-    team, folder, is_shared = staged.team, staged.folder, staged.staging.can_rename
+    team, folder, is_shared = staged.team, staged.folder, staged.writes_directly
     seeing = team.gather(staged.sees)
 
     def survey() -> tuple[list[Extent], list[int]]:
@@ -77,7 +77,7 @@ def _store_and_sum(staged: StagedSave, extents: Sequence[Extent], share: int, sh
     team, staging_folder = staged.team, staged.staging.folder
 
     def store(extent: Extent) -> None:
-        if not staged.staging.can_rename:
+        if not staged.writes_directly:
             disk.make_folder((staging_folder / extent.file).parent)
             disk.copy(staged.folder / extent.file, staging_folder / extent.file)
         disk.sync(staging_folder / extent.file)

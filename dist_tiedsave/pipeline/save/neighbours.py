@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.stores import local, mounts
+from dist_tiedsave.storage import disk, local
+from dist_tiedsave.storage.stores import mounts
 
 # A folder with more entries is one link, through which code can read and write, but which rmtree refuses.
 _MOST_ENTRIES = 200

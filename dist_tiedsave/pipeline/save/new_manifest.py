@@ -65,7 +65,7 @@ def over_earlier(contents: Contents, is_non_finite: bool, new: Manifest, staging
     if contents.amends:
         return _joined(contents.amends, new, state=contents.amends.state)
     earlier = open_leniently(target)
-    if is_non_finite and not staging.is_in_place and _would_lose_finite(earlier, contents):
+    if is_non_finite and staging.may_replace_files and _would_lose_finite(earlier, contents):
         return None
     if contents.keeps_export:
         new = _with_export(new, earlier)

@@ -44,7 +44,7 @@ from dist_tiedsave.pipeline.save.spare_copy import without_spare_copy
 from dist_tiedsave.pipeline.save.staged_save import Save, StagedSave
 from dist_tiedsave.pipeline.save.tensor_files import write_files, write_indexes
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.transfer.cpu_memory import snapshot, wait_for_devices
 from dist_tiedsave.transfer.scatter import whole_on_every_rank
 from dist_tiedsave.transfer.team import meet
@@ -97,7 +97,7 @@ def begin_save(
         if within is not None:
             resources.enter_context(within)
         wait_for_all(owner)
-        PATIENCE.begin(options.timeout)
+        RETRY_DEADLINE.begin(options.timeout)
         resources.enter_context(our_errors())
         # Folders are removed after the team has ended. Otherwise, when one rank fails, the others would report the
         # loss of the staging folder and not its cause.
@@ -130,7 +130,7 @@ def plan_files(staged: StagedSave, contents: Contents, kept: KeptPlan | None = N
         _write_with_values(staged, configs)
     if team.rank == 0:
         _write_small_files(staged, contents, plan)
-        staged.staging.announce([file.name for file in plan.files])
+        staged.staging.begin_tensor_files([file.name for file in plan.files])
     routes = team.lead(lambda: make_routes(plan, locations, options.writers))
     wait_for_devices(plan.sources())
     return Planned(staged, contents, plan, confirm_helpers(team, plan, routes), headers)
@@ -140,8 +140,7 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     staged, plan, team = planned.staged, planned.plan, planned.staged.team
     show = staged.save.options.progress if team.rank == 0 and show_progress else False
     staging = staged.staging
-    # A file that is finished in place could replace that of a job that has taken the folder over.
-    before_finish = staging.require_turn if staging.is_in_place else lambda: None
+    before_finish = staging.before_finishing_file
     watch = ValueWatch() if planned.contents.state else None
     with progress_bar(f"Saving {staged.path.name}", plan.nbytes, show) as progress:
         checksums = write_files(
@@ -231,7 +230,7 @@ def begin_dry_run(call: str, path: Path, options: Options) -> Iterator[Save]:
     """As `begin_save`, for a body that stops after `plan_files`."""
     with not_reentrant(call):
         wait_for_all()
-        PATIENCE.begin(options.timeout)
+        RETRY_DEADLINE.begin(options.timeout)
         with suppress(_NoCommit), our_errors(), ExitStack() as folders:
             with meet(call, path.name, options.timeout, alone=False, facts=options.shared()) as team:
                 yield Save(team, path, options, time.monotonic(), ExitStack(), folders)

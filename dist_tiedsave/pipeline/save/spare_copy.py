@@ -19,7 +19,7 @@ from dist_tiedsave.pipeline.export.weights import UNLISTED
 from dist_tiedsave.pipeline.save.inventory import with_others_sets
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit.staging import remove
+from dist_tiedsave.storage.commit.recovery import remove
 from dist_tiedsave.storage.folder import Folder
 from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_models_stems, with_first_model_in
 

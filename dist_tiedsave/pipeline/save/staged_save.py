@@ -20,10 +20,10 @@ from dist_tiedsave.core.routes import RankLocation
 from dist_tiedsave.pipeline.open.download import download
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.pipeline.save.neighbours import Neighbours
-from dist_tiedsave.storage import disk
+from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.commit.staging import Staging, staging
 from dist_tiedsave.storage.folder import Folder, Reader
-from dist_tiedsave.storage.stores import local, mounts
+from dist_tiedsave.storage.stores import mounts
 from dist_tiedsave.transfer.scatter import asking, serve
 from dist_tiedsave.transfer.team import Team
 
@@ -63,6 +63,11 @@ class StagedSave:
     def path(self) -> Path:
         return self.save.path
 
+    @property
+    def writes_directly(self) -> bool:
+        """Whether this rank's `folder` is the staging folder itself, and not a temporary one."""
+        return self.folder == self.staging.folder
+
     def write(self, name: str, data: bytes) -> None:
         """Adds a small file of this rank's own."""
         disk.make_folder((self.folder / name).parent)
@@ -86,12 +91,14 @@ class StagedSave:
                 raise
 
     def place(self, parts: tuple[int | None, ...]) -> RankLocation:
-        is_shared = self.sees and self.staging.can_rename
-        return RankLocation(mounts.host(), self.sees, mounts.local_disk(self.folder) if is_shared else None, parts)
+        local_disk = mounts.local_disk(self.folder) if self.writes_directly else None
+        return RankLocation(mounts.node_id(), self.sees, local_disk, parts)
 
     def take_in_other_ranks_files(self) -> None:
         """Ranks outside the team write into the staging folder, which rank 0 does not list where it uploads."""
-        for name in [] if self.staging.can_rename else disk.files_under(self.staging.folder):
+        if self.writes_directly:
+            return
+        for name in disk.files_under(self.staging.folder):
             if not disk.exists(self.folder / name):
                 disk.make_folder((self.folder / name).parent)
                 disk.copy(self.staging.folder / name, self.folder / name)
@@ -99,7 +106,7 @@ class StagedSave:
 
     def try_uploading(self) -> None:
         """For a rehearsal: each node has credentials of its own, and a save needs all of these rights."""
-        if self.sees and not self.staging.can_rename:
+        if self.sees and not self.writes_directly:
             first, second = (self.staging.folder / f"{name}-{self.team.rank}" for name in ("trial", "moved"))
             disk.make_folder(first.parent)
             disk.write_bytes(first, b"\n")
@@ -123,20 +130,20 @@ class StagedSave:
 
 def begin_staging(save: Save, neighbours: Path | None = None) -> StagedSave:
     """`neighbours` is the folder whose entries other people's code expects beside the checkpoint. Collective."""
-    if neighbours and disk.in_bucket(neighbours):
+    if neighbours and not disk.traits(neighbours).has_real_paths:
         neighbours = None
     if save.team.rank == 0:
         opening = staging(save.path, save.options.timeout, prefix=save.options.staging_prefix)
         with save.team.waiting_for_disk():  # it first clears what a dead save left
             opened = save.folders.enter_context(opening)
-        folder = opened.folder if opened.can_rename else _temporary_folder(save)
+        folder = opened.folder if opened.takes_any_writes else _temporary_folder(save)
         shown = Neighbours(folder, neighbours) if neighbours else None
         save.team.broadcast((replace(opened, claim=None), folder))
         return StagedSave(save, opened, True, folder, folder, shown)
     told: Any = save.team.broadcast(None)
     opened, folder_of_rank_0 = told
     seen = opened.as_seen_from(save.path)
-    if seen and seen.can_rename:
+    if seen and seen.takes_any_writes:
         return StagedSave(save, seen, True, seen.folder, folder_of_rank_0)
     folder = _temporary_folder(save)
     shown = Neighbours(folder, neighbours) if neighbours else None

@@ -10,8 +10,7 @@ from dist_tiedsave.core.names import index_file
 from dist_tiedsave.core.plan import Entry, File, Plan
 from dist_tiedsave.core.routes import Routes
 from dist_tiedsave.format.header import encode_header, encode_index
-from dist_tiedsave.storage import disk, writer
-from dist_tiedsave.storage.stores import local
+from dist_tiedsave.storage import disk, local, writer
 from dist_tiedsave.transfer.gather import Gather
 from dist_tiedsave.transfer.team import Team
 

@@ -75,7 +75,7 @@ class Claim:
         try:
             disk.make_folder(self._folder)
             disk.write_bytes(own, b"\n")
-            with disk.one_look(self._folder):
+            with disk.cached_listing(self._folder):
                 if not any(map(self._is_rival, disk.names_in(self._folder))):
                     return True
         except FileNotFoundError:  # the other job has just renewed its claim, or ended and removed the folder
@@ -124,7 +124,7 @@ def _machine() -> str:
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
-    return f"{zlib.crc32(f'{mounts.host()} {namespace}'.encode()):08x}"
+    return f"{zlib.crc32(f'{mounts.node_id()} {namespace}'.encode()):08x}"
 
 
 def _has_ended(pid: int, claim: str) -> bool:

@@ -12,7 +12,6 @@ from pathlib import Path
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.claim import has_owner_ended, new_owner
 from dist_tiedsave.storage.commit.staged import STAGING
-from dist_tiedsave.storage.stores.store import store_for
 
 # Stock Accelerate sorts all that is in its folder by the first number in the name, and loads the highest.
 _NAME = re.compile(r"[._]tiedsave-0-(?P<owner>[0-9a-f]+-\d+-[0-9a-f]+)")
@@ -33,7 +32,7 @@ def clear_abandoned(own: Path) -> None:
             found, path = _NAME.fullmatch(name), own.with_name(name)
             with suppress(OSError):  # its save has just ended, or it is another user's
                 if found and not disk.is_link(path) and _is_abandoned(path, found["owner"], own):
-                    store_for(path).delete_tree(path)
+                    disk.delete_tree(path)
 
 
 def _is_abandoned(path: Path, owner: str, own: Path) -> bool:

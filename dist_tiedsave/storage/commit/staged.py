@@ -20,7 +20,7 @@ from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.records import read_manifest
-from dist_tiedsave.storage.stores.store import Version
+from dist_tiedsave.storage.stores.protocol import Version
 
 STAGING = ".tiedsave"
 IN_PLACE = "in-place-"
@@ -46,7 +46,7 @@ def read_commit(path: Path) -> Commit | None:
         version = disk.version(staging / MANIFEST)
         if version is None:
             return None
-        with disk.one_look(staging):
+        with disk.cached_listing(staging):
             manifest = read_manifest(staging / MANIFEST)
             folder = _folder_of(manifest.id, staging)
         return Commit(manifest, folder, version) if folder else None

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dist_tiedsave.storage.stores.file_system import FileOutput
 from dist_tiedsave.storage.stores.mounts import if_supported
-from dist_tiedsave.storage.stores.store import LocalOutput
 
 # What is summed is then still in the processor's cache when it is copied.
 STEP = 1 << 20
@@ -27,11 +27,11 @@ _MADV_POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise
 
 
-class MappedOutput(LocalOutput):
+class MappedOutput(FileOutput):
     """The file must have its full size already."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, os.open(path, os.O_RDWR))
+        super().__init__(path, os.O_RDWR)
 
     def write(self, buffers: Sequence[memoryview], offset: int) -> None:
         if sum(map(len, buffers)) < _LEAST_BYTES:

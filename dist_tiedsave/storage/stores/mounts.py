@@ -28,7 +28,7 @@ def if_supported(also: int | None = None) -> Iterator[None]:
             raise
 
 
-def host() -> str:
+def node_id() -> str:
     with suppress(OSError):
         return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
     return socket.gethostname()
@@ -38,7 +38,7 @@ def local_disk(path: Path) -> str | None:
     """Names the host and device under `path`, if that is known to be a local file system."""
     with suppress(OSError):
         if _mount_under(path)[1] in _LOCAL:
-            return f"{host()} {path.stat().st_dev}"
+            return f"{node_id()} {path.stat().st_dev}"
     return None
 
 

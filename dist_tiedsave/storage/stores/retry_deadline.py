@@ -12,7 +12,7 @@ _AFTER_GIVING_UP = 2.0
 _CLEAN_UP_SECONDS = 60.0
 
 
-class Patience:
+class RetryDeadline:
     """The saves and loads of a process take turns, so they share one of these."""
 
     def __init__(self) -> None:
@@ -31,4 +31,4 @@ class Patience:
         return min(self._seconds, _AFTER_GIVING_UP) if time.monotonic() < self._short_until else self._seconds
 
 
-PATIENCE = Patience()
+RETRY_DEADLINE = RetryDeadline()

@@ -240,7 +240,7 @@ def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool
 
     Where we choose the checkpoint, the last two more likely mean a copy that was cut short.
     """
-    with disk.one_look(folder.path):
+    with disk.cached_listing(folder.path):
         absent = [name for name in folder.other_files() if not disk.lexists(folder.locate(name))]
     if optimizer_was_deleted(folder):
         return True, absent

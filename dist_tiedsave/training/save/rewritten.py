@@ -19,7 +19,7 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.dropping_state import is_training_file
 from dist_tiedsave.storage.folder import Folder, open_leniently
 from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_models_stems, with_first_model_in
-from dist_tiedsave.storage.stores.store import Version
+from dist_tiedsave.storage.stores.protocol import Version
 from dist_tiedsave.training.save.fallback import DescribedRun, choose_format
 
 

@@ -15,7 +15,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.core.errors import StorageError
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
-from dist_tiedsave.storage.stores import store
+from dist_tiedsave.storage.stores import file_system
 from tests.support import faults
 from tests.support.marks import matrix
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -220,14 +220,14 @@ def test_ranks_that_disagree_are_named(tmp_path):
 
 def test_timeout_names_a_stuck_rank_but_does_not_cap_a_slow_write(tmp_path):
     def work(rank):
-        live, stock = job("zero3"), store.LocalOutput.write
-        store.LocalOutput.write = lambda *args: time.sleep(0.15) or stock(*args)
+        live, stock = job("zero3"), file_system.FileOutput.write
+        file_system.FileOutput.write = lambda *args: time.sleep(0.15) or stock(*args)
         report = dts.save_model(live.model, tmp_path / "slow", max_shard_size=1000, writers=1, timeout=2)
         assert report.seconds > 4
-        store.LocalOutput.write = stock
+        file_system.FileOutput.write = stock
         if rank == 1:
             faults.strike = lambda kind: time.sleep(7)
-            faults.inject(store.LocalOutput, "write", "stall")
+            faults.inject(file_system.FileOutput, "write", "stall")
         with pytest.raises(dts.RankError, match="Rank 1 died, or made no progress for 1 s"):
             dts.save_model(live.model, tmp_path / "stuck", timeout=1)
         live.train([0])

@@ -14,7 +14,7 @@ from dist_tiedsave.storage.stores.buckets.clients import clients_for
 from dist_tiedsave.storage.stores.buckets.failures import request
 from dist_tiedsave.storage.stores.buckets.library import obstore
 from dist_tiedsave.storage.stores.buckets.reading import head
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.storage.stores.urls import address_of
 
 _LONGEST_PAUSE = 2.0
@@ -36,7 +36,7 @@ def copy_and_wait(source: Path, target: Path, size: int) -> bool:
 def _final_status(target: Path) -> str:
     """Waits for as long as the copy makes progress."""
     progress, moved, pause = None, time.monotonic(), 0.05
-    while time.monotonic() - moved < PATIENCE.seconds:
+    while time.monotonic() - moved < RETRY_DEADLINE.seconds:
         if (properties := _properties(target)) is not None:
             status = properties.get("x-ms-copy-status", "unknown")
             if status != "pending":
@@ -46,7 +46,7 @@ def _final_status(target: Path) -> str:
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
     raise BucketError(
-        f"Azure's copy to {target} is still pending, and has made no progress for {PATIENCE.seconds:.3g} s. "
+        f"Azure's copy to {target} is still pending, and has made no progress for {RETRY_DEADLINE.seconds:.3g} s. "
         "Its source is kept. Try again, or raise timeout=."
     )
 
@@ -58,7 +58,7 @@ def _properties(path: Path) -> Message | None:
         # A URL that is signed for GET allows HEAD too, and one that is signed for HEAD allows nothing.
         url = obstore().sign(clients_for(address).obstore, "GET", address.key, timedelta(hours=1))
         asked = urllib.request.Request(url, method="HEAD")
-        with urllib.request.urlopen(asked, timeout=min(PATIENCE.seconds, _PROBE_SECONDS)) as answer:
+        with urllib.request.urlopen(asked, timeout=min(RETRY_DEADLINE.seconds, _PROBE_SECONDS)) as answer:
             headers: Message = answer.headers
             return headers
     except (obstore().exceptions.BaseError, OSError, HTTPException, NotImplementedError):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dist_tiedsave.core.errors import BucketError
 from dist_tiedsave.storage.stores.buckets import aws
 from dist_tiedsave.storage.stores.buckets.library import obstore
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.storage.stores.urls import Address
 
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "AZURITE_")
@@ -87,7 +87,7 @@ def clients_for(address: Address) -> Clients:
         files = _credential_files(address.scheme)
         try:
             return _clients(
-                address.scheme, address.bucket, PATIENCE.seconds, _Surroundings(os.getpid(), variables, files)
+                address.scheme, address.bucket, RETRY_DEADLINE.seconds, _Surroundings(os.getpid(), variables, files)
             )
         except (BucketError, obstore().exceptions.BaseError):
             is_young = any(time.time() - changed < _REWRITE_SECONDS for changed, _, _ in files)

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from dist_tiedsave.core.errors import BucketError
 from dist_tiedsave.storage.stores.buckets.clients import clients_for, forget_clients
 from dist_tiedsave.storage.stores.buckets.library import obstore
-from dist_tiedsave.storage.stores.retry_deadline import PATIENCE
+from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.storage.stores.urls import address_of
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ def with_retries(path: Path, verb: str, call: Callable[[], T]) -> T:
         except (obstore().exceptions.BaseError, OSError, ValueError) as error:
             failure, text = explain(error, path, verb), str(error)
         status, code = _status(text), _code(text)
-        limit = PATIENCE.seconds * (_LONGER_THAN_ONE_TRY if _TIMED_OUT.search(text) else 1)
+        limit = RETRY_DEADLINE.seconds * (_LONGER_THAN_ONE_TRY if _TIMED_OUT.search(text) else 1)
         if not has_renewed and (_refuses_credentials(status, code) or (status, code) == (400, None)):
             forget_clients()
             has_renewed = True
@@ -100,7 +100,7 @@ def given_up(failure: Exception) -> Exception:
     if isinstance(failure, RequestError) and (
         failure.status is None or _is_servers_fault(failure.status, failure.code)
     ):
-        PATIENCE.give_up()
+        RETRY_DEADLINE.give_up()
     return failure
 
 
@@ -133,12 +133,12 @@ def _cause(text: str, scheme: str, verb: str, status: int | None, code: str | No
     if status == 403:
         return f"These credentials may not {verb} there. A save needs to list, read, write and delete under its prefix."
     if status and _is_servers_fault(status, code):
-        return f"The server failed or throttled for {PATIENCE.seconds:.3g} s. Try again, or raise timeout=."
+        return f"The server failed or throttled for {RETRY_DEADLINE.seconds:.3g} s. Try again, or raise timeout=."
     if code is None and (_ASKED_FOR_CREDENTIALS.search(text) or "Account must be specified" in text):
         return f"No credentials could be had. Set {credentials}, or renew your login."
     if _DROPPED.search(text):
         return (
-            f"The server did not answer for {PATIENCE.seconds:.3g} s. Check the endpoint and the network, "
+            f"The server did not answer for {RETRY_DEADLINE.seconds:.3g} s. Check the endpoint and the network, "
             "or raise timeout=."
         )
     return None

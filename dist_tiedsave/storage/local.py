@@ -41,7 +41,7 @@ def reserve(path: Path, header: bytes, nbytes: int) -> None:
 @contextmanager
 def copy_of(path: Path) -> Iterator[Path]:
     """The file's real path. One in a bucket is first downloaded into a temporary folder, under its own name."""
-    if not disk.in_bucket(path):
+    if disk.traits(path).has_real_paths:
         yield real_path(path)
         return
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, path.name), "wb", buffering=0) as copy:
@@ -59,7 +59,7 @@ def copy_of(path: Path) -> Iterator[Path]:
 @contextmanager
 def writing_into(folder: Path) -> Iterator[Path]:
     """The folder's real path. For a bucket it is a temporary one, whose files are uploaded one by one at the end."""
-    if not disk.in_bucket(folder):
+    if disk.traits(folder).has_real_paths:
         disk.make_folder(folder)
         yield real_path(folder)
         return
@@ -92,6 +92,8 @@ def mapped(path: Path) -> mmap.mmap:
 
 def share(path: Path, *, of: Path) -> bool:
     """Gives the file `of` a second name, and returns whether that worked."""
+    if not disk.traits(path).has_real_paths:
+        return False
     try:
         os.link(real_path(of), real_path(path))
     except OSError:
@@ -122,7 +124,7 @@ def link_target(path: Path) -> Path:
 
 def resolved(path: Path) -> Path:
     """With no link in it, for telling whether two paths are one."""
-    return path if disk.in_bucket(path) else real_path(path).resolve()
+    return real_path(path).resolve() if disk.traits(path).has_real_paths else path
 
 
 def check_writable(folder: Path) -> None:

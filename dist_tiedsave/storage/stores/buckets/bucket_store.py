@@ -7,7 +7,7 @@ import posixpath
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from dist_tiedsave.storage.stores.buckets.failures import RequestError, request
 from dist_tiedsave.storage.stores.buckets.library import obstore
 from dist_tiedsave.storage.stores.buckets.reading import head, is_prefix, list_folder
 from dist_tiedsave.storage.stores.buckets.streams import Download, Upload
-from dist_tiedsave.storage.stores.store import Kind, Output, Status, Traits, Version
+from dist_tiedsave.storage.stores.protocol import Kind, Output, Status, Traits, Version
 from dist_tiedsave.storage.stores.threads import in_threads
-from dist_tiedsave.storage.stores.urls import address_of, in_bucket, needs_file_system
+from dist_tiedsave.storage.stores.urls import address_of, in_bucket
 
 # S3 refuses to copy more in one request.
 LARGEST_COPY = 5 * 10**9
@@ -28,7 +28,7 @@ _FOLDER = Status(Kind.FOLDER, 0, 0, 0)
 Entries = dict[str, Status]
 
 
-class _Look(NamedTuple):
+class _Cache(NamedTuple):
     """The listings that answer for what is below `root`, each by its folder."""
 
     root: Path
@@ -41,8 +41,7 @@ class BucketStore:
     def __init__(self) -> None:
         self._of_thread = threading.local()
 
-    def create(self, path: Path, *, shared: bool = False, size: int = 0) -> Output:
-        assert not shared
+    def create(self, path: Path, size: int) -> Output:
         self._forget()
         return Upload(path, size)
 
@@ -50,19 +49,13 @@ class BucketStore:
         self._forget()
         request(path, "write", lambda client, key: obstore().put(client, key, data))
 
-    def make_folder(self, path: Path, *, exist_ok: bool = True) -> None:
-        pass
-
     def open(self, path: Path) -> Download:
         return Download(path)
 
-    def real_path(self, path: Path) -> Path:
-        raise needs_file_system(path)
-
     def status(self, path: Path, *, follow_links: bool = True) -> Status:
-        if self._is_looked_at(path.parent):
+        if self._is_cached(path.parent):
             found = self._entries(path.parent).get(path.name)
-        elif self._is_looked_at(path) and self._entries(path):
+        elif self._is_cached(path) and self._entries(path):
             found = _FOLDER
         else:
             found = self._object(path) or (_FOLDER if is_prefix(path) else None)
@@ -71,7 +64,7 @@ class BucketStore:
         return found
 
     def version(self, path: Path) -> Version | None:
-        found = self._entries(path.parent).get(path.name) if self._is_looked_at(path.parent) else self._object(path)
+        found = self._entries(path.parent).get(path.name) if self._is_cached(path.parent) else self._object(path)
         return Version(found.size, found.identity) if found and found.kind is Kind.FILE else None
 
     def names_in(self, folder: Path) -> list[str]:
@@ -88,48 +81,36 @@ class BucketStore:
         return ((folder / parent, inside) for parent, inside in files.items())
 
     @contextmanager
-    def one_look(self, folder: Path) -> Iterator[None]:
-        outer = self._look()
-        if not self._is_looked_at(folder):
-            self._of_thread.look = _Look(folder, {})
+    def cached_listing(self, folder: Path) -> Iterator[None]:
+        outer = self._cache()
+        if not self._is_cached(folder):
+            self._of_thread.cache = _Cache(folder, {})
         try:
             yield
         finally:
-            self._of_thread.look = outer
+            self._of_thread.cache = outer
 
     def delete(self, path: Path) -> None:
         self._forget()
         with suppress(FileNotFoundError):
             request(path, "delete", obstore().delete)
 
-    def delete_empty_folder(self, path: Path) -> None:
-        pass
-
     def delete_tree(self, path: Path, *, ignore_errors: bool = False) -> None:
         self._forget()
         with suppress(RequestError) if ignore_errors else nullcontext():
             in_threads(self.delete, [parent / name for parent, names in self.walk(path) for name in names])
 
-    def lock(self, folder: Path, timeout: float) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def sync(self, path: Path) -> None:
-        pass
-
-    def commit(self, record: Path, data: bytes) -> None:
+    def write_marker(self, path: Path, data: bytes) -> None:
         self._forget()
         try:
-            request(record, "write", lambda client, key: obstore().put(client, key, data, mode="create"))
+            request(path, "write", lambda client, key: obstore().put(client, key, data, mode="create"))
         except FileExistsError:
-            if Download(record).readall() != data:  # or else it is ours, from a try whose answer was lost
+            if Download(path).readall() != data:  # or else it is ours, from a try whose answer was lost
                 raise
         except RequestError as error:
             if error.code != "NotImplemented":
                 raise
-            self.write(record, data)  # the claim alone keeps other jobs out
-
-    def rename(self, source: Path, target: Path) -> bool:
-        return False
+            self.write(path, data)  # the claim alone keeps other jobs out
 
     def move(self, source: Path, target: Path) -> None:
         self._forget()
@@ -169,8 +150,8 @@ class BucketStore:
         return [item["path"] for item in found]
 
     def _entries(self, folder: Path) -> Entries:
-        look = self._look()
-        listings = look.listings if look and self._is_looked_at(folder) else {}
+        cache = self._cache()
+        listings = cache.listings if cache and self._is_cached(folder) else {}
         if folder not in listings:
             found = list_folder(folder)
             objects = (item for item in found["objects"] if item["path"] != address_of(folder).key)
@@ -178,16 +159,16 @@ class BucketStore:
             listings[folder] |= {posixpath.basename(prefix): _FOLDER for prefix in found["common_prefixes"]}
         return listings[folder]
 
-    def _look(self) -> _Look | None:
-        return getattr(self._of_thread, "look", None)
+    def _cache(self) -> _Cache | None:
+        return getattr(self._of_thread, "cache", None)
 
-    def _is_looked_at(self, folder: Path) -> bool:
-        look = self._look()
-        return look is not None and in_bucket(folder) and folder.is_relative_to(look.root)
+    def _is_cached(self, folder: Path) -> bool:
+        cache = self._cache()
+        return cache is not None and in_bucket(folder) and folder.is_relative_to(cache.root)
 
     def _forget(self) -> None:
-        if look := self._look():
-            look.listings.clear()
+        if cache := self._cache():
+            cache.listings.clear()
 
 
 def _status_of(item: Any) -> Status:
