@@ -21,14 +21,15 @@ def patched(target: object, **values: Any) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            put(target, name, value)
+            put(vars(target), name, value)
 
 
-def put(target: object, name: str, value: object) -> None:
+def put(attributes: dict[str, Any], name: str, value: object) -> None:
+    """Sets an attribute, or removes it if `value` is ABSENT."""
     if value is ABSENT:
-        vars(target).pop(name, None)
+        attributes.pop(name, None)
     else:
-        vars(target)[name] = value
+        attributes[name] = value
 
 
 def overriding(target: object, **methods: Callable[..., Any]) -> Callable[[], None]:

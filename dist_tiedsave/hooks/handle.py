@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dist_tiedsave.core.errors import UsageError
-from dist_tiedsave.core.patches import ABSENT, put
+from dist_tiedsave.hooks import pickling
 from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.training.resume.position import Position
@@ -29,7 +29,7 @@ class Loop(Protocol):
 class Handle:
     """Changes one instance, never a class. As a context manager it removes itself at the end."""
 
-    # A model has none, and nor has a handle that was pickled.
+    # A model's handle has neither, and nor has a copy of a handle.
     _saver: Saver | None = None
     _loop: weakref.ref[Loop] | None = None
 
@@ -45,7 +45,7 @@ class Handle:
         self._loop = weakref.ref(loop)
 
     def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
-        """Goes on from `path`, or from the newest sound checkpoint if there is one. Collective.
+        """Goes on from `path`, or from the newest valid checkpoint if there is one. Collective.
 
         An Accelerator is loaded now, and its data loaders are positioned. A Trainer is at its next train().
         """
@@ -90,21 +90,12 @@ class Handle:
         self.remove()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy of the target keeps the patches, which are plain attributes, but cannot undo the original's.
+        """A script may keep its handle in an object that it copies. The copy cannot undo the original's patches."""
         return {"_undo": []}
 
     def patch(self, target: object, name: str, value: object) -> None:
-        """Sets an attribute until `remove`. A handle that is kept does not keep the target or the value alive."""
-        before = vars(target).get(name, ABSENT)
-        weak_target, weak_value = weakref.ref(target), weakref.ref(value)
-
-        def undo() -> None:
-            target, value = weak_target(), weak_value()
-            if target is not None and value is not None and vars(target).get(name) is value:
-                put(target, name, before)
-
-        put(target, name, value)
-        self.on_remove(undo)
+        """Sets an attribute until `remove`. Pickles and copies of the target do not have it."""
+        self.on_remove(pickling.patch(target, name, value))
 
     def on_remove(self, undo: Callable[[], None]) -> None:
         self._undo.append(undo)

@@ -11,7 +11,7 @@ import torch
 
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN
-from dist_tiedsave.hooks.pretrained import SavePretrained
+from dist_tiedsave.hooks.pretrained import SaveMethod
 
 
 def engine_name(accelerator: Any) -> str:
@@ -30,7 +30,7 @@ def stock_save_pretrained(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             ours = vars(module).get("save_pretrained")
-            if isinstance(ours, SavePretrained):
+            if isinstance(ours, SaveMethod):
                 stock = ours.replaced or functools.partial(type(module).save_pretrained, module)  # type: ignore[attr-defined]
                 stack.enter_context(patched(module, save_pretrained=stock))
         yield

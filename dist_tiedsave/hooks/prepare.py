@@ -25,11 +25,11 @@ def watch_prepare(handle: Handle, accelerator: Any, options: Options) -> None:
     for model in held(accelerator, "models"):
         take_over_save_pretrained(handle, model, options)
     for name in ("prepare", "prepare_model"):
-        handle.patch(accelerator, name, _Prepare(getattr(accelerator, name), handle, options))
+        handle.patch(accelerator, name, _WatchedPrepare(getattr(accelerator, name), handle, options))
 
 
 @dataclass
-class _Prepare:
+class _WatchedPrepare:
     stock: Callable[..., Any]
     handle: Handle
     options: Options

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
+import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,6 +31,7 @@ from dist_tiedsave.hooks.deferred import DeferredExport
 from dist_tiedsave.hooks.file_size import stock_file_size
 from dist_tiedsave.hooks.handle import ATTRIBUTE, Handle
 from dist_tiedsave.hooks.overrides import class_overrides, method_name, redirected, stock_method
+from dist_tiedsave.hooks.pickling import REDUCE, OnlyForCopies, can_have_own_reduce, has_attributes
 from dist_tiedsave.layouts import has_adapters, has_own_format, is_diffusers, is_sentence_model, layout_for
 from dist_tiedsave.layouts.plain import LayoutError
 from dist_tiedsave.layouts.sentence_transformers import SentenceLayout
@@ -44,8 +47,6 @@ from dist_tiedsave.transfer.job_store import world
 _PASSED_ON = ("max_shard_size", "variant", "save_original_format", "save_peft_format", "save_embedding_layers")
 # Given a true value, these ask for files that only stock code writes.
 _STOCK_ONLY = ("distributed_checkpoint", "path_initial_model_for_weight_conversion", "use_flashpack")
-# copy and pickle look for this on the instance.
-_REDUCE = "__reduce_ex__"
 
 
 def overrides_save_pretrained(model: nn.Module) -> bool:
@@ -60,7 +61,7 @@ def take_over_save_pretrained(handle: Handle, model: nn.Module, options: Options
     """Covers the models inside `model` too, such as the base that merge_and_unload() returns."""
     for module in model.modules():
         if has_own_format(module) and not _is_taken(module, options):
-            ours = SavePretrained(module, options, vars(module).get(method_name(module)))
+            ours = SaveMethod(module, options, vars(module).get(method_name(module)))
             vars(module)[ours.__name__] = ours
             handle.on_remove(functools.partial(_give_back, weakref.ref(ours)))
 
@@ -70,17 +71,17 @@ def stock_sentence_save(model: nn.Module) -> Iterator[None]:
     """Gives the sentence-transformers models inside `model` their own `save` back, for the length of one call."""
     with ExitStack() as stack:
         for module in model.modules():
-            if isinstance(ours := vars(module).get("save"), SavePretrained):
+            if isinstance(ours := vars(module).get("save"), SaveMethod):
                 stack.enter_context(patched(module, save=ours.__wrapped__))
         yield
 
 
 def _is_taken(module: nn.Module, options: Options) -> bool:
     current = vars(module).get(method_name(module))
-    return isinstance(current, SavePretrained) and current.model is module and current.options is options
+    return isinstance(current, SaveMethod) and current.model is module and current.options is options
 
 
-def _give_back(reference: weakref.ref[SavePretrained]) -> None:
+def _give_back(reference: weakref.ref[SaveMethod]) -> None:
     ours = reference()
     if ours is None:
         return
@@ -90,32 +91,29 @@ def _give_back(reference: weakref.ref[SavePretrained]) -> None:
         _leave(attributes, name)
         if replaced is not None:
             attributes[name] = replaced
-        if isinstance(replaced, SavePretrained):
+        if isinstance(replaced, SaveMethod):
             replaced.follow_copies()
 
 
 def _leave(attributes: dict[str, Any], name: str) -> None:
     attributes.pop(name, None)
-    if isinstance(getattr(attributes.get(_REDUCE), "__self__", None), SavePretrained):
-        del attributes[_REDUCE]
+    if isinstance(getattr(attributes.get(REDUCE), "__self__", None), SaveMethod):
+        del attributes[REDUCE]
 
 
-def registered_copy(create: Callable[..., nn.Module], args: tuple[Any, ...], options: Options) -> nn.Module:
-    """Makes the instance that a copy's attributes are then put into. Pickles name this function."""
-    model = create(*args)
-    vars(model)[method_name(model)] = SavePretrained(model, options)
-    return model
+def _register_copy(options: Options, model: nn.Module) -> None:
+    vars(model)[method_name(model)] = SaveMethod(model, options)
 
 
 def _users_method(method: Callable[..., Any] | None) -> Callable[..., Any] | None:
     """What the user or another library had put on the instance, beneath any of ours."""
-    while isinstance(method, SavePretrained):
+    while isinstance(method, SaveMethod):
         method = method.replaced
     return method
 
 
-class SavePretrained:
-    """An object and not a closure, so that a copy or a pickle of the model saves its own weights.
+class SaveMethod:
+    """An object and not a closure, so that a copy of the model saves its own weights. A pickle does not have it.
 
     It lives in the model's attributes, so a reference to the model would be a cycle, and `del model` would free no
     memory. A weak one is not enough either: in `deepcopy(model).save_pretrained(path)` the copy is dropped before the
@@ -132,23 +130,23 @@ class SavePretrained:
 
     def follow_copies(self) -> None:
         """copy.copy shares attributes, this one too, unless the model tells it otherwise through `reduce_model`."""
-        if not hasattr(self._class, "__copy__"):  # that would hand the copy the original's `reduce_model`
-            self._attributes[_REDUCE] = self.reduce_model
+        if can_have_own_reduce(self.model):
+            self._attributes[REDUCE] = self.reduce_model
 
     def reduce_model(self, protocol: int) -> Any:
-        """What the model's class tells copy and pickle, but the new model gets a SavePretrained of its own."""
+        """Describes the model as its class does, except that a copy gets a SaveMethod of its own."""
         model = self.model
-        reduced = type(model).__reduce_ex__(model, protocol)
-        if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        reduced: Any = type(model).__reduce_ex__(model, protocol)
+        if not has_attributes(reduced):
             return reduced
         create, args, state, *rest = reduced
         # With the original's handle, registering the copy would end the original's registration.
-        state = {name: value for name, value in state.items() if name not in (_REDUCE, ATTRIBUTE)}
+        state = {name: value for name, value in state.items() if name not in (REDUCE, ATTRIBUTE)}
         # A method that the user has put on the instance is bound to the original, as it is in a stock copy.
         if state.get(self.__name__) is not self or _users_method(self.replaced):
             return create, args, state, *rest
         del state[self.__name__]
-        return registered_copy, (create, args, self.options), state, *rest
+        return OnlyForCopies(create, functools.partial(_register_copy, self.options)), args, state, *rest
 
     @property
     def model(self) -> nn.Module:
@@ -164,11 +162,14 @@ class SavePretrained:
         model: Any = self.model
         return _users_method(self.replaced) or types.MethodType(getattr(type(model), self.__name__), model)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "options": self.options, "replaced": self.replaced}
+    def __deepcopy__(self, memo: dict[int, Any]) -> SaveMethod:
+        return SaveMethod(copy.deepcopy(self.model, memo), self.options, copy.deepcopy(self.replaced, memo))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        SavePretrained.__init__(self, **state)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Where `reduce_model` has not left this object out, the pickle gets the method that it replaced."""
+        if users_method := _users_method(self.replaced):
+            return operator.getitem, ([users_method], 0)
+        return getattr, (self.model, self.__name__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self.model

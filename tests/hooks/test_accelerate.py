@@ -1,7 +1,6 @@
 """What `register` does to an Accelerator, and what it leaves alone."""
 
 import copy
-import pickle
 import shutil
 from pathlib import Path
 
@@ -165,14 +164,13 @@ def test_a_handle_replaces_the_one_before_and_restores_stock(tmp_path):
             accelerator.save_state(tmp_path / "pickled", safe_serialization=False)
             assert "stock code" in warnings[-1]
             accelerator.load_state(tmp_path / "pickled")
-            pickle.loads(pickle.dumps(accelerator)).save_state(tmp_path / "copy")
         assert set(vars(accelerator)) == before and "save_pretrained" not in vars(live.model)
         accelerator.save_state(tmp_path / "stock")
 
     run(work, 1)
     assert_same(stock_read(tmp_path / "ours"), weights(llama()))
     assert (tmp_path / "ours/model.safetensors").exists() and (tmp_path / "pickled/pytorch_model.bin").exists()
-    assert (tmp_path / "copy/tiedsave.json").exists() and not (tmp_path / "stock/tiedsave.json").exists()
+    assert not (tmp_path / "stock/tiedsave.json").exists()
 
 
 def test_register_refuses_other_objects():
@@ -281,12 +279,11 @@ def test_save_pretrained_after_register(tmp_path, engine):
         assert digests(folder) == digests(tmp_path / "unwrapped"), folder.name
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_of_a_registered_model_saves_its_own_weights(tmp_path, duplicate):
+def test_a_copy_of_a_registered_model_saves_its_own_weights(tmp_path):
     model = llama()
     model.model.layers[1].mlp = model.model.layers[0].mlp  # stock save_pretrained refuses this
     dts.register(model)
-    twin = duplicate(model)
+    twin = copy.deepcopy(model)
     twin.model.norm.weight.data.add_(1)
     for saved, name in ((model, "model"), (twin, "twin")):
         saved.save_pretrained(tmp_path / name)

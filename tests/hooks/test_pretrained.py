@@ -1,11 +1,8 @@
 """save_pretrained on registered models: overrides, copies, sharded models, and the calls that go to stock code."""
 
 import copy
-import copyreg
 import inspect
-import io
 import json
-import pickle
 from pathlib import Path
 
 import deepspeed
@@ -105,26 +102,10 @@ def test_a_method_set_on_the_instance_runs_and_is_given_back(tmp_path):
     assert (tmp_path / "inner" / "tiedsave.json").exists() and model.save_pretrained is own
 
 
-class _AsFirstReleased(pickle.Pickler):
-    """Pickles a SavePretrained as the dataclass of two fields that it was."""
-
-    def reducer_override(self, value):
-        if isinstance(value, pretrained.SavePretrained):
-            return copyreg.__newobj__, (type(value),), {"model": value.model, "options": value.options}
-        return NotImplemented
-
-
-def from_an_old_pickle(model):
-    buffer = io.BytesIO()
-    _AsFirstReleased(buffer).dump(model)
-    return pickle.loads(buffer.getvalue())
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), from_an_old_pickle])
-def test_a_copy_saves_its_own_weights_through_its_override(tmp_path, duplicate):
+def test_a_copy_saves_its_own_weights_through_its_override(tmp_path):
     model = WithNote(models.llama().config)
     dts.register(model)
-    twin = models.randomized(duplicate(model), 5)
+    twin = models.randomized(copy.deepcopy(model), 5)
     twin.save_pretrained(where=tmp_path, note="twin")
     assert (tmp_path / "note.txt").read_text() == "twin" and (tmp_path / "tiedsave.json").exists()
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), weights(twin))

@@ -1,8 +1,11 @@
 """What commit dd40e91 wrote still loads, and gives the values that were recorded when it was written."""
 
 import json
+import pickle
 import re
 import shutil
+import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -15,6 +18,7 @@ from tests.storage.format_1.write import tiny_llama
 from tests.storage.format_1_dd40e91 import write
 from tests.storage.format_1_dd40e91.write import HERE, SAVED_AT, STEPS
 from tests.support import engines
+from tests.support.launchers import ROOT
 from tests.support.models import digest, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.scripts import script
@@ -116,3 +120,40 @@ def test_no_fixture_has_a_path_of_the_machine_that_wrote_it():
     files = [path for path in HERE.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc")]
     assert files
     assert [path for path in files if re.search(rb"/(tmp|home|root|work|usr|opt)/", path.read_bytes())] == []
+
+
+@needs_the_writers("accelerate")
+def test_an_old_pickle_of_an_accelerator_can_be_registered_anew_and_pickled_without_us(tmp_path):
+    def work(rank):
+        engines.start("single")
+        accelerator = torch.load(HERE / "registered_accelerator.pt", weights_only=False)["accelerator"]
+        assert b"dist_tiedsave" not in pickle.dumps(accelerator)
+        with dts.register(accelerator):
+            accelerator.prepare(torch.utils.data.DataLoader([1, 2]))
+            accelerator.save_state(tmp_path / "ours")
+        accelerator.save_state(tmp_path / "stock")
+
+    run(work, 1)
+    assert len(list(tmp_path.glob("ours/model*.safetensors"))) == 1  # not the pickle's max_shard_size=40
+    assert [path.parent.name for path in tmp_path.glob("*/tiedsave.json")] == ["ours"]
+
+
+# Beside those in the fixtures: the bare hooks, a Trainer's Accelerator, and what our calls return.
+OTHER_OLD_NAMES = [
+    "hooks.accelerate.bare.LoadHook",
+    "hooks.accelerate.bare.SaveHook",
+    "hooks.prepare._Prepare",
+    "pipeline.contents.Report",
+    "training.position.Position",
+]
+
+
+@pytest.mark.parametrize("old_name", OTHER_OLD_NAMES)
+def test_a_class_that_an_old_pickle_can_name_is_found(old_name):
+    module, _, name = old_name.rpartition(".")
+    assert isinstance(pickle.loads(f"cdist_tiedsave.{module}\n{name}\n.".encode()), type)
+
+
+def test_an_old_module_is_found_by_a_process_that_has_not_imported_us_and_imports_no_torch():
+    code = "import sys, dist_tiedsave.training.steps as old; old.StepCounter; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

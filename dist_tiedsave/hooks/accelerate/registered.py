@@ -53,7 +53,7 @@ def take_over(accelerator: Any, saver: Saver, folder: Path | None) -> Handle:
     check_supported(accelerator)
     if saver.policy.keep_state and series_of(accelerator, folder) is None:
         raise UsageError("keep_state= needs numbered checkpoints. Give folder=, or use automatic_checkpoint_naming.")
-    handle, ours = Handle(accelerator, saver), _Registered(accelerator, saver, Progress(accelerator), folder)
+    handle, ours = Handle(accelerator, saver), _Methods(accelerator, saver, Progress(accelerator), folder)
     for name in ("save_state", "load_state", "save_model", "end_training"):
         handle.patch(accelerator, name, getattr(ours, name))
     handle.serve(ours)
@@ -72,19 +72,13 @@ def _stop_watching(reference: weakref.ref[Progress]) -> None:
 
 
 @dataclass(eq=False)
-class _Registered:
+class _Methods:
     accelerator: Any
     saver: Saver
     progress: Progress
     folder: Path | None = None
     # Damaged checkpoints that load_state passed over, whose numbers may be used again.
     skipped: set[Path] = field(default_factory=set)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "saver" not in state:  # pickled by release 0.1.0
-            state["saver"] = Saver(state.pop("options"), state.pop("native"), state.pop("in_background"))
-            state["progress"] = Progress(state["accelerator"])
-        vars(self).update(state)
 
     def _series(self, given: object) -> Series | None:
         """The numbered checkpoints, if a save with this path is one of them. Automatic naming ignores the path."""

@@ -25,9 +25,6 @@ class StepCounter:
         self._leader: weakref.ref[Any] | None = None
         self._when_last_asked = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StepCounter, ()
-
     def watch(self, models: Sequence[Any], optimizers: Sequence[Any]) -> None:
         """Call it again whenever there may be new ones."""
         engines = [model for model in models if isinstance(model, engine_classes()) and model.basic_optimizer]

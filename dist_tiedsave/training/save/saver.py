@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from dist_tiedsave.core.errors import RankError, TiedSaveError, our_errors
 from dist_tiedsave.core.log import logger
@@ -80,9 +80,6 @@ class Saver:
         self._history: History | None = None
         # That of the checkpoint that this run has last saved or loaded.
         self.lineage: Lineage | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Saver, (self.options, self.native, self.in_background, self.policy)
 
     def wait(self) -> None:
         """Returns when the save in flight is on disk, or raises its failure."""
