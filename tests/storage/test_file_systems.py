@@ -12,6 +12,7 @@ import pytest
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.pipeline.open import reader
 from dist_tiedsave.storage.commit import claim
 from dist_tiedsave.storage.stores import file_system, mounts
 from tests.support import faults
@@ -148,10 +149,8 @@ def test_mountpoint_s3_gets_a_new_folder_once_and_its_nodes_share_the_check(tmp_
         live.accelerator.save_state(tmp_path / "state")
         unbroken = live.train([2])
 
-        from dist_tiedsave.pipeline.open import verifying
-
-        groups, share_of_sums = [], verifying.share_of_sums
-        verifying.share_of_sums = lambda *args: groups.append(args[2]) or share_of_sums(*args)
+        groups, share_of_sums = [], reader._share_of_sums
+        reader._share_of_sums = lambda *args: groups.append(args[2]) or share_of_sums(*args)
         live.accelerator.load_state(tmp_path / "state")
         assert live.train([2]) == unbroken and groups == [(0, 1)]
         return first

@@ -24,9 +24,8 @@ from dist_tiedsave.pipeline.export import frozen
 from dist_tiedsave.pipeline.export.weights import UNLISTED
 from dist_tiedsave.pipeline.load.own_code import OwnCode
 from dist_tiedsave.pipeline.load.resized import grown_with_vocabulary
-from dist_tiedsave.pipeline.open.live_names import under_live_names
+from dist_tiedsave.pipeline.open.live_names import opened_stems, under_live_names
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
-from dist_tiedsave.pipeline.open.stored_sets import opened_stems
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.save.background import wait_for_all
 from dist_tiedsave.storage.checksums import Extent

@@ -19,8 +19,8 @@ from dist_tiedsave.pipeline.load.adapted_base import base_revision, layout_to_lo
 from dist_tiedsave.pipeline.load.load_plan import LoadPlan, loading, match_model, names_not_offered
 from dist_tiedsave.pipeline.load.warm_start import initialize_missing, stored_elsewhere
 from dist_tiedsave.pipeline.open.hub import locate
-from dist_tiedsave.pipeline.open.opening import open_engines_copy, open_weights
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
+from dist_tiedsave.pipeline.open.weights import open_engines_copy, open_weights
 from dist_tiedsave.storage import disk
 from dist_tiedsave.transfer.team import Team
 

@@ -1,9 +1,9 @@
-"""Weights that were saved as a model's state dict, whatever layout its own files have."""
+"""Picks a model's sets among the opened ones, also where they hold its state dict and not its own layout."""
 
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from dist_tiedsave.core.names import WRAPPER_ATTRIBUTES, model_names_for
@@ -23,6 +23,12 @@ class _StateDictLayout(Layout):
         if not has_adapters(self.model):
             return matched
         return replace(matched, optional={name for name, tensor in live.items() if not tensor.trainable})
+
+
+def opened_stems(opened: Iterable[str], folder: str, layout: Layout) -> list[str]:
+    """The stems of the sets that `layout` loads for the model in `folder`, relative to that folder."""
+    prefix = posixpath.join(folder, "")
+    return layout.stems_among([stem.removeprefix(prefix) for stem in opened if stem.startswith(prefix)])
 
 
 def under_live_names(

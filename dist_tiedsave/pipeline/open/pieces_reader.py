@@ -1,6 +1,6 @@
 """Another tool's checkpoint, opened as if it were ours, so that it goes through the one load path.
 
-Each tensor stands as a file of its own. Reading a range of that reads only the pieces that overlap the range.
+Each tensor is presented as a file of its own. Reading a range of that reads only the pieces that overlap the range.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from dist_tiedsave.core.stored import Listing, Stored, dtype_name
 from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.foreign.checkpoint import Checkpoint
-from dist_tiedsave.pipeline.open.reader import CheckpointReader
+from dist_tiedsave.pipeline.open.reader import CheckpointReader, Unusable
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Reader, open_leniently
 from dist_tiedsave.storage.watch import Watch, fingerprint
@@ -42,7 +42,7 @@ class Pieces(Generic[T]):
 
 @dataclass(frozen=True)
 class PiecesReader(CheckpointReader):
-    # By the name of the file that each stands as. Empty on a rank that cannot see the folder.
+    # By the name of the file that each is presented as. It is empty on a rank that cannot see the folder.
     tensors: Mapping[str, TensorSpec] = field(default_factory=dict)
 
     @contextmanager
@@ -65,35 +65,34 @@ def tensor_set(stem: str, checkpoint: Checkpoint) -> TensorSet:
     return TensorSet(stem, tuple(tie[0] for tie in ties), aliases, partial=checkpoint.partial)
 
 
-def open_pieces(team: Team, root: Path, read: Callable[[], Pieces[T]]) -> tuple[PiecesReader, T] | TiedSaveError:
-    """`read` runs on rank 0, and then on each rank that sees the very same files. Collective.
-
-    What stops rank 0 is returned on all ranks and not raised, so that the caller can take another way.
-    """
+def open_pieces(
+    team: Team, root: Path, read: Callable[[], Pieces[T]]
+) -> tuple[PiecesReader, T] | Unusable[TiedSaveError]:
+    """`read` runs on rank 0, and then on each rank that sees the very same files. Collective."""
     own: list[Pieces[T]] = []
 
-    def survey() -> tuple[dict[str, Listing], list[str], T] | TiedSaveError:
+    def survey() -> tuple[dict[str, Listing], list[str], T] | Unusable[TiedSaveError]:
         try:
             with team.foreign_reads():
                 own.append(read())
             names = sorted({str(path.relative_to(root)) for path in own[0].files})
             return {each.stem: _listing(each, names) for each in own[0].sets}, names, own[0].facts
         except TiedSaveError as error:
-            return error
+            return Unusable(error)
 
     surveyed = team.lead(survey)
-    if isinstance(surveyed, TiedSaveError):
+    if isinstance(surveyed, Unusable):
         return surveyed
     listings, names, facts = surveyed
     source = team.lead(lambda: open_leniently(root))
     watch = Watch(source, names) if team.rank == 0 else None
-    # From a bucket, each rank that read the files would download all of them.
+    # From a remote store, each rank that read the files would download all of them.
     copy = team.rank if disk.traits(root).is_remote else _fingerprint(root, names)
     peers: tuple[int, ...] = team.decide(copy, lambda all_: tuple(r for r, c in enumerate(all_) if c == all_[0]))
-    unseeing = tuple(rank for rank in range(team.size) if rank not in peers)
+    served = tuple(rank for rank in range(team.size) if rank not in peers)
     if team.rank not in peers:
         team.barrier()
-        return PiecesReader(source, listings, None, (), unseeing), facts
+        return PiecesReader(source, listings, None, (), served), facts
 
     with team.foreign_reads():
         pieces = own[0] if own else read()
@@ -103,7 +102,7 @@ def open_pieces(team: Team, root: Path, read: Callable[[], Pieces[T]]) -> tuple[
         piece.data  # noqa: B018
         team.tick()
     team.barrier()
-    return PiecesReader(source, listings, source, peers, unseeing, watch=watch, tensors=tensors), facts
+    return PiecesReader(source, listings, source, peers, served, watch=watch, tensors=tensors), facts
 
 
 def _file_name(owner: TensorSet, tensor: TensorSpec) -> str:
@@ -120,7 +119,7 @@ def _listing(owner: TensorSet, files: Sequence[str]) -> Listing:
 
 
 def _fingerprint(root: Path, names: Sequence[str]) -> object:
-    """Equal on ranks that see the very same files."""
+    """Something that is equal on ranks that see the very same files."""
     if not all(disk.is_file(root / name) for name in names) or not disk.is_folder(root):
         return None
     return fingerprint(root, [root / name for name in names])

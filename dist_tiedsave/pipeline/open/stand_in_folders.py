@@ -1,4 +1,4 @@
-"""Temporary folders that stand in for a bucket, where other people's code has to save or load a whole folder."""
+"""Real folders for stock code to save into or load from. A temporary one stands in for a store that has none."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.pipeline.load.load_plan import loading
-from dist_tiedsave.pipeline.open.verifying import open_if_intact
+from dist_tiedsave.pipeline.open.reader import Unusable, open_if_intact
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
@@ -66,8 +65,8 @@ def real_folder(team: Team, path: Path, scratch: Path) -> Path:
     if disk.traits(path).has_real_paths:
         return path
     opened = open_if_intact(team, path, _all_stems, whole=True)
-    if isinstance(opened, DamagedError):
-        raise opened
+    if isinstance(opened, Unusable):
+        raise opened.error
     files = opened.local_files(team, scratch, lambda name: True)
     opened.confirm_unchanged(team)
     return files

@@ -28,7 +28,7 @@ from dist_tiedsave.foreign.zero import ZeroFiles
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import FrontEnd
 from dist_tiedsave.pipeline.open.pieces_reader import Pieces, open_pieces, tensor_set
-from dist_tiedsave.pipeline.open.verifying import open_checkpoint
+from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.resume.search import Resumable, Translated
 from dist_tiedsave.training.resume.translation import scheduler_record, translate
@@ -68,12 +68,12 @@ def as_portable(team: Team, found: Resumable, stock: StockLoad | None, *, models
     if manifest := found.opened.manifest:
         open_checkpoint(team, path, lambda _: list(manifest.sets))  # verifies what our bare hook wrote
     result = open_pieces(team, path, lambda: _read(path, *origin))
-    if isinstance(result, TiedSaveError):
+    if isinstance(result, Unusable):
         is_its_own = stock is not None and stock.setup.front_end in (origin[0], "deepspeed")
-        if not (stock and is_its_own and (isinstance(result, UnsupportedError) or stock.settles_for_weights)):
-            raise result
+        if not (stock and is_its_own and (isinstance(result.error, UnsupportedError) or stock.settles_for_weights)):
+            raise result.error
         if team.rank == 0:
-            logger.warning("%s is left to the stock code, which may not take it here: %s", path, result)
+            logger.warning("%s is left to the stock code, which may not take it here: %s", path, result.error)
         return found
 
     opened, translated = result

@@ -18,8 +18,7 @@ from dist_tiedsave.foreign.stock_folder import front_end_of
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
 from dist_tiedsave.format.run_state import PLAIN, FrontEnd, RunState
-from dist_tiedsave.pipeline.open.reader import CheckpointReader
-from dist_tiedsave.pipeline.open.verifying import open_checkpoint, open_if_intact
+from dist_tiedsave.pipeline.open.reader import CheckpointReader, Unusable, open_checkpoint, open_if_intact
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
 from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_optimizer_record, read_run_state
@@ -226,7 +225,7 @@ def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable
         return surveyed
     state, origin, deleted, gone = surveyed
     opened = open_if_intact(team, path, functools.partial(_stems_to_resume, deleted), whole=True, gone=gone)
-    return opened if isinstance(opened, DamagedError) else Resumable(path, opened, state, deleted, origin=origin)
+    return opened.error if isinstance(opened, Unusable) else Resumable(path, opened, state, deleted, origin=origin)
 
 
 def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool) -> tuple[bool, list[str]]:
