@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -21,8 +21,7 @@ from dist_tiedsave.compat.transformers import model_classes
 from dist_tiedsave.core.experts import stacked
 from dist_tiedsave.core.shares import Location
 from dist_tiedsave.core.tensors import TensorSpec
-from dist_tiedsave.engines.base import CannotLocateError, Engine
-from dist_tiedsave.engines.kinds import DEEPSPEED_EXPERTS, MARKED_EXPERTS
+from dist_tiedsave.engines.base import DEEPSPEED_EXPERTS, MARKED_EXPERTS, CannotLocateError
 from dist_tiedsave.engines.zero import find_engines
 
 _CORRECTION = "e_score_correction_bias"
@@ -38,11 +37,10 @@ class _Original(NamedTuple):
 _originals: weakref.WeakKeyDictionary[nn.Module, _Original] = weakref.WeakKeyDictionary()
 
 
-class AutoEP(Engine):
+class AutoEP:
     explains = (DEEPSPEED_EXPERTS, MARKED_EXPERTS)
 
-    @staticmethod
-    def shards(model: nn.Module) -> bool:
+    def shards(self, model: nn.Module) -> bool:
         classes = upstream.autoep_classes()
         return any(isinstance(module, classes) for module in model.modules())
 
@@ -60,7 +58,7 @@ def _locate_layer(prefix: str, layer: Any, tensors: Mapping[str, TensorSpec]) ->
         _find_originals(layer)
     (router, correction, shared, shared_gate, gate, down, up), shapes = _originals[layer]
     if gate is None or down is None:
-        raise _cannot("experts that were a list of modules")
+        _refuse("experts that were a list of modules")
     experts = upstream.autoep_experts(layer)
     found = {}
     for matrix, name, half in (
@@ -70,7 +68,7 @@ def _locate_layer(prefix: str, layer: Any, tensors: Mapping[str, TensorSpec]) ->
     ):
         _, rows, columns = shapes[name]
         if tensors[f"{prefix}experts.{matrix}"].shape != (len(experts), rows if half is None else rows // 2, columns):
-            raise _cannot("experts that it has transposed")
+            _refuse("experts that it has transposed")
         found[f"{prefix}experts.{matrix}"] = stacked(prefix + name, shapes[name], experts.start, len(experts), half)
 
     routers = {"gate.weight": f"{router}.weight", "gate.bias": f"{router}.bias"}
@@ -86,15 +84,15 @@ def _locate_layer(prefix: str, layer: Any, tensors: Mapping[str, TensorSpec]) ->
                 found[live] = Location(prefix + name)
     named = {location.name for location in found.values()}
     if lost := [name for name in shapes if prefix + name not in named and prefix + name not in tensors]:
-        raise _cannot(f"layers that have lost their {lost[0]}")
+        _refuse(f"layers that have lost their {lost[0]}")
     return found
 
 
 def _find_originals(layer: nn.Module) -> None:
-    """Those of all layers of its model."""
+    """Fills in `_originals` for all layers of the model that `layer` belongs to."""
     engine = next(iter(find_engines(layer)), None)
     if engine is None or not isinstance(engine.module, model_classes()) or is_inside_zero_init():
-        raise _cannot("a model that is not transformers', so that its own names for the experts are not known")
+        _refuse("a model that is not transformers', so that its own names for the experts are not known")
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             built = build_again(engine.module)
@@ -102,13 +100,13 @@ def _find_originals(layer: nn.Module) -> None:
     except VersionError:
         raise
     except Exception as error:
-        raise _cannot(f"a model that cannot be built again from its config ({error!r})") from error
+        _refuse(f"a model that cannot be built again from its config ({error!r})")
     for name, names in replaced.items():
         shapes = {key: tuple(value.shape) for key, value in built.get_submodule(name).state_dict().items()}
         _originals[engine.module.get_submodule(name)] = _Original(names, shapes)
     if layer not in _originals:
-        raise _cannot("layers that the model's config does not have")
+        _refuse("layers that the model's config does not have")
 
 
-def _cannot(what: str) -> CannotLocateError:
-    return CannotLocateError(f"{DEEPSPEED_EXPERTS} with {what}")
+def _refuse(what: str) -> NoReturn:
+    raise CannotLocateError(f"{DEEPSPEED_EXPERTS} with {what}")

@@ -28,13 +28,13 @@ from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Sharding, Striped
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
 from dist_tiedsave.core.views import select
-from dist_tiedsave.engines import plain, wrappers
-from dist_tiedsave.engines.base import Engine, Purpose
+from dist_tiedsave.engines import plain
+from dist_tiedsave.engines.base import HoldingEngine, Purpose
 
 __all__ = ["DTensors", "is_dtensor"]
 
 
-class DTensors(Engine):
+class DTensors(HoldingEngine):
     """A DTensor says for itself how it is sharded. All there is to find in the model are FSDP2's stray copies.
 
     A forward pass that assigns to `weight.data`, as CPT's does, takes FSDP2's gathered copy off the memory that later
@@ -42,7 +42,7 @@ class DTensors(Engine):
     takes the values from the copy, and a load drops it.
     """
 
-    def __init__(self, model: nn.Module, purpose: Purpose) -> None:
+    def __init__(self, purpose: Purpose) -> None:
         self._purpose, self._fsdp2_classes = purpose, fsdp2_classes()
         # FSDP2's record of each parameter that has a stray copy, by the id of the sharded parameter.
         self._strays: dict[int, Any] = {}
@@ -62,12 +62,6 @@ class DTensors(Engine):
         # After a forward pass with no backward, FSDP2's root holds gathered copies in place of its DTensors.
         classes = fsdp2_classes()
         return any(isinstance(module, classes) for module in model.modules())
-
-    @staticmethod
-    def original_class(cls: type[nn.Module]) -> type[nn.Module]:
-        """fully_shard swaps a module's class for a subclass named FSDP<Class>."""
-        marker = fsdp2_classes()
-        return next(base for base in cls.__mro__ if issubclass(base, nn.Module) and not issubclass(base, marker))
 
     def visit(self, module: nn.Module, prefix: str, bare: nn.Module) -> Mapping[int, TensorSpec]:
         if isinstance(module, self._fsdp2_classes):
@@ -98,12 +92,12 @@ class DTensors(Engine):
             if stray_copy(record) is not None:
                 drop_stray_copy(record)
         for param in filter(is_dtensor, bare.parameters()):
-            wrappers.forget_cached_scale(local_tensor(param))
+            plain.forget_cached_scale(local_tensor(param))
 
 
 def _describe(value: Any) -> TensorSpec:
     shape, mesh, placements = tuple(value.shape), value.device_mesh, value.placements
-    held = wrappers.inner(local_tensor(value))
+    held = plain.unwrapped(local_tensor(value))
     if problem := plain.Plain.describe(held).problem:
         return plain.refused(value, problem.cause, problem.remedy)
     if any(placement.is_partial() for placement in placements):
@@ -123,29 +117,31 @@ def _describe(value: Any) -> TensorSpec:
         part = 0
         for mesh_dim, cut in cuts.items():
             part = part * cut.ways + coordinate[mesh_dim]
-        share = _share(grid, part)
-        if tuple(data.shape) != share.shape and (data.numel() or math.prod(share.shape)):
+        local = _local_part(grid, part)
+        if tuple(data.shape) != local.shape and (data.numel() or math.prod(local.shape)):
             return plain.refused(
                 value,
-                f"has a local shape of {tuple(data.shape)}, but its placements {placements} give {share.shape}",
+                f"has a local shape of {tuple(data.shape)}, but its placements {placements} give {local.shape}",
                 "Shard it as torch.chunk does, or pass a gathered state_dict=.",
             )
-        is_one_piece = len(share.blocks) == 1
-        pieces = [Piece(span, data if is_one_piece else data[box][index]) for span, box, index in share.blocks]
+        is_one_piece = len(local.blocks) == 1
+        pieces = [Piece(span, data if is_one_piece else data[box][index]) for span, box, index in local.blocks]
     placement = Sharded(_cheapest(grid), ShardIndex((mesh, tuple(cuts)), part))
     return TensorSpec("", value.dtype, shape, tuple(pieces), placement)
 
 
 @dataclass(frozen=True)
-class _Share:
+class _LocalPart:
+    """The shape of one rank's local tensor, and each of its blocks: its span in the whole, and how to index it."""
+
     shape: tuple[int, ...]
     blocks: tuple[tuple[Span, tuple[slice, ...], tuple[int, ...]], ...]
 
 
 @functools.lru_cache(maxsize=256)
-def _share(grid: Grid, part: int) -> _Share:
-    """A model has few shapes, and each comes again in every layer and every moment."""
-    return _Share(tuple(sum(map(len, ranges)) for ranges in grid.ranges(part)), tuple(grid.blocks(part)))
+def _local_part(grid: Grid, part: int) -> _LocalPart:
+    """This is cached because a model has few shapes, and each comes again in every layer and every moment."""
+    return _LocalPart(tuple(sum(map(len, ranges)) for ranges in grid.ranges(part)), tuple(grid.blocks(part)))
 
 
 @functools.lru_cache(maxsize=256)

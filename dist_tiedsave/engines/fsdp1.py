@@ -12,21 +12,21 @@ from torch import nn
 
 from dist_tiedsave.compat import fsdp1 as upstream
 from dist_tiedsave.compat.base import instances
-from dist_tiedsave.compat.modules import Wrapper, parameters_of
+from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.placement import Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import Piece, TensorSpec, in_stripe
-from dist_tiedsave.engines.base import Engine, Purpose
+from dist_tiedsave.engines.base import HoldingEngine, Purpose
 from dist_tiedsave.engines.plain import Plain
-from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.engines.slots import Slot
 
 _TENSOR_PARALLEL = Unrecognised(
     "is under both FSDP1 and tensor parallelism", "Use FSDP2, or pass a gathered state_dict=."
 )
 
 
-class Fsdp1(Engine):
+class Fsdp1(HoldingEngine):
     """Its parameters do not show where their values are. Only their unit knows, so it `holds` no value by itself."""
 
     def __init__(self, model: nn.Module, purpose: Purpose) -> None:
@@ -43,10 +43,6 @@ class Fsdp1(Engine):
     @staticmethod
     def shards(model: nn.Module) -> bool:
         return any(map(upstream.is_sharded, _find_units(model)))
-
-    @staticmethod
-    def wrappers() -> list[Wrapper]:
-        return [upstream.wrapper()]
 
     def visit(self, module: nn.Module, prefix: str, bare: nn.Module) -> Mapping[int, TensorSpec]:
         """Takes out the flat buffer, and puts a meta parameter of the full shape where each original was."""
@@ -67,16 +63,27 @@ class Fsdp1(Engine):
         return tensor
 
     def gathers_with_parent(self, module: nn.Module) -> bool:
-        """A unit is gathered as a whole, down to the next units inside it."""
+        """Whether stock's load has the parameters of a child `module` whole while its parent's post-hooks run.
+
+        A unit is gathered as a whole, down to the next units inside it.
+        """
         return bool(self._units) and not isinstance(module, upstream.wrapper_classes())
 
     def slots(self) -> Mapping[int, Slot]:
-        return _slots(self._units)
-
-    @staticmethod
-    def check_unclaimed(param: torch.Tensor) -> None:
-        if _holds_flattened(param):
-            raise NotPortableError("an optimizer holds parameters of an FSDP model that was not prepared")
+        """A slot in group 0 for each tensor that an optimizer may hold, by its id: flat buffers and originals alike."""
+        found = {}
+        for unit in self._units:
+            flat, shard = upstream.flat_parameter(unit), upstream.local_shard(unit)
+            found[id(flat)] = Slot(flat, 0, functools.partial(_cut, unit), shard)
+            for member, tensor in zip(upstream.members(unit), _cut(unit, shard), strict=True):
+                param = member.original
+                if param is None:
+                    continue
+                local = tensor.pieces[0].data if tensor.pieces else shard[:0]
+                # NO_SHARD leaves the original shapes.
+                like = local if upstream.is_sharded(unit) else local.view(tensor.shape)
+                found[id(param)] = Slot(param, 0, functools.partial(_like, tensor), like, is_patchy=True)
+        return found
 
 
 def _find_units(model: nn.Module) -> list[Any]:
@@ -89,7 +96,7 @@ def _find_units(model: nn.Module) -> list[Any]:
     if not isinstance(model, classes) and any(map(_looks_flattened, modules)):
         ids = {id(module) for module in modules}
         found = instances(classes, lambda wrapper: any(id(module) in ids for module in wrapper.modules()))
-        if not found and any(map(_holds_flattened, model.parameters())):
+        if not found and any(map(is_flattened, model.parameters())):
             raise UnsupportedError(
                 "FSDP has flattened this model's parameters, but its wrapper cannot be found.",
                 remedy="Pass the wrapped model.",
@@ -97,7 +104,7 @@ def _find_units(model: nn.Module) -> list[Any]:
     return [wrapper for wrapper in found if upstream.has_parameters(wrapper)]
 
 
-def _holds_flattened(param: torch.Tensor) -> bool:
+def is_flattened(param: torch.Tensor) -> bool:
     """Whether it is a unit's flat buffer, or a view of one."""
     return upstream.is_flat(param) or upstream.is_flattened(param)
 
@@ -119,23 +126,6 @@ def _parameters(units: Iterable[Any]) -> dict[int, dict[str, TensorSpec]]:
         for member, tensor in pairs:
             for module, name in member.aliases:
                 found.setdefault(id(module), {})[name] = tensor
-    return found
-
-
-def _slots(units: Iterable[Any]) -> dict[int, Slot]:
-    """An optimizer holds either the flat buffers or the original parameters, so both get slots."""
-    found = {}
-    for unit in units:
-        flat, shard = upstream.flat_parameter(unit), upstream.local_shard(unit)
-        found[id(flat)] = Slot(flat, 0, functools.partial(_cut, unit), shard)
-        for member, tensor in zip(upstream.members(unit), _cut(unit, shard), strict=True):
-            param = member.original
-            if param is None:
-                continue
-            local = tensor.pieces[0].data if tensor.pieces else shard[:0]
-            # NO_SHARD leaves the original shapes.
-            like = local if upstream.is_sharded(unit) else local.view(tensor.shape)
-            found[id(param)] = Slot(param, 0, functools.partial(_like, tensor), like, is_patchy=True)
     return found
 
 

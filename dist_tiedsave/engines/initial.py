@@ -25,7 +25,7 @@ _UNSET_BOOL = 2
 
 
 class InitialValues:
-    """Whole tensors on the host, for one module at a time. They depend only on `seed`, so all ranks get the same.
+    """Whole tensors on the CPU, for one module at a time. They depend only on `seed`, so all ranks get the same.
 
     The module and then each module above it runs its `reset_parameters()` and transformers' `_init_weights`, since a
     parent may set its children's tensors. For a buffer that they leave unset, as they do in transformers 4 and in much
@@ -39,7 +39,7 @@ class InitialValues:
     def of(self, name: str, attributes: Collection[str]) -> dict[str, torch.Tensor]:
         """The values of these tensors of the module `name`, less those that no code sets."""
         module = self._copies[name]
-        with _on_the_side(self._seed + zlib.crc32(name.encode())):
+        with _with_own_rng(self._seed + zlib.crc32(name.encode())):
             found = self._initialized(name, [a for a in attributes if a in parameters_of(module) | buffers_of(module)])
             for attribute in attributes:
                 if attribute not in found and attribute not in parameters_of(module):
@@ -57,12 +57,12 @@ class InitialValues:
 
     def _initialized(self, name: str, attributes: Collection[str]) -> dict[str, torch.Tensor]:
         module = self._copies[name]
-        layer = next((above for above in _lineage(name) if initializers.is_adapter_layer(self._copies[above])), None)
+        layer = next((above for above in _upwards(name) if initializers.is_adapter_layer(self._copies[above])), None)
         if layer is None or adapter_layers.is_in_a_layer(name.removeprefix(layer)):
             return self._set_by(self._initializers(name), name, attributes)
         buffers = [attribute for attribute in attributes if attribute not in parameters_of(module)]
         found = self._set_by(self._initializers(name), name, buffers)
-        configs = next(filter(None, (adapter_layers.configs_of(self._copies[above]) for above in _lineage(layer))), {})
+        configs = next(filter(None, (adapter_layers.configs_of(self._copies[above]) for above in _upwards(layer))), {})
         for attribute in attributes:
             adapter = adapter_layers.adapter_of_matrix(f"{name}.{attribute}")
             if adapter and adapter in configs and adapter_layers.is_plain_lora(configs[adapter]):
@@ -71,7 +71,7 @@ class InitialValues:
         return found
 
     def _initializers(self, name: str) -> Iterator[Callable[[], object]]:
-        for above in _lineage(name):
+        for above in _upwards(name):
             if reset := initializers.torch_initializer(self._copies[above]):
                 yield reset
             if (owner := self._owner(above, model_classes())) is not None:
@@ -106,24 +106,24 @@ class InitialValues:
 
     def _owner(self, name: str, classes: tuple[type[Any], ...]) -> str | None:
         """The nearest model of these classes that is or holds the module."""
-        return next((above for above in _lineage(name) if isinstance(self._copies[above], classes)), None)
+        return next((above for above in _upwards(name) if isinstance(self._copies[above], classes)), None)
 
 
 def placeholder_for(tensor: TensorSpec) -> torch.Tensor:
-    """For a tensor that no code sets. NaN shows in the first loss, where garbage would only spoil it."""
+    """The value for a tensor that no code sets. NaN shows in the first loss, where stale bytes might not."""
     has_nan = tensor.dtype.is_floating_point or tensor.dtype.is_complex
     return torch.full(tensor.shape, torch.nan if has_nan else 0, dtype=tensor.dtype, device="cpu")
 
 
-def _lineage(name: str) -> list[str]:
+def _upwards(name: str) -> list[str]:
     """For "a.b", that is "a.b", "a" and ""."""
     words = name.split(".") if name else []
     return [".".join(words[:count]) for count in range(len(words), -1, -1)]
 
 
 @contextmanager
-def _on_the_side(seed: int) -> Iterator[None]:
-    """On the host, and with random numbers that leave the script's own sequence where it is."""
+def _with_own_rng(seed: int) -> Iterator[None]:
+    """Code inside runs on the CPU, with random numbers that leave the script's own sequence where it is."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         yield
@@ -180,7 +180,7 @@ def as_constructed(model: nn.Module) -> nn.Module | None:
     """What a transformers or diffusers model's class builds from its config, with no weights. None if that fails."""
     if initializers.is_inside_zero_init():
         return None
-    with _on_the_side(0):
+    with _with_own_rng(0):
         return _built_again(model)
 
 

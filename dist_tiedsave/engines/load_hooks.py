@@ -27,7 +27,7 @@ from dist_tiedsave.compat.modules import (
 from dist_tiedsave.engines.modules import known_wrappers, unwrap
 
 # FSDP's hooks gather and reshard for torch's own load. Ours writes the shards, so they are never run.
-_ENGINES = "torch.distributed."
+_FSDP_HOOKS = "torch.distributed."
 # The code of these libraries takes in files of older releases, and does nothing to a file that already fits.
 _MIGRATIONS = ("torch.nn.", "transformers.", "peft.", "deepspeed.", "bitsandbytes.")
 
@@ -74,20 +74,20 @@ class Site:
     def adapts(self, fits: Callable[[str], bool]) -> bool:
         """Whether it has code that must see the stored values. `fits` says if those under a prefix fit as they are."""
         code = [*self._wrappers_pre_hooks(), *load_pre_hooks(self.module), *load_overrides(self.module)]
-        homes = [home for home in map(_home, code) if not home.startswith(_ENGINES)]
-        if not homes:
+        origins = [origin for origin in map(_defined_in, code) if not origin.startswith(_FSDP_HOOKS)]
+        if not origins:
             return False
-        return not all(home.startswith(_MIGRATIONS) for home in homes) or not fits(self.prefix)
+        return not all(origin.startswith(_MIGRATIONS) for origin in origins) or not fits(self.prefix)
 
     def has_own_load_state_dict(self) -> bool:
         """torch calls that method on the root alone."""
-        return not _home(self.module.load_state_dict).startswith((_ENGINES, *_MIGRATIONS))
+        return not _defined_in(self.module.load_state_dict).startswith((_FSDP_HOOKS, *_MIGRATIONS))
 
     def post_hooks(self) -> list[tuple[nn.Module, Any]]:
         """Each hook, with the module that it was registered on."""
         holders = dict.fromkeys([self.module, self.wrapped])
         hooks = [(holder, hook) for holder in holders for hook in load_post_hooks(holder)]
-        return [(holder, hook) for holder, hook in hooks if not _home(hook).startswith(_ENGINES)]
+        return [(holder, hook) for holder, hook in hooks if not _defined_in(hook).startswith(_FSDP_HOOKS)]
 
     def load(self, entries: dict[str, torch.Tensor], keys: Keys, *, current_version: bool) -> None:
         """As `load_state_dict` does for this module and those below it, short of the post-hooks."""
@@ -112,7 +112,7 @@ class Site:
         if self.wrapped is self.module:
             return []
         hooks = load_pre_hooks(self.wrapped)
-        return [hook for hook in hooks if not _home(hook).startswith(_ENGINES)]
+        return [hook for hook in hooks if not _defined_in(hook).startswith(_FSDP_HOOKS)]
 
 
 def outermost(site: Site, names: Collection[str]) -> list[Site]:
@@ -135,11 +135,11 @@ def after_post_hooks(sites: Collection[Site], copies: Mapping[str, nn.Module], k
             lists = incompatible_keys(left.missing, left.unexpected)
             try:
                 on_copy(copy, lists)
-            except Exception:  # a hook that needs values cannot answer here, and so forgives no more
+            except Exception:  # a hook that needs values cannot answer here, so the lists stay as they are
                 continue
     return left
 
 
-def _home(code: Any) -> str:
+def _defined_in(code: Any) -> str:
     """The Python module that defines a function or a hook."""
     return getattr(hook_function(code), "__module__", None) or ""

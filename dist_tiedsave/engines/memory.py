@@ -19,7 +19,7 @@ from dist_tiedsave.compat.modules import buffers_of, parameters_of
 from dist_tiedsave.compat.tensors import count_writes, storage_id, swap_contents
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.engines.model import DescribedModel
-from dist_tiedsave.engines.wrappers import is_wrapper
+from dist_tiedsave.engines.plain import is_wrapper
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def meta_tensors(model: DescribedModel) -> list[MetaTensor]:
             for attribute, value in table.items():
                 if value is None or not value.is_meta or nn.parameter.is_lazy(value):
                     continue
-                if not any(engine.find_elsewhere(value, prefix, attribute) for engine in model.engines):
+                if not model.engines.offload.find(value, prefix, attribute):
                     found.append(MetaTensor(prefix + attribute, table, attribute))
     return found
 
@@ -66,7 +66,7 @@ class NewMemory:
         self._at_exit.close()
 
     def give(self, model: DescribedModel, places: Collection[MetaTensor], declared_ties: Mapping[str, str]) -> None:
-        """Local. `model` is out of date afterwards."""
+        """Gives each of `places` memory. Describe the model again afterwards. Local."""
         self._retie(places, declared_ties)
         tensors = {id(place.live): (place.name, place.live) for place in places}
         self._fsdp2 = dtensor.fsdp2_records({key for key, (_, live) in tensors.items() if dtensor.is_dtensor(live)})

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,11 +18,33 @@ from dist_tiedsave.core.errors import UnsupportedError, UsageError
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines import parallel
-from dist_tiedsave.engines.base import CannotLocateError, Engine, Purpose
+from dist_tiedsave.engines.base import CannotLocateError, HoldingEngine, Purpose
+from dist_tiedsave.engines.dtensor import DTensors
+from dist_tiedsave.engines.fsdp1 import Fsdp1
 from dist_tiedsave.engines.modules import bare_copy
-from dist_tiedsave.engines.registry import ENGINES, engine_of, engine_of_contents
+from dist_tiedsave.engines.offload import Offload
+from dist_tiedsave.engines.plain import Plain
 from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.engines.split import Split, find_split
+from dist_tiedsave.engines.split import SPLITTING, Split, find_split
+from dist_tiedsave.engines.zero import Zero
+
+# Plain is last, because it holds every value that the others have left.
+_HOLDING: tuple[type[HoldingEngine], ...] = (DTensors, Zero, Fsdp1, Offload, Plain)
+
+
+class Engines(NamedTuple):
+    """The engines that hold tensors, each with whatever it has of one model. They are asked in this order."""
+
+    dtensors: DTensors
+    zero: Zero
+    fsdp1: Fsdp1
+    offload: Offload
+    plain: Plain
+
+    @classmethod
+    def of(cls, model: nn.Module, purpose: Purpose) -> Engines:
+        """`model` may be given with its wrappers or without."""
+        return cls(DTensors(purpose), Zero(model, purpose), Fsdp1(model, purpose), Offload(purpose), Plain())
 
 
 @dataclass(frozen=True)
@@ -32,8 +55,7 @@ class DescribedModel:
     tensors: dict[str, TensorSpec]
     # Every parameter and buffer of `bare`, by its id.
     objects: dict[int, TensorSpec]
-    # One of each kind, with whatever it has of this model.
-    engines: tuple[Engine, ...]
+    engines: Engines
     # Set where ranks hold different tensors, and no engine can say how they make up the whole.
     parallelism: str | None
     # The module that each one of `bare` is a copy of, by name.
@@ -71,7 +93,7 @@ class DescribedModel:
 
     def masters(self) -> dict[Hashable, TensorSpec]:
         """The engine's master weights, by the key of their parameter."""
-        masters = {key: tensor for engine in self.engines for key, tensor in engine.masters().items()}
+        masters = self.engines.zero.masters()
         return self.split.shares_by_key(masters.values()) if self.split else masters
 
     @contextmanager
@@ -83,27 +105,24 @@ class DescribedModel:
             yield
 
     def masters_to_fill(self) -> dict[Hashable, TensorSpec] | None:
-        """None where they cannot be reached, and `refresh_masters` has to stand in."""
+        """As `masters`, but None where they cannot be reached. The load then has to call `refresh_masters`."""
         try:
             return self.masters()
         except NotPortableError:
-            for engine in self.engines:
-                engine.check_refreshable()
+            self.engines.zero.check_refreshable()
             return None
 
     def refresh_masters(self) -> None:
-        for engine in self.engines:
-            engine.refresh_masters()
+        self.engines.zero.refresh_masters()
 
     def check_gathered(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuses a state dict, given by its shapes, that is only this rank's share or is as an engine holds it."""
         own, kind = self.split.own if self.split else self.tensors, self.any_parallelism
         names = model_names_for(shapes, own)
         live = {name: own[names[name]].shape for name in shapes if names[name] in own}
-        for engine in self.engines:
-            for name, live_shape in live.items():
-                engine.check_gathered(name, shapes[name], live_shape)
-        if kind in (None, parallel.OUTSIDE_DDP) or any(engine.splits_nothing() for engine in self.engines):
+        for name, live_shape in live.items():
+            self.engines.zero.refuse_transposed(name, shapes[name], live_shape)
+        if kind in (None, parallel.OUTSIDE_DDP) or self.engines.zero.splits_nothing():
             return
         # What is gathered from ranks that hold different tensors has a name or a shape that this rank lacks.
         if live == shapes:
@@ -111,6 +130,11 @@ class DescribedModel:
                 f"This model runs under {kind}, and the state dict has only this rank's share of it.",
                 remedy="Gather the tensors of all ranks, and pass those as state_dict=.",
             )
+
+
+def engine_of(value: object) -> type[HoldingEngine]:
+    """The engine that can describe a parameter or buffer."""
+    return next(engine for engine in _HOLDING if engine.holds(value))
 
 
 def describe_value(value: object) -> TensorSpec:
@@ -122,13 +146,16 @@ def describe_values(values: Mapping[str, object]) -> list[TensorSpec]:
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise UsageError(f"Expected a dict of tensors by name, and got {type(values).__name__} or other keys.")
     return [
-        replace(engine_of_contents(value).describe(value), name=name, key=id(value)) for name, value in values.items()
+        replace((DTensors if DTensors.holds(value) else Plain).describe(value), name=name, key=id(value))
+        for name, value in values.items()
     ]
 
 
 def is_sharded(model: object) -> bool:
-    """Whether rank 0 lacks some of the weights, told without describing them."""
-    return isinstance(model, nn.Module) and any(engine.shards(model) for engine in ENGINES)
+    """Whether rank 0 lacks some of the weights. This is quicker than describing them."""
+    if not isinstance(model, nn.Module):
+        return False
+    return any(engine.shards(model) for engine in _HOLDING) or any(engine.shards(model) for engine in SPLITTING)
 
 
 def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False) -> DescribedModel:
@@ -140,18 +167,17 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
         purpose = Purpose.FILL
     elif only_ties:
         purpose = Purpose.TIES
-    engines = tuple(engine(model, purpose) for engine in ENGINES)
+    engines = Engines.of(model, purpose)
     walk = _Walk(engines)
     bare = bare_copy(model, walk.visit)
 
     tensors, split, failures = walk.state_dict_of(bare), None, []
-    reported = [kind for engine in engines for kind in engine.parallelism()]
+    reported = engines.zero.parallelism()
     seen: Iterable[str] = ()
     if purpose is not Purpose.TIES:
-        trusts_marks = not any(engine.knows_parallelism() for engine in engines)
-        seen = parallel.unreported(list(walk.modules.values()), trusts_marks=trusts_marks)
+        seen = parallel.unreported(list(walk.modules.values()), trusts_marks=not engines.zero.is_used)
         try:
-            split = find_split(engines, model, walk.modules, tensors)
+            split = find_split(model, walk.modules, tensors)
         except CannotLocateError as error:
             failures.append(str(error))
     explained = split.kinds if split else ()
@@ -171,12 +197,12 @@ def describe(model: nn.Module, *, to_fill: bool = False, only_ties: bool = False
 class _Walk:
     """Collects what the engines say of each module while the tree is copied."""
 
-    def __init__(self, engines: Sequence[Engine]) -> None:
+    def __init__(self, engines: Engines) -> None:
         self._engines = engines
         self.modules: dict[str, nn.Module] = {}
         self.objects: dict[int, TensorSpec] = {}
-        # The meta tensors whose values an engine keeps by name.
-        self._elsewhere: dict[str, TensorSpec] = {}
+        # The meta tensors whose values are offloaded, by name.
+        self._offloaded: dict[str, TensorSpec] = {}
 
     def visit(self, module: nn.Module, prefix: str, bare: nn.Module) -> None:
         self.modules[prefix.removesuffix(".")] = module
@@ -187,8 +213,9 @@ class _Walk:
                 continue
             if id(value) not in self.objects:
                 self.objects[id(value)] = self._describe(value, is_parameter=name in parameters_of(bare))
-            if value.is_meta and self.objects[id(value)].problem:
-                self._look_elsewhere(value, prefix, name)
+            lacks_values = value.is_meta and self.objects[id(value)].problem
+            if lacks_values and (found := self._engines.offload.find(value, prefix, name)):
+                self._offloaded[prefix + name] = found
 
     def state_dict_of(self, bare: nn.Module) -> dict[str, TensorSpec]:
         tensors = {}
@@ -198,7 +225,7 @@ class _Walk:
             if value is None:
                 continue
             tensor = self.objects.get(id(value)) or replace(describe_value(value), kind="derived")
-            if found := self._elsewhere.get(name):
+            if found := self._offloaded.get(name):
                 key = first_keys.setdefault(id(value), found.key)
                 tensor = replace(tensor, pieces=found.pieces, placement=found.placement, key=key)
             tensors[name] = tensor.but(name=name)
@@ -215,9 +242,3 @@ class _Walk:
         for engine in self._engines:
             tensor = engine.amend(value, tensor)
         return tensor
-
-    def _look_elsewhere(self, value: torch.Tensor, prefix: str, attribute: str) -> None:
-        for engine in self._engines:
-            if found := engine.find_elsewhere(value, prefix, attribute):
-                self._elsewhere[prefix + attribute] = found
-                return

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from dist_tiedsave.compat import deepspeed, fsdp1
+from dist_tiedsave.compat.dtensor import fsdp2_classes
 from dist_tiedsave.compat.modules import (
     BUFFERS,
     CHILDREN,
@@ -22,8 +24,8 @@ from dist_tiedsave.compat.modules import (
     parameters_of,
     state_dict_hooks,
     state_dict_pre_hooks,
+    torch_wrappers,
 )
-from dist_tiedsave.engines.registry import ENGINES
 
 # Gets a module, its name prefix and its copy, whose parameters and buffers it may replace.
 Visit = Callable[[nn.Module, str, nn.Module], None]
@@ -37,7 +39,8 @@ _SILENCED = (STATE_DICT_PRE_HOOKS, *FORWARD_HOOKS)
 
 
 def known_wrappers() -> list[Wrapper]:
-    return [wrapper for engine in ENGINES for wrapper in engine.wrappers()]
+    """The modules that engines put around the user's."""
+    return [deepspeed.wrapper(), fsdp1.wrapper(), *torch_wrappers()]
 
 
 def unwrap(module: nn.Module, wrappers: list[Wrapper] | None = None) -> nn.Module:
@@ -49,7 +52,9 @@ def unwrap(module: nn.Module, wrappers: list[Wrapper] | None = None) -> nn.Modul
 
 
 def bare_copy(model: nn.Module, visit: Visit) -> nn.Module:
-    """The copy's state_dict() has clean names, honours the model's own hooks, and starts no collective.
+    """Copies the module tree without its wrappers.
+
+    The copy's state_dict() has clean names, honours the model's own hooks, and starts no collective.
 
     The copy is inert. It has no finalizers, and its dicts, lists and sets are its own, so that neither using it nor
     dropping it reaches the live model. A copy of a copy runs no state-dict hooks: they have had their turn.
@@ -142,9 +147,9 @@ class _LiveHooks:
 
 
 def _original_class(cls: type[nn.Module]) -> type[nn.Module]:
-    for engine in ENGINES:
-        cls = engine.original_class(cls)
-    return cls
+    """fully_shard swaps a module's class for a subclass named FSDP<Class>."""
+    marker = fsdp2_classes()
+    return next(base for base in cls.__mro__ if issubclass(base, nn.Module) and not issubclass(base, marker))
 
 
 def _without_finalizer(cls: type[nn.Module]) -> type[nn.Module]:

@@ -12,21 +12,24 @@ from dist_tiedsave.compat.offload import Store, stores
 from dist_tiedsave.core.placement import REPLICATED
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec
-from dist_tiedsave.engines.base import Engine, Purpose
+from dist_tiedsave.engines.base import HoldingEngine, Purpose
 
 
-class Offload(Engine):
-    def __init__(self, model: nn.Module, purpose: Purpose) -> None:
+class Offload(HoldingEngine):
+    def __init__(self, purpose: Purpose) -> None:
         self._to_fill = purpose is Purpose.FILL
-        # Each with the prefix of the module whose hook has it.
+        # Each store, with the prefix of the module whose hook has it.
         self._stores: list[tuple[str, Store]] = []
 
     def visit(self, module: nn.Module, prefix: str, bare: nn.Module) -> Mapping[int, TensorSpec]:
         self._stores += [(prefix, store) for store in stores(module)]
         return {}
 
-    def find_elsewhere(self, value: torch.Tensor, prefix: str, attribute: str) -> TensorSpec | None:
-        """A hook may hold the tensors of all the modules below its own, so the nearest is asked first."""
+    def find(self, value: torch.Tensor, prefix: str, attribute: str) -> TensorSpec | None:
+        """The values of a tensor on the meta device, if they are offloaded.
+
+        A hook may hold the tensors of all the modules below its own, so the nearest is asked first.
+        """
         for owner, store in reversed(self._stores):
             if not prefix.startswith(owner):
                 continue

@@ -12,11 +12,10 @@ import torch
 from dist_tiedsave.compat import deepspeed_optimizers
 from dist_tiedsave.compat.base import loaded
 from dist_tiedsave.core.tensors import TensorSpec
-from dist_tiedsave.engines.base import Engine
+from dist_tiedsave.engines import fsdp1, zero
+from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import DescribedModel, describe_value
-from dist_tiedsave.engines.plain import Plain
-from dist_tiedsave.engines.registry import ENGINES, engine_of_contents
-from dist_tiedsave.engines.slots import Counters, NotPortableError, Slot
+from dist_tiedsave.engines.slots import NotPortableError, Slot
 from dist_tiedsave.engines.split import Split
 
 
@@ -25,8 +24,8 @@ class DescribedOptimizer:
     # The one that holds `state` and `param_groups`, under all wrappers.
     basic: Any
     slots: list[Slot]
-    # Those of the engine that steps it, if one does.
-    engine_counters: Counters | None = None
+    # The counters of the DeepSpeed engine that steps it, if one does.
+    engine_counters: zero.Counters | None = None
 
     @property
     def is_sharded(self) -> bool:
@@ -75,27 +74,24 @@ class DescribedOptimizer:
 def describe_optimizer(optimizer: Any, models: Sequence[DescribedModel]) -> DescribedOptimizer:
     while isinstance(optimizer, loaded("accelerate.optimizer", "AcceleratedOptimizer")):
         optimizer = optimizer.optimizer
-    engines = [engine for model in models for engine in model.engines]
-    basic, slots = _open(optimizer, engines)
+    basic, slots = zero.open_optimizer(optimizer) or (optimizer, _slots(optimizer, models))
     for split in (model.split for model in models if model.split):
         slots = [_in_whole_model(slot, split) for slot in slots]
     if type(basic).state_dict is not torch.optim.Optimizer.state_dict:
         raise NotPortableError(f"{type(basic).__name__} has a state_dict() of its own")
-    counters = next(filter(None, (engine.counters(optimizer) for engine in engines)), None)
+    counters = next(filter(None, (model.engines.zero.counters(optimizer) for model in models)), None)
     return DescribedOptimizer(basic, slots, counters)
 
 
-def _open(optimizer: Any, engines: Sequence[Engine]) -> tuple[Any, list[Slot]]:
-    """The optimizer that holds the state, and its slots."""
-    for kind in ENGINES:
-        if opened := kind.open_optimizer(optimizer):
-            return opened
-    claimed = {key: slot for engine in engines for key, slot in engine.slots().items()}
+def _slots(optimizer: Any, models: Sequence[DescribedModel]) -> list[Slot]:
+    """The slots of an optimizer that DeepSpeed has not wrapped."""
+    of_fsdp1 = {key: slot for model in models for key, slot in model.engines.fsdp1.slots().items()}
     slots = []
     for index, group in enumerate(optimizer.param_groups):
         for param in group["params"]:
-            slots.append(replace(claimed[id(param)], group=index) if id(param) in claimed else _own_slot(param, index))
-    return optimizer, slots
+            flat = of_fsdp1.get(id(param))
+            slots.append(replace(flat, group=index) if flat else _own_slot(param, index))
+    return slots
 
 
 def _in_whole_model(slot: Slot, split: Split) -> Slot:
@@ -104,10 +100,10 @@ def _in_whole_model(slot: Slot, split: Split) -> Slot:
 
 
 def _own_slot(param: torch.Tensor, group: int) -> Slot:
-    for kind in ENGINES:
-        kind.check_unclaimed(param)
+    if fsdp1.is_flattened(param):
+        raise NotPortableError("an optimizer holds parameters of an FSDP model that was not prepared")
     cut = functools.partial(_cut_own, id(param))
-    return Slot(param, group, cut, param.detach(), is_whole=engine_of_contents(param) is Plain)
+    return Slot(param, group, cut, param.detach(), is_whole=not is_dtensor(param))
 
 
 def _cut_own(key: int, value: torch.Tensor) -> list[TensorSpec]:

@@ -12,7 +12,7 @@ from dist_tiedsave.compat import deepspeed, transformers
 from dist_tiedsave.compat.base import instances
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.compat.parallel import ignored_by_ddp, is_split, stage_classes, stage_module, stage_ranks
-from dist_tiedsave.engines import dtensor, kinds
+from dist_tiedsave.engines import base, dtensor
 
 # The user may keep these parameters equal by other means, and can say so by passing a state dict.
 OUTSIDE_DDP = "DDP with trained parameters that it is told to ignore"
@@ -24,7 +24,7 @@ def unreported(modules: Sequence[nn.Module], *, trusts_marks: bool) -> Iterator[
         return
     params = [param for module in modules for param in parameters_of(module).values() if param is not None]
     if any(map(transformers.is_pipeline_stage, modules)):
-        yield kinds.TRANSFORMERS_PIPELINE
+        yield base.TRANSFORMERS_PIPELINE
     if any(map(_has_plain_tensor_parallelism, modules)):
         yield "transformers' tensor parallelism with local tensors"
     if _is_torch_stage(modules, params):
@@ -36,7 +36,7 @@ def unreported(modules: Sequence[nn.Module], *, trusts_marks: bool) -> Iterator[
     if not trusts_marks:
         return  # the marks below are also set where the parallel group has one rank, and the engine knows better
     if any(map(deepspeed.is_pipeline_module, modules)):
-        yield kinds.DEEPSPEED_PIPELINE
+        yield base.DEEPSPEED_PIPELINE
     yield from filter(None, (_marked(param) for param in params if not dtensor.is_dtensor(param)))
 
 
@@ -86,7 +86,7 @@ def _trains_outside_ddp(module: nn.Module) -> bool:
 
 def _marked(param: nn.Parameter) -> str | None:
     if is_split(param):
-        return kinds.MARKED_TENSOR
+        return base.MARKED_TENSOR
     if deepspeed.is_expert(param):
-        return kinds.MARKED_EXPERTS
+        return base.MARKED_EXPERTS
     return None

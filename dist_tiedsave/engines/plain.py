@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
-from dist_tiedsave.compat.modules import Wrapper, torch_wrappers
-from dist_tiedsave.compat.tensors import plain_view
+from dist_tiedsave.compat.tensors import CACHED_SCALE, plain_view
 from dist_tiedsave.core.placement import Unrecognised
 from dist_tiedsave.core.tensors import TensorSpec, whole
-from dist_tiedsave.engines import wrappers
-from dist_tiedsave.engines.base import Engine
+from dist_tiedsave.engines.base import HoldingEngine
 
 
-class Plain(Engine):
+class Plain(HoldingEngine):
     """It calls a value replicated only if that is ordinary dense memory, and anything else unrecognised.
 
     One tensor cannot show that other ranks hold different ones. `parallel` looks for that in the whole model.
@@ -28,7 +27,7 @@ class Plain(Engine):
 
     @staticmethod
     def describe(value: object) -> TensorSpec:
-        value = wrappers.inner(value)
+        value = unwrapped(value)
         if not isinstance(value, torch.Tensor):
             kind = type(value).__name__
             return refused(
@@ -38,7 +37,7 @@ class Plain(Engine):
             return refused(value, "is a lazy parameter with no values yet", "Run one forward pass first.")
         if value.layout != torch.strided or value.is_nested:
             return refused(value, "is sparse or nested, which safetensors cannot hold", "Make it dense first.")
-        if value.is_quantized or wrappers.is_wrapper(value):
+        if value.is_quantized or is_wrapper(value):
             kind = "quantized tensor" if value.is_quantized else type(value).__name__
             return refused(value, f"is a {kind}, whose values are not plain memory", "Dequantize it, or leave it out.")
         if value.is_meta and value.numel():
@@ -50,20 +49,59 @@ class Plain(Engine):
             )
         return whole("", data)
 
-    @staticmethod
-    def wrappers() -> list[Wrapper]:
-        return list(torch_wrappers())
-
     @contextmanager
     def filling(self, bare: nn.Module) -> Iterator[None]:
         yield
         for param in bare.parameters():
-            wrappers.forget_cached_scale(param)
+            forget_cached_scale(param)
 
 
 def refused(value: object, cause: str, remedy: str | None) -> TensorSpec:
-    """Anything whose values cannot be had, with its dtype and shape if it has them."""
+    """Describes anything whose values cannot be read, with its dtype and shape if it has them."""
     placement = Unrecognised(cause, remedy)
     if isinstance(value, torch.Tensor) and not value.is_nested and not nn.parameter.is_lazy(value):
         return TensorSpec("", value.dtype, tuple(value.shape), placement=placement)
     return TensorSpec("", torch.uint8, (0,), placement=placement)
+
+
+def is_wrapper(value: torch.Tensor) -> bool:
+    """Whether it is a subclass that keeps its values in other tensors, as torchao's float8 training does."""
+    return type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def unwrapped(value: Any) -> Any:
+    """The tensor that holds exactly the values of `value`, or `value` itself if there is none."""
+    if not isinstance(value, torch.Tensor) or not _can_be_opened(value):
+        return value
+    names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
+    names = [name for name in names if name != CACHED_SCALE.name]
+    if len(names) != 1:
+        return value
+    held = getattr(value, names[0])
+    if (held.shape, held.dtype) != (value.shape, value.dtype) or not _changes_nothing(value, names[0], context):
+        return value
+    return unwrapped(held)
+
+
+def forget_cached_scale(value: torch.Tensor) -> None:
+    """After new values were written, the next forward pass would cast them by the scale of the old."""
+    if is_wrapper(value) and CACHED_SCALE.own(value) is not None:
+        setattr(value, CACHED_SCALE.name, None)
+
+
+def _can_be_opened(value: torch.Tensor) -> bool:
+    """torch.distributed's own wrappers hold a shard, or the result of a collective that has not ended."""
+    is_distributed = type(value).__module__.startswith("torch.distributed.")
+    return is_wrapper(value) and hasattr(value, "__tensor_flatten__") and not is_distributed
+
+
+def _changes_nothing(value: Any, name: str, context: object) -> bool:
+    """A wrapper may scale or reorder what it holds, so one like it is made around known values and read back."""
+    known = torch.linspace(-3, 4, 6, device="cpu").view(2, 3).to(value.dtype)
+    try:
+        wrapped = type(value).__tensor_unflatten__({name: known.clone()}, context, known.shape, known.stride())
+        seen = torch.zeros_like(known)
+        seen.copy_(wrapped)
+    except Exception:  # it is another library's code, and one that cannot answer is refused
+        return False
+    return torch.equal(seen, known)

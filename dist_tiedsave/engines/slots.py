@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
 
@@ -13,16 +12,7 @@ from dist_tiedsave.core.tensors import TensorSpec
 
 
 class NotPortableError(Exception):
-    """This state cannot be said by parameter name. The message ends the sentence "because ..."."""
-
-
-class Counters(Protocol):
-    """What an engine counts beside the optimizer that it steps."""
-
-    def read(self) -> dict[str, Any]: ...
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        """Is called once the optimizer has its saved state."""
+    """This state cannot be stored by parameter name. The message ends the sentence "because ..."."""
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from torch import nn
 
 from dist_tiedsave.core.shares import Location, as_share, by_name, combined
 from dist_tiedsave.core.tensors import TensorSpec
-from dist_tiedsave.engines.base import CannotLocateError, Engine
+from dist_tiedsave.engines.autoep import AutoEP
+from dist_tiedsave.engines.base import CannotLocateError, SplittingEngine
 from dist_tiedsave.engines.load_hooks import Site
+from dist_tiedsave.engines.splitters import AutoTP, Moe, PipelineModule, TransformersStage
+
+# Of two engines that locate one tensor, the earlier wins. Experts come first, since the others locate all tensors.
+SPLITTING: tuple[SplittingEngine, ...] = (AutoEP(), Moe(), AutoTP(), PipelineModule(), TransformersStage())
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Split:
     by_key: Mapping[Hashable, tuple[Location, Hashable]]
 
     def share_of(self, tensor: TensorSpec) -> TensorSpec:
-        """Takes a tensor, its master or one of its moments, as this rank holds it."""
+        """Describes this rank's tensor, or its master or one of its moments, as a share of the whole model's."""
         if tensor.key not in self.by_key:
             return tensor
         location, key = self.by_key[tensor.key]
@@ -37,7 +42,7 @@ class Split:
         return {key: combined(same) for key, same in shares.items()}
 
     def tensors(self) -> dict[str, TensorSpec]:
-        """By their names in the whole model."""
+        """This rank's shares, by their names in the whole model."""
         names = {name: location.name for name, location in self.locations.items()}
         return by_name(replace(self.share_of(t), name=names.get(name, name)) for name, t in self.own.items())
 
@@ -51,20 +56,18 @@ class Split:
         return key in self.by_key and self.by_key[key][0].blocks is not None
 
 
-def find_split(
-    engines: Sequence[Engine], model: nn.Module, modules: Mapping[str, nn.Module], tensors: Mapping[str, TensorSpec]
-) -> Split | None:
-    """Raises CannotLocateError. Of two engines that locate one tensor, the earlier knows more."""
+def find_split(model: nn.Module, modules: Mapping[str, nn.Module], tensors: Mapping[str, TensorSpec]) -> Split | None:
+    """How the engines have split the model, or None if none has. Raises CannotLocateError."""
     kinds: list[str] = []
     locations: dict[str, Location] = {}
-    for engine in engines:
+    for engine in SPLITTING:
         found = engine.locate(modules, tensors)
         if found is not None:
             kinds += engine.explains
             locations = {**found, **locations}
     if not kinds:
         return None
-    # Such code is given its tensors whole and by the names in the files, and here the module has neither.
+    # A module's own load code needs its tensors whole and by the names in the files, and here it has neither.
     if site := next((site for site in Site("", model).walk() if site.adapts(lambda _: True)), None):
         raise CannotLocateError(f"{kinds[0]} with load code of its own in {site.title}")
     keys: dict[str, Hashable] = {}

@@ -16,9 +16,8 @@ from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import copy_in, write
 from dist_tiedsave.engines import dtensor
 from dist_tiedsave.engines.load_hooks import Site
-from dist_tiedsave.engines.model import DescribedModel
+from dist_tiedsave.engines.model import DescribedModel, engine_of
 from dist_tiedsave.engines.plain import Plain
-from dist_tiedsave.engines.registry import engine_of
 
 _REGISTRIES = (PARAMETERS, BUFFERS, CHILDREN)
 
@@ -65,7 +64,7 @@ def gathered_by_stock(model: DescribedModel, site: Site) -> set[int]:
     """The ids of the modules whose parameters are whole while stock runs this one's post-hooks."""
     found = {id(site.module)}
     for child in site.children():
-        if any(engine.gathers_with_parent(child.wrapped) for engine in model.engines):
+        if model.engines.fsdp1.gathers_with_parent(child.wrapped):
             found |= gathered_by_stock(model, child)
     return found
 

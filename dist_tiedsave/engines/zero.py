@@ -16,13 +16,11 @@ from torch import nn
 from dist_tiedsave.compat import deepspeed
 from dist_tiedsave.compat import deepspeed_optimizers as optimizers
 from dist_tiedsave.compat.base import instances
-from dist_tiedsave.compat.modules import Wrapper
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.placement import REPLICATED, Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import TensorSpec, in_stripe
-from dist_tiedsave.engines import kinds
-from dist_tiedsave.engines.base import Engine, Purpose
+from dist_tiedsave.engines.base import DEEPSPEED_EXPERTS, DEEPSPEED_PIPELINE, DEEPSPEED_TENSOR, HoldingEngine, Purpose
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 
 _ALONE = ShardIndex(None, 0)
@@ -38,18 +36,14 @@ _TRANSPOSED = Unrecognised(
 )
 
 
-class Zero(Engine):
+class Zero(HoldingEngine):
     """In this file, `engine` is a DeepSpeedEngine. A model has several if its submodules are trained apart."""
-
-    leaves_placeholders = True
 
     def __init__(self, model: nn.Module, purpose: Purpose) -> None:
         self._engines = [] if purpose is Purpose.TIES else find_engines(model)
-        transposing = list(filter(_holds_transposed, self._engines))
-        self._transposes = bool(transposing)
         self._transposed_ids = {
             id(param)
-            for engine in transposing
+            for engine in filter(_holds_transposed, self._engines)
             for param in engine.parameters()
             if len(deepspeed.full_shape(param)) == 2
         }
@@ -76,26 +70,26 @@ class Zero(Engine):
     def shards(model: nn.Module) -> bool:
         return any(map(deepspeed.is_partitioned, model.parameters()))
 
-    @staticmethod
-    def wrappers() -> list[Wrapper]:
-        return [deepspeed.wrapper()]
-
     def amend(self, value: torch.Tensor, tensor: TensorSpec) -> TensorSpec:
         if id(value) in self._transposed_ids:
             return replace(tensor, shape=tensor.shape[::-1], pieces=(), placement=_TRANSPOSED)
         return tensor
 
-    def parallelism(self) -> list[str]:
-        return [kind for engine in self._engines for kind in parallelism(engine)]
-
-    def knows_parallelism(self) -> bool:
+    @property
+    def is_used(self) -> bool:
         return bool(self._engines)
 
-    def splits_nothing(self) -> bool:
-        return bool(self._engines) and all(map(_splits_nothing, self._engines))
+    def parallelism(self) -> list[str]:
+        """The kinds of parallelism under which DeepSpeed gives the ranks different tensors."""
+        return [kind for engine in self._engines for kind in parallelism(engine)]
 
-    def check_gathered(self, name: str, shape: tuple[int, ...], live_shape: tuple[int, ...]) -> None:
-        if self._transposes and shape != live_shape and shape == live_shape[::-1]:
+    def splits_nothing(self) -> bool:
+        """Whether every group of DeepSpeed's that would split the model has only one rank."""
+        return self.is_used and all(map(_splits_nothing, self._engines))
+
+    def refuse_transposed(self, name: str, shape: tuple[int, ...], live_shape: tuple[int, ...]) -> None:
+        """Refuses an entry of a gathered state dict whose `shape` shows that it is still as ZenFlow holds it."""
+        if self._transposed_ids and shape != live_shape and shape == live_shape[::-1]:
             _TRANSPOSED.refuse(name)
 
     @contextmanager
@@ -114,10 +108,12 @@ class Zero(Engine):
             optimizers.gather_persistent_parameters(optimizer)
 
     def masters(self) -> dict[Hashable, TensorSpec]:
+        """The master weights, by the key of their parameter. Raises NotPortableError if they cannot be reached."""
         slots = [slot for optimizer in self._optimizers() for slot in _slots(optimizer)]
         return {tensor.key: tensor for slot in slots for tensor in slot.members}
 
     def check_refreshable(self) -> None:
+        """Raises UnsupportedError unless `refresh_masters` would work."""
         for optimizer in self._optimizers():
             if not optimizers.can_refresh_masters(optimizer):
                 raise UnsupportedError(
@@ -127,29 +123,21 @@ class Zero(Engine):
                 )
 
     def refresh_masters(self) -> None:
+        """Has DeepSpeed copy the weights into master weights that we cannot reach."""
         for optimizer in self._optimizers():
             optimizers.refresh_masters(optimizer)
 
-    @staticmethod
-    def open_optimizer(optimizer: Any) -> tuple[Any, list[Slot]] | None:
-        if not optimizers.wraps_optimizer(optimizer):
-            return None
-        if optimizers.is_partly_offloaded(optimizer):
-            raise NotPortableError("DeepSpeed offloads only part of the optimizer")
-        if optimizers.uses_muon(optimizer):
-            raise NotPortableError("DeepSpeed's Muon state is not element-wise")
-        return optimizers.inner(optimizer), _slots(optimizer)
-
-    def counters(self, optimizer: Any) -> _Counters | None:
-        return next((_Counters(engine) for engine in self._engines if engine.optimizer is optimizer), None)
+    def counters(self, optimizer: Any) -> Counters | None:
+        """What DeepSpeed counts beside `optimizer`, if an engine of this model steps it."""
+        return next((Counters(engine) for engine in self._engines if engine.optimizer is optimizer), None)
 
     def _optimizers(self) -> list[Any]:
-        """Those that keep master weights."""
+        """The optimizers that keep master weights."""
         return [engine.optimizer for engine in self._engines if optimizers.wraps_optimizer(engine.optimizer)]
 
 
 @dataclass(frozen=True)
-class _Counters:
+class Counters:
     """An engine's steps and samples so far, and its loss scale."""
 
     engine: Any
@@ -162,7 +150,10 @@ class _Counters:
         return found
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """Sets only those that both have, since the save may be from another precision, or another release."""
+        """Call this once the optimizer has its saved state.
+
+        It sets only the counters that both sides have, since the save may be from another precision or release.
+        """
         optimizer = self.engine.optimizer
         scaler, scale = optimizers.dynamic_loss_scale(optimizer)
         for holder, names in ((self.engine, deepspeed.step_counters(self.engine)), (scaler, scale)):
@@ -174,6 +165,17 @@ class _Counters:
         if optimizers.keeps_views_of_state(optimizer):
             state = optimizers.inner(optimizer).state
             optimizers.renew_views_of_state(optimizer, now=all(state.get(slot.holder) for slot in _slots(optimizer)))
+
+
+def open_optimizer(optimizer: Any) -> tuple[Any, list[Slot]] | None:
+    """If `optimizer` is DeepSpeed's wrapper, the optimizer inside it and its slots. Raises NotPortableError."""
+    if not optimizers.wraps_optimizer(optimizer):
+        return None
+    if optimizers.is_partly_offloaded(optimizer):
+        raise NotPortableError("DeepSpeed offloads only part of the optimizer")
+    if optimizers.uses_muon(optimizer):
+        raise NotPortableError("DeepSpeed's Muon state is not element-wise")
+    return optimizers.inner(optimizer), _slots(optimizer)
 
 
 def engine_classes() -> tuple[type[Any], ...]:
@@ -194,9 +196,9 @@ def parallelism(engine: Any) -> list[str]:
     """The kinds of parallelism under which ranks hold different tensors by the same name."""
     splits_weights = deepspeed.model_parallel_size(engine) > 1 and deepspeed.sequence_parallel_size(engine) == 1
     found = {
-        kinds.DEEPSPEED_EXPERTS: deepspeed.has_experts(engine),
-        kinds.DEEPSPEED_PIPELINE: deepspeed.pipeline_stages(engine) > 0,
-        kinds.DEEPSPEED_TENSOR: deepspeed.autotp_size(engine) > 1 or splits_weights,
+        DEEPSPEED_EXPERTS: deepspeed.has_experts(engine),
+        DEEPSPEED_PIPELINE: deepspeed.pipeline_stages(engine) > 0,
+        DEEPSPEED_TENSOR: deepspeed.autotp_size(engine) > 1 or splits_weights,
     }
     return [kind for kind, is_used in found.items() if is_used]
 
@@ -229,7 +231,7 @@ def _stripe_size(param: Any) -> int:
 
 
 def _out_of_reach(param: Any, why: Unrecognised) -> TensorSpec:
-    """It is still partitioned, so all ranks must meet to hear the refusal, even if every parameter is like this."""
+    """Describes a parameter that cannot be read. It counts as sharded, so that all ranks meet to hear the refusal."""
     stripe = torch.empty(_stripe_size(param) or 1, dtype=param.dtype, device="meta")
     partition = _partition(param, stripe)
     return replace(partition, pieces=(), placement=replace(why, within=partition.sharded))
