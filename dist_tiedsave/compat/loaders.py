@@ -11,6 +11,9 @@ from dist_tiedsave.compat.base import imported, loaded, need
 
 # The modules whose code starts a data loader's workers.
 STARTS_WORKERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+# Keys in the state_dict() of torchdata's StatefulDataLoader.
+_COUNTS = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step", "_steps_since_snapshot")
+_SNAPSHOTS = ("_snapshot", "_main_snapshot")
 
 
 def after_worker_sets_handlers(call: Callable[[], None]) -> None:
@@ -72,3 +75,18 @@ def passes_of(loader: Any) -> int | None:
 def has_handed_over_all(loader: Any) -> bool:
     """Only a prepared loader knows this before it is asked for one more batch."""
     return is_prepared(loader) and bool(need(loader, "end_of_dataloader", library="accelerate"))
+
+
+def has_torchdatas_state(loader: Any) -> bool:
+    kinds = loaded("torchdata.stateful_dataloader", "StatefulDataLoader")
+    return any(getattr(type(loader), "state_dict", None) is kind.state_dict for kind in kinds)
+
+
+def batch_counts(state: Any) -> dict[str, Any]:
+    """The counts of batches in such a state, by key. The loader may read that many again to get back to its place."""
+    if not isinstance(state, dict):
+        return {}
+    counts = {key: state[key] for key in _COUNTS if key in state}
+    for key in _SNAPSHOTS:
+        counts |= batch_counts(state.get(key))
+    return counts

@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dist_tiedsave.core.chains import join_chains
+from dist_tiedsave.core.conversions import join_chains, without_conversion
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import natural, shard_files
 from dist_tiedsave.core.placement import Replicated, Sharded, Share, Unrecognised
-from dist_tiedsave.core.ranges import range_of
 from dist_tiedsave.core.spans import Span, tiling_fault
 from dist_tiedsave.core.stored import DTYPES, FP4, dtype_name
 from dist_tiedsave.core.tensors import Conversion, TensorSet, TensorSpec
@@ -101,18 +100,6 @@ def make_plan(sets: Sequence[TensorSet], max_shard_size: int) -> Plan:
         assert not tensor.share, "the ranks have not joined their shares"
         check(tensor)
     return plan
-
-
-def without_conversion(tensor: TensorSpec) -> TensorSpec:
-    """An output that is only a range of an input is read from there, so that no rank needs that input whole."""
-    conversion = tensor.conversion
-    if conversion is None or not conversion.ranges:
-        return tensor
-    inputs = conversion.inputs.values()
-    if any(source.problem or (source.pieces and callable(source.pieces[0].source)) for source in inputs):
-        return tensor  # what is offloaded would be fetched again for each range
-    name, first = conversion.ranges[tensor.name_in_conversion]
-    return range_of(conversion.inputs[name], first, tensor)
 
 
 def lay_out(tensors: Iterable[TensorSpec]) -> tuple[Entry, ...]:

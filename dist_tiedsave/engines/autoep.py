@@ -18,7 +18,7 @@ from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.compat.initializers import build_again, is_inside_zero_init
 from dist_tiedsave.compat.modules import children_of
 from dist_tiedsave.compat.transformers import model_classes
-from dist_tiedsave.core.experts import stacked
+from dist_tiedsave.core.deepspeed_shares import stacked
 from dist_tiedsave.core.shares import Location
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.base import DEEPSPEED_EXPERTS, MARKED_EXPERTS, CannotLocateError

@@ -11,8 +11,7 @@ from dist_tiedsave.compat import deepspeed_parallel as upstream
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.compat.parallel import is_split
 from dist_tiedsave.compat.transformers import is_pipeline_stage
-from dist_tiedsave.core.affine import blocks_of, fits_map
-from dist_tiedsave.core.experts import CLASSIC_EXPERT
+from dist_tiedsave.core.deepspeed_shares import CLASSIC_EXPERT, blocks_of, fits_map
 from dist_tiedsave.core.shares import Location
 from dist_tiedsave.core.slices import Block
 from dist_tiedsave.core.tensors import TensorSpec

@@ -18,9 +18,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dist_tiedsave.core.affine import blocks_of, fits_map
+from dist_tiedsave.core.deepspeed_shares import CLASSIC_EXPERT, blocks_of, fits_map, stacked
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
-from dist_tiedsave.core.experts import CLASSIC_EXPERT, stacked
 from dist_tiedsave.core.shares import Location
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec

@@ -1,4 +1,4 @@
-"""Lets a class's own save_pretrained run, and catches its call to the stock method."""
+"""Tells a model's stock save_pretrained from a user's override, and catches the override's call to the stock one."""
 
 from __future__ import annotations
 
@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from dist_tiedsave.compat import diffusers, peft, sentence_transformers, transformers
-from dist_tiedsave.layouts import is_sentence_model
+from dist_tiedsave.core.options import ANY_SIZE, parse_size
+from dist_tiedsave.engines.modules import unwrap
+from dist_tiedsave.layouts import has_own_format, is_sentence_model
 
 Writer = Callable[..., None]
 
@@ -21,26 +25,54 @@ _lock = threading.Lock()
 _running: dict[type[Any], list[tuple[object, Writer]]] = {}
 
 
+class StandIn:
+    """A method that we have put on an instance."""
+
+    # What the instance had under that name before, if anything.
+    replaced: Callable[..., Any] | None
+
+
+def users_method(method: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """What the user or another library had put on the instance, beneath any of ours."""
+    while isinstance(method, StandIn):
+        method = method.replaced
+    return method
+
+
 def method_name(model: object) -> str:
     """The method that we stand in for. sentence-transformers' save_pretrained only calls its `save`."""
     return "save" if is_sentence_model(model) else "save_pretrained"
 
 
-def stock_class(model: object) -> type[Any]:
+def _stock_class(model: object) -> type[Any]:
     """The class that has that method. For a model of two libraries, the one whose method it would use."""
     classes = [cls for library in _LIBRARIES for cls in library.model_classes()]
     return next(cls for cls in type(model).__mro__ if cls in classes)
 
 
 def stock_method(model: object) -> Callable[..., Any]:
-    method: Callable[..., Any] = vars(stock_class(model))[method_name(model)]
+    method: Callable[..., Any] = vars(_stock_class(model))[method_name(model)]
     stock: Callable[..., Any] = getattr(method, "_tiedsave_stock", method)
     return stock
 
 
+def stock_file_size(model: object) -> int:
+    """The bytes of the largest model that the stock method writes as one file."""
+    parameter = inspect.signature(stock_method(model)).parameters.get("max_shard_size")
+    return parse_size(parameter.default) if parameter else ANY_SIZE
+
+
+def overrides_save_pretrained(model: nn.Module) -> bool:
+    """Whether a library's model, wrapped or bare, has a save_pretrained of its own."""
+    model = unwrap(model)
+    if not has_own_format(model):
+        return False
+    return class_overrides(model) or users_method(vars(model).get(method_name(model))) is not None
+
+
 def class_overrides(model: object) -> bool:
     name = method_name(model)
-    return inspect.getattr_static(type(model), name) is not vars(stock_class(model))[name]
+    return inspect.getattr_static(type(model), name) is not vars(_stock_class(model))[name]
 
 
 @contextmanager
@@ -50,7 +82,7 @@ def redirected(model: object, writer: Writer) -> Iterator[None]:
     super() looks only at classes, so the stock class has to change for the length of the call. Its other instances
     still get the stock code.
     """
-    cls, name, stock = stock_class(model), method_name(model), stock_method(model)
+    cls, name, stock = _stock_class(model), method_name(model), stock_method(model)
     running, entry = _running.setdefault(cls, []), (model, writer)
 
     @functools.wraps(stock)

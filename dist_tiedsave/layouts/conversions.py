@@ -1,19 +1,24 @@
 """Between the names and shapes that transformers holds in memory, and those of its files.
 
-Both directions follow the model's own rules, one group of tensors at a time, and are tried on
-meta tensors first.
+Both directions follow the model's own rules, one group of tensors at a time, and are tried on meta tensors first.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+from torch.overrides import TorchFunctionMode
+
 from dist_tiedsave.compat import conversions
+from dist_tiedsave.compat.tensors import count_writes, storage_id
 from dist_tiedsave.compat.transformers import is_version_5
-from dist_tiedsave.core.tensors import Values
+from dist_tiedsave.core.tensors import TensorSpec, Values
+
+_COPIES = (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone)
 
 
 @dataclass(frozen=True)
@@ -113,3 +118,33 @@ def _first_substitution(name: str, table: Mapping[str, str]) -> str:
         if count:
             return changed
     return name
+
+
+class _NoCopies(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func in _COPIES else func(*args, **(kwargs or {}))
+
+
+def try_on_meta(
+    run: Callable[[Values], Values], tensors: Mapping[str, TensorSpec]
+) -> tuple[Values, dict[str, tuple[str, int]]]:
+    """Returns what `run` makes and, if it only cuts its inputs apart, each output's input and first element there.
+
+    Such outputs can be streamed, with no whole input.
+    """
+    with torch.inference_mode(False), torch.no_grad():
+        inputs = {name: tensor.on_meta() for name, tensor in tensors.items()}
+        name_of = {storage_id(value): name for name, value in inputs.items()}
+        try:
+            with _NoCopies():
+                made = run(dict(inputs))
+        except RuntimeError:  # it needed a copy, as for a view of what it has permuted
+            made = {}
+        ranges = {
+            output: (name, int(value.storage_offset()))
+            for output, value in made.items()
+            if (name := name_of.get(storage_id(value))) and value.is_contiguous() and value.dtype == inputs[name].dtype
+        }
+        if made and len(ranges) == len(made) and not any(map(count_writes, inputs.values())):
+            return made, ranges
+    return run({name: tensor.on_meta() for name, tensor in tensors.items()}), {}

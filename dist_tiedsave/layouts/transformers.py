@@ -20,9 +20,8 @@ from dist_tiedsave.core.stored import Listing, Stored, dtype_name
 from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSet, TensorSpec, torch_dtype
 from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
-from dist_tiedsave.layouts.conversions import rules_of
+from dist_tiedsave.layouts.conversions import rules_of, try_on_meta
 from dist_tiedsave.layouts.plain import Amendment, Arranged, Layout, Lead, Matched, asking, stem_of
-from dist_tiedsave.layouts.splits import try_on_meta
 
 # What a converter raises when its inputs are not the ones that it was written for.
 _CONVERTER_ERRORS = (RuntimeError, ValueError, KeyError, IndexError, AttributeError, NotImplementedError, TypeError)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from dist_tiedsave.core import views
-from dist_tiedsave.core.ranges import range_of
+from dist_tiedsave.core.conversions import range_of
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK, Stored
 from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSpec, torch_dtype, whole

@@ -13,7 +13,7 @@ import transformers
 from transformers import LlamaForCausalLM, PreTrainedModel
 
 import dist_tiedsave as dts
-from dist_tiedsave.hooks import pretrained
+from dist_tiedsave.hooks.overrides import overrides_save_pretrained
 from dist_tiedsave.pipeline.export.one_model import export
 from dist_tiedsave.transfer.arrival import deferred_exports
 from tests.support import engines, models, peft_methods
@@ -67,7 +67,7 @@ def test_an_override_runs_and_its_super_call_reaches_our_writer(tmp_path, cls):
     build(cls).save_pretrained(tmp_path / "stock")
     model = build(cls)
     dts.register(model)
-    assert pretrained.overrides_save_pretrained(model)
+    assert overrides_save_pretrained(model)
     assert model.save_pretrained(tmp_path / "ours") == tmp_path / "ours"
     ours, stock = ({path.name for path in (tmp_path / name).iterdir()} for name in ("ours", "stock"))
     assert ours == stock | {"tiedsave.json"} and "note.txt" in ours
@@ -91,7 +91,7 @@ def test_an_override_leaves_other_models_to_stock_and_may_raise(tmp_path):
 
 def test_a_method_set_on_the_instance_runs_and_is_given_back(tmp_path):
     model = models.llama()
-    assert not pretrained.overrides_save_pretrained(model)
+    assert not overrides_save_pretrained(model)
 
     def own(folder):
         type(model).save_pretrained(model, folder / "inner")

@@ -22,8 +22,9 @@ from dist_tiedsave.engines.model import is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.zero import parallelism
 from dist_tiedsave.hooks.deferred import DeferredExport, listed_by_rank_0
-from dist_tiedsave.hooks.native import engine_name, stock_save_pretrained
-from dist_tiedsave.hooks.pretrained import overrides_save_pretrained, stock_sentence_save, take_over_save_pretrained
+from dist_tiedsave.hooks.native import engine_name
+from dist_tiedsave.hooks.overrides import overrides_save_pretrained
+from dist_tiedsave.hooks.pretrained import stock_save_pretrained, take_over_save_pretrained
 from dist_tiedsave.hooks.trainer.on_save import overrides_of
 from dist_tiedsave.hooks.trainer.sentence_transformers import SentenceMixin
 from dist_tiedsave.layouts import is_sentence_model
@@ -122,7 +123,6 @@ class ExportMixin(SentenceMixin):
                 stack.enter_context(patched(engine, save_checkpoint=_save_nothing))
             stack.enter_context(patched(self._tiedsave, stock_saves_weights=True))
             stack.enter_context(stock_save_pretrained(self.model))
-            stack.enter_context(stock_sentence_save(self.model))
             super().save_model(str(folder), _internal_call=True)
 
     def _tiedsave_own_save_model(self, path: Path) -> None:

@@ -10,7 +10,8 @@ from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.format.run_state import PLAIN
-from dist_tiedsave.hooks.pretrained import overrides_save_pretrained, why_only_stock
+from dist_tiedsave.hooks.overrides import overrides_save_pretrained
+from dist_tiedsave.hooks.pretrained_call import why_only_stock
 from dist_tiedsave.hooks.trainer.base import TrainerBase
 from dist_tiedsave.layouts import is_sentence_model
 from dist_tiedsave.storage.disk import as_path

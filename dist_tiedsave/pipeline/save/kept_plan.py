@@ -11,9 +11,9 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from dist_tiedsave.core.chains import join_chains
+from dist_tiedsave.core.conversions import join_chains, without_conversion
 from dist_tiedsave.core.placement import Sharded
-from dist_tiedsave.core.plan import Entry, File, Plan, make_plan, without_conversion
+from dist_tiedsave.core.plan import Entry, File, Plan, make_plan
 from dist_tiedsave.core.tensors import Conversion, TensorSet, TensorSpec
 from dist_tiedsave.format.header import encode_header
 from dist_tiedsave.transfer.team import Team

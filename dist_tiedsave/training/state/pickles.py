@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.harmless_globals import harmless_globals
+from dist_tiedsave.compat.numpy import harmless_globals
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.format.malformed import decoding
 from dist_tiedsave.storage import disk

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dist_tiedsave.compat import torchdata
+from dist_tiedsave.compat import loaders
 from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.format.malformed import require, require_count
 from dist_tiedsave.training.data.shuffle import SETTINGS
@@ -39,9 +39,9 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
 
 def check_own_state(own_state: Any, record: DataRecord, loader: Any) -> None:
     """Only of torchdata's loader do we know what its state is like."""
-    if not torchdata.has_torchdatas_state(loader):
+    if not loaders.has_torchdatas_state(loader):
         return
-    counts = torchdata.batch_counts(own_state)
+    counts = loaders.batch_counts(own_state)
     require(bool(counts), "'own_state'", own_state, "the state of a StatefulDataLoader")
     for key, count in counts.items():
         require_count(count, f"{key!r} of 'own_state'", most=max(record.samples, record.offset) + _MOST_AHEAD)

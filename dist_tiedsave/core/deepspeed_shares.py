@@ -1,18 +1,36 @@
-"""Reads DeepSpeed's affine maps, in which AutoTP and AutoEP say which elements of a tensor each rank has.
+"""Where DeepSpeed's model parallelism puts a rank's tensors. Live engines and their checkpoints say it alike.
 
-A map is a dict, on a live parameter and in a checkpoint alike. Each piece of it is a box, with an offset and strides
-into the whole tensor (`source`) and into the rank's shard (`dest`).
+AutoTP and AutoEP have *affine maps*, which say which elements of a tensor each rank has. Each piece of a map is a box,
+with an offset and strides into the whole tensor (`source`) and into the rank's shard (`dest`).
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dist_tiedsave.core.shares import Location
 from dist_tiedsave.core.slices import Block
 from dist_tiedsave.core.spans import Span
+
+# A tensor of one expert of a `deepspeed.moe` layer.
+CLASSIC_EXPERT = re.compile(r"(?P<list>(?:.*\.)?deepspeed_experts)\.(?P<number>\d+)\.(?P<rest>.*)")
+
+
+def stacked(name: str, shape: tuple[int, ...], first: int, count: int, half: int | None = None) -> Location:
+    """`count` experts from number `first` on, in a tensor that has one matrix for each expert.
+
+    With `half`, each of those is the gate's matrix above the up projection's, and this is one of the two.
+    """
+    each = shape[1] * shape[2]
+    if half is None:
+        return Location(name, shape, (Block(Span(first * each, count * each)),))
+    length, is_strided = each // 2, count > 1
+    span = Span(first * each + half * length, length, count, each if is_strided else 0)
+    return Location(name, shape, (Block(span, 0, length if is_strided else 0),))
 
 
 def blocks_of(affine_map: Mapping[str, Any], rank: int) -> tuple[Block, ...] | None:
