@@ -2,12 +2,12 @@
 
 torchrun's store outlives a restart, and its count of restarts can differ between nodes. So rank 0 gives each attempt
 a random name when it first comes here, and all our keys lie under that name. No rank waits for another here, so one
-that comes before rank 0 finds the name of the dead attempt. It tells that by the seat that each rank takes:
+that comes before rank 0 finds the name of the dead attempt. It tells that by a key that each rank claims:
 
-| this rank's seat is    | the attempt is                       | so the rank                                        |
+| this rank's key is     | the attempt is                       | so the rank                                        |
 |------------------------|--------------------------------------|----------------------------------------------------|
 | another process's      | dead                                 | waits in an empty one, until rank 0 names the next |
-| free, or already taken | alive, unless this rank died earlier | uses it, and moves on if rank 0 names another      |
+| free, or already its   | alive, unless this rank died earlier | uses it, and moves on if rank 0 names another      |
 """
 
 from __future__ import annotations
@@ -52,13 +52,13 @@ def current_attempt() -> str:
     if member.confirmed:
         return member.confirmed
     name: str = store.compare_set("attempt", "", "none").decode()
-    while store.compare_set(f"{name}/seat/{rank}", "", member.id).decode() != member.id:
+    while store.compare_set(f"{name}/process/{rank}", "", member.id).decode() != member.id:
         name += "+"
     return name
 
 
 def confirm_attempt(name: str) -> None:
-    """Call this once rank 0 has answered. A rank that outlives its attempt then never takes a seat in the next."""
+    """Call this once rank 0 has answered. A rank that outlives its attempt then never claims a key in the next."""
     _members[dist.group.WORLD].confirmed = name
 
 

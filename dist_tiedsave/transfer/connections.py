@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -61,12 +61,10 @@ def connect(call: str, folder_name: str, timeout: float) -> tuple[str, Links]:
     global _kept
     main = threading.current_thread() is threading.main_thread()
     group = _kept[1] if main and _kept and _kept[0] is dist.group.WORLD else None
-    try:
+    with _connecting(call):
         key, reuse = roll_call(channel_for(folder_name), call, timeout, connected=group is not None)
         if group is None or not reuse:
             group = _new_group(key, min(max(timeout, _LEAST_SECONDS), _MOST_SECONDS))
-    except RuntimeError as error:
-        raise _cannot_connect(call, error) from error
     if main:
         _kept = (dist.group.WORLD, group)
     return key, group
@@ -74,18 +72,20 @@ def connect(call: str, folder_name: str, timeout: float) -> tuple[str, Links]:
 
 def connect_apart(call: str, timeout: float) -> Links:
     """A group for the caller alone, whose messages wait as long as a rank may be late. Collective."""
-    try:
+    with _connecting(call):
         key, _ = roll_call("apart", call, timeout, connected=False)
         return _new_group(key, min(arrival_timeout(timeout), _MOST_SECONDS))
+
+
+@contextmanager
+def _connecting(call: str) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
-        raise _cannot_connect(call, error) from error
-
-
-def _cannot_connect(call: str, error: Exception) -> RankError:
-    return RankError(
-        f"The ranks could not connect for {call}: {error}. If all are alive, set GLOO_SOCKET_IFNAME "
-        "to the network interface that joins the nodes."
-    )
+        raise RankError(
+            f"The ranks could not connect for {call}: {error}. If all are alive, set GLOO_SOCKET_IFNAME "
+            "to the network interface that joins the nodes."
+        ) from error
 
 
 def _new_group(key: str, timeout: float) -> Links:

@@ -1,4 +1,4 @@
-"""Host memory through which pieces pass: one chunk at a time, or all at once for a background save."""
+"""CPU memory through which pieces pass: one chunk at a time, or all at once for a background save."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import torch
 
@@ -18,6 +19,8 @@ from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.core.views import copy_in, copy_out, raw_bytes
+
+T = TypeVar("T")
 
 _ALIGNMENT = 64
 _ADVICE_BYTES = 1 << 20  # the kernel cuts a longer request short
@@ -31,7 +34,7 @@ _CHUNKS, _SNAPSHOT = "a transfer buffer", "the memory of a background save"
 
 
 def wait_for_devices(tensors: Iterable[TensorSpec]) -> None:
-    """Lets queued kernels and offloads end, so that side streams and the host see final values."""
+    """Lets queued kernels and offloads end, so that side streams and the CPU see final values."""
     if torch.cuda.is_initialized():
         sources = (piece.source for tensor in tensors for piece in tensor.pieces)
         devices = {data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda}
@@ -46,7 +49,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Copier:
-    """Copies between the host and any device, on side streams under CUDA. For one thread.
+    """Copies between the CPU and any device, on side streams under CUDA. For one thread.
 
     A tensor that was made in inference mode can be written only in that mode, and each thread has a mode of its own.
     Any other tensor can be written in it too, so every copy is made there.
@@ -106,6 +109,21 @@ class Buffer:
         return self._bytes[: self._used]
 
 
+def batches(items: Iterable[T], nbytes_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Groups consecutive items so that each group fits in one Buffer."""
+    batch: list[T] = []
+    room = CHUNK
+    for item in items:
+        nbytes = nbytes_of(item)
+        if nbytes > room:
+            yield batch
+            batch, room = [], CHUNK
+        batch.append(item)
+        room -= nbytes
+    if batch:
+        yield batch
+
+
 def _new_chunk(device: int | None) -> torch.Tensor:
     if device is not None and _CHUNKS not in _refused:
         try:
@@ -118,13 +136,13 @@ def _new_chunk(device: int | None) -> torch.Tensor:
 
 
 def _give_up_pinning(what: str, device: int, cause: str) -> None:
-    """Copies to and from pageable memory give the same bytes, only more slowly."""
+    """Notes a refusal, and warns once. Copies through pageable memory are correct, only slower."""
     _clear_last_error(device)
     with _refusing:
         if not _refused:
             logger.warning(
                 "CUDA could not pin %s (%s). Pageable memory is used from now on, which is slower. "
-                "Check the free host memory, and the limit on locked memory (`ulimit -l`).",
+                "Check the free CPU memory, and the limit on locked memory (`ulimit -l`).",
                 what,
                 cause,
             )
@@ -228,17 +246,17 @@ def _places(tensors: Iterable[TensorSpec]) -> tuple[dict[tuple[Piece, torch.dtyp
     return offsets, total
 
 
-def reserve_snapshot(plan: Plan, host: CpuMemory, supplied: Callable[[TensorSpec], bool], more: int) -> None:
+def reserve_snapshot(plan: Plan, kept: CpuMemory, supplied: Callable[[TensorSpec], bool], more: int) -> None:
     """Gets the pages for a snapshot and `more` bytes, so that a lack of them shows now and the first save is quick."""
     tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
-    host.reserve(_places(tensors)[1] + more, cuda_device(plan.sources()))[:: mmap.PAGESIZE] = 0
+    kept.reserve(_places(tensors)[1] + more, cuda_device(plan.sources()))[:: mmap.PAGESIZE] = 0
 
 
-def snapshot(plan: Plan, host: CpuMemory, supplied: Callable[[TensorSpec], bool], tick: Callable[[], None]) -> Plan:
-    """The same plan, reading from a host copy of the pieces that this rank supplies."""
+def snapshot(plan: Plan, kept: CpuMemory, supplied: Callable[[TensorSpec], bool], tick: Callable[[], None]) -> Plan:
+    """The same plan, reading from a CPU copy of the pieces that this rank supplies."""
     tensors = [tensor for tensor in plan.sources() if supplied(tensor)]
     offsets, total = _places(tensors)
-    memory, copier = host.reserve(total, cuda_device(tensors)), Copier()
+    memory, copier = kept.reserve(total, cuda_device(tensors)), Copier()
     copies = {}
     for (piece, dtype), offset in offsets.items():
         data, copy = piece.data, memory[offset : offset + piece.span.size * dtype.itemsize].view(dtype)

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import torch
 
 from dist_tiedsave.core.views import memory
-from dist_tiedsave.transfer.cpu_memory import Buffer, Copier
-from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, Read, ReadInto, batches, padded
+from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, batches
+from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, Read, ReadInto
 from dist_tiedsave.transfer.team import Team
 
 # A rank, and a file, an offset and a length that it has.
@@ -36,7 +36,7 @@ class _Exchange(Fetcher):
             start = len(reads) * self._team.rank // self._team.size
             reads = reads[start:] + reads[:start]
         buffer, copier = Buffer(device), Copier()
-        for batch in batches(reads):
+        for batch in batches(reads, Read.padded_size):
             buffer.clear()
             places = [_place(read, buffer) for read in batch]
             self._fill(batch, places)
@@ -95,7 +95,7 @@ def exchanging(team: Team, locate: Locate, read_own: ReadInto) -> Iterator[Fetch
 
 
 def _place(read: Read, buffer: Buffer) -> torch.Tensor:
-    return buffer.take(padded(read.nbytes))[: read.nbytes] if read.into is None else read.into
+    return buffer.take(read.padded_size())[: read.nbytes] if read.into is None else read.into
 
 
 def _total(ranges: Sequence[Range]) -> int:

@@ -24,7 +24,7 @@ from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.core.tensors import Piece, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, memory, select
 from dist_tiedsave.core.windows import Window, stretches, windows
-from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, as_bytes, cuda_device, read_ahead
+from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, as_bytes, batches, cuda_device, read_ahead
 from dist_tiedsave.transfer.team import Team
 
 _IN_FLIGHT = 2
@@ -41,6 +41,10 @@ class _Cut(NamedTuple):
     span: Span
     piece: Piece
     before: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.span.size * self.entry.tensor.dtype.itemsize
 
     def as_part(self, copier: Copier, spare: Buffer) -> Part:
         dtype = self.entry.tensor.dtype
@@ -61,7 +65,7 @@ class Sink(Protocol):
 
 
 @dataclass
-class _Arrival:
+class _Incoming:
     """A window whose messages are on their way."""
 
     window: Window
@@ -85,6 +89,8 @@ class _OpenFile(ExitStack):
 
 
 class Gather:
+    """One rank's part in writing the files of one plan."""
+
     def __init__(
         self,
         team: Team,
@@ -129,11 +135,11 @@ class Gather:
                         continue
                     if self._writes_itself(me, owner, tensor, is_converted=stretch.conversion is not None):
                         supplies.written.setdefault(file, []).extend(_in_chunks(entry))
-                        continue
-                    for piece in tensor.pieces if owner != me else ():
-                        for number, span, before in stretch.cuts(entry, piece.span):
-                            cut = _Cut(entry, span, piece, before)
-                            supplies.sent.setdefault((first + number, owner), []).append(cut)
+                    elif owner != me:
+                        for piece in tensor.pieces:
+                            for number, span, before in stretch.cuts(entry, piece.span):
+                                cut = _Cut(entry, span, piece, before)
+                                supplies.sent.setdefault((first + number, owner), []).append(cut)
                 first += stretch.count
         return supplies
 
@@ -155,7 +161,7 @@ class Gather:
         files.rotate(-team.rank)
         for file in files:
             with self._open_file(file) as sink:
-                for batch in _batches(supplies.written[file]):
+                for batch in batches(supplies.written[file], lambda cut: cut.nbytes):
                     spare.clear()
                     parts = [cut.as_part(copier, spare) for cut in batch]
                     copier.finish()
@@ -164,7 +170,7 @@ class Gather:
                     report(len(batch))
 
     def _reporter(self, steps: int) -> Callable[[int], None]:
-        """This rank's `steps` stand for the progress of all files, but for those that it writes alone."""
+        """Turns this rank's `steps` into bytes of progress. `_collect` reports the files that it writes alone."""
         me, done = self._team.rank, 0
         shares_own = self._routes.writes_beside(me, me)
         total = sum(file.nbytes for file, owner in self._owners.items() if owner != me or shares_own)
@@ -186,7 +192,7 @@ class Gather:
                         yield _Cut(entry, span, piece, before)
 
     def _windows_to_collect(self) -> Iterator[tuple[int, Window]]:
-        """Each with its tag. A file of which every rank writes its own parts has none."""
+        """The windows of this rank's files, each with its tag. A file that all ranks write in place has none."""
         team = self._team
         all_write = all(self._routes.writes_beside(rank, team.rank) for rank in range(team.size))
         for file in (file for file, owner in self._owners.items() if owner == team.rank):
@@ -200,14 +206,14 @@ class Gather:
         shared = self._routes.writes_beside(me, me)
         inputs: Values = {}
         with _OpenFile(self._open_file) as file:
-            for arrival in self._arrivals():
-                window, parts = arrival.window, arrival.parts
+            for incoming in self._incoming_windows():
+                window, parts = incoming.window, incoming.parts
                 spare.clear()
                 for cut in self._own_cuts(window):
                     if not self._writes_itself(me, me, cut.entry.tensor, is_converted=window.conversion is not None):
                         parts.append(cut.as_part(copier, spare))
                 copier.finish()
-                for wait in arrival.waits:
+                for wait in incoming.waits:
                     wait()
                 if window.conversion:
                     _place_inputs(window, parts, inputs)
@@ -221,10 +227,10 @@ class Gather:
                 if not shared:
                     self._progress(window.progress)
 
-    def _arrivals(self) -> Iterator[_Arrival]:
+    def _incoming_windows(self) -> Iterator[_Incoming]:
         """The windows that this rank owns. The next one is being received while the caller writes this one."""
         buffers = itertools.cycle([Buffer(None) for _ in range(_IN_FLIGHT)])
-        posted: deque[_Arrival] = deque()
+        posted: deque[_Incoming] = deque()
         for tag, window in self._windows_to_collect():
             if self._team.size == 1:  # as in consolidate, whose pieces lie in mapped files
                 for _, span, piece, before in self._own_cuts(window):
@@ -234,25 +240,29 @@ class Gather:
                 yield posted.popleft()
         yield from posted
 
-    def _post(self, window: Window, tag: int, buffer: Buffer) -> _Arrival:
+    def _post(self, window: Window, tag: int, buffer: Buffer) -> _Incoming:
+        """Starts to receive what the other ranks have of a window."""
         me, is_converted = self._team.rank, window.conversion is not None
         expected: dict[int, list[tuple[Entry, Span]]] = {}
         for entry, low, high in window.slices:
             tensor, sharding = entry.tensor, entry.tensor.sharding
-            for part in sharding.parts_within(low, high) if sharding else (0,):
+            parts = sharding.parts_within(low, high) if sharding else (0,)
+            for part in parts:
                 rank = self._suppliers.of(tensor, part)
-                if rank != me and not self._writes_itself(rank, me, tensor, is_converted=is_converted):
-                    for held in sharding.spans(part) if sharding else (Span(0, tensor.numel),):
-                        for span, _ in held.clip(low, high):
-                            expected.setdefault(rank, []).append((entry, span))
-        arrival = _Arrival(window)
+                if rank == me or self._writes_itself(rank, me, tensor, is_converted=is_converted):
+                    continue
+                spans = sharding.spans(part) if sharding else (Span(0, tensor.numel),)
+                for held in spans:
+                    for span, _ in held.clip(low, high):
+                        expected.setdefault(rank, []).append((entry, span))
+        incoming = _Incoming(window)
         buffer.clear()
         for rank, cuts in expected.items():
             sizes = [span.size * entry.tensor.dtype.itemsize for entry, span in cuts]
             message = buffer.take(sum(sizes))
-            arrival.waits.append(self._team.receive(message, rank, tag))
-            arrival.parts += [(*cut, data) for cut, data in zip(cuts, message.split(sizes), strict=True)]
-        return arrival
+            incoming.waits.append(self._team.receive(message, rank, tag))
+            incoming.parts += [(*cut, data) for cut, data in zip(cuts, message.split(sizes), strict=True)]
+        return incoming
 
 
 def _in_chunks(entry: Entry) -> Iterator[_Cut]:
@@ -262,20 +272,6 @@ def _in_chunks(entry: Entry) -> Iterator[_Cut]:
         start, length = piece.span.start, piece.span.length
         for before in range(0, length, step):
             yield _Cut(entry, Span(start + before, min(step, length - before)), piece, before)
-
-
-def _batches(cuts: Iterable[_Cut]) -> Iterator[list[_Cut]]:
-    """Each fits in one chunk."""
-    batch: list[_Cut] = []
-    room = CHUNK
-    for cut in cuts:
-        nbytes = cut.span.length * cut.entry.tensor.dtype.itemsize
-        if nbytes > room:
-            yield batch
-            batch, room = [], CHUNK
-        batch.append(cut)
-        room -= nbytes
-    yield batch
 
 
 def _message(copier: Copier, cuts: list[_Cut], buffer: Buffer) -> torch.Tensor:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
@@ -18,8 +18,9 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import DefaultTimeout
 from dist_tiedsave.transfer.attempt import confirm_attempt, current_attempt, lasting_store
 
-# Added to the count of arrivals by a rank that has no connections to reuse.
-_UNCONNECTED = 1 << 32
+STORE_DIED = "Rank 0, or the launcher that hosts the job's store, died. See its log."
+# The two verdicts that let a meeting begin. Any other is the message of an error.
+_REUSE, _CONNECT = "reuse", "connect"
 
 
 def world() -> tuple[int, int]:
@@ -50,8 +51,16 @@ def absence(ranks: list[int], call: str, timeout: float) -> str:
     )
 
 
+def silence(ranks: list[int], timeout: float) -> str:
+    who = name_ranks(ranks).capitalize() if ranks else "A rank"
+    return f"{who} died, or made no progress for {timeout:g} s. See its log, or raise timeout=."
+
+
 def channel_for(folder_name: str) -> str:
-    """Threads come in any order, so each meets the threads that have the same folder in mind."""
+    """The channel on which this thread meets other ranks.
+
+    Threads come in any order, so each meets the threads that have the same folder in mind.
+    """
     return "main" if threading.current_thread() is threading.main_thread() else f"thread/{folder_name}"
 
 
@@ -74,12 +83,12 @@ class Heartbeat:
         if time.monotonic() - self._beaten > self.interval:
             self._beaten = time.monotonic()
             with suppress(RuntimeError):  # the rank that hosts the store may have ended
-                self._store.add("pulse", 1)
+                self._store.add("heartbeat", 1)
 
     def stalled(self, waiting_since: float) -> bool:
         now = time.monotonic()
         if now - self._looked > self.interval:
-            count = self._store.add("pulse", 0)
+            count = self._store.add("heartbeat", 0)
             if self._count not in (None, count):
                 self._moved = now
             self._looked, self._count = now, count
@@ -92,7 +101,7 @@ def job_heartbeat(timeout: float) -> Heartbeat:
 
 
 def poll(done: Callable[[], bool]) -> None:
-    """A blocking wait would hold the store's one connection against the process's other threads.
+    """Waits until `done()`. A blocking wait would hold the store's one connection against the other threads.
 
     One server answers all ranks, so the more there are, the less often each asks.
     """
@@ -119,15 +128,15 @@ def roll_call(channel: str, call: str, timeout: float, *, connected: bool) -> tu
     while verdict is None:
         meeting = _RollCall(channel, call)
         verdict = meeting.attend(timeout, connected=connected)
-    if verdict not in ("connect", "reuse"):
+    if verdict not in (_CONNECT, _REUSE):
         raise RankError(verdict)
     confirm_attempt(meeting.attempt)
-    return meeting.key, verdict == "reuse"
+    return meeting.key, verdict == _REUSE
 
 
 def forget_roll_call(key: str) -> None:
     """Frees a meeting's keys, once every rank has read the verdict."""
-    for name in ("count", "verdict", "warnings"):
+    for name in ("count", "unconnected", "verdict", "warnings"):
         lasting_store().delete_key(f"{key}/{name}")
 
 
@@ -147,7 +156,9 @@ class _RollCall:
         store, key = self._store, self.key
         try:
             store.set(f"{key}/here/{self._rank}", "")
-            store.add(f"{key}/count", 1 if connected else 1 + _UNCONNECTED)
+            if not connected:
+                store.set(f"{key}/unconnected", "")
+            store.add(f"{key}/count", 1)
             limit = arrival_timeout(timeout)
             is_over = self._wait(timeout)
             if not is_over and limit > timeout:
@@ -165,7 +176,7 @@ class _RollCall:
             # Left open, the meeting would count this rank twice at its next call.
             message = f"Rank {self._rank} was interrupted in {self._call}."
             self._close(message)
-            report_failure(store, key, RankError, message)  # for ranks that have already gone on
+            report_failure(store, key, Failure(RankError.__name__, message))  # for ranks that have already gone on
             raise
         return verdict
 
@@ -176,14 +187,12 @@ class _RollCall:
         return self._is_over()
 
     def _is_over(self) -> bool:
-        if self._rank == 0:
-            unconnected, arrived = divmod(self._store.add(f"{self.key}/count", 0), _UNCONNECTED)
-            if arrived == self._size:
-                self._close("connect" if unconnected else "reuse")
+        if self._rank == 0 and self._store.add(f"{self.key}/count", 0) == self._size:
+            self._close(_CONNECT if self._store.check([f"{self.key}/unconnected"]) else _REUSE)
         return self._store.check([f"{self.key}/verdict"]) or current_attempt() != self.attempt
 
     def _absent(self) -> list[int]:
-        """If all seem to be here, rank 0's mark is a dead attempt's, or it would have closed the meeting."""
+        """The absent ranks. If all seem to be here, rank 0's key is a dead attempt's, or the meeting would be over."""
         return [rank for rank in range(self._size) if not self._store.check([f"{self.key}/here/{rank}"])] or [0]
 
     def _close(self, verdict: str) -> None:
@@ -191,16 +200,21 @@ class _RollCall:
         self._store.compare_set(f"{self.key}/verdict", "", verdict)
 
 
-def report_failure(
-    store: Any, key: str, kind: type[TiedSaveError], message: str, remedy: str | None = None
-) -> TiedSaveError:
-    """Records the failure of a meeting, unless one is recorded already. Returns the one that stands.
+class Failure(NamedTuple):
+    """An error as it travels between ranks."""
 
-    `remedy` is that of an UnsupportedError, with which `message` ends.
-    """
-    ours = json.dumps([kind.__name__, message, remedy])
-    name, message, remedy = json.loads(store.compare_set(f"{key}/failure", "", ours))
-    if remedy and name == errors.UnsupportedError.__name__:
-        return errors.UnsupportedError(message.removesuffix(f" {remedy}"), remedy=remedy)
-    error: TiedSaveError = getattr(errors, name, TiedSaveError)(message)
-    return error
+    # The name of one of our error classes.
+    kind: str
+    message: str
+    # That of an UnsupportedError, with which `message` ends.
+    remedy: str | None = None
+
+    def raise_from(self, cause: BaseException | None) -> NoReturn:
+        if self.remedy and self.kind == errors.UnsupportedError.__name__:
+            raise errors.UnsupportedError(self.message.removesuffix(f" {self.remedy}"), remedy=self.remedy) from cause
+        raise getattr(errors, self.kind, TiedSaveError)(self.message) from cause
+
+
+def report_failure(store: Any, key: str, failure: Failure) -> Failure:
+    """Records the failure of a meeting, unless one is recorded already. Returns the one that stands."""
+    return Failure(*json.loads(store.compare_set(f"{key}/failure", "", json.dumps(failure))))

@@ -1,6 +1,6 @@
 """Which of this node's addresses the other ranks can reach it at.
 
-Left alone, gloo listens on the address of the host's name, which is often loopback or on another network. The first
+Left alone, gloo listens on the address of the host name, which is often loopback or on another network. The first
 of these that applies is used instead:
 
 | given                           | address                                                                |
@@ -78,7 +78,7 @@ def _address_towards_store() -> str | None:
     if server is None:
         return None
     try:
-        # A real connection, since the host's name may have several addresses of which only one works.
+        # A real connection, since the host name may have several addresses of which only one works.
         with socket.create_connection(server, _CONNECT_SECONDS) as probe:
             own: str = probe.getsockname()[0]
             is_local = own == probe.getpeername()[0] or ip_address(own).is_loopback

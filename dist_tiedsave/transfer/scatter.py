@@ -16,7 +16,7 @@ from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK, Stored
 from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.views import memory, raw_bytes, select
-from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, cuda_device
+from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, batches, cuda_device
 from dist_tiedsave.transfer.team import Team
 
 READ_THREADS = 2
@@ -34,6 +34,9 @@ class Read:
     nbytes: int
     put: Callable[[torch.Tensor, Copier], object]
     into: torch.Tensor | None = None
+
+    def padded_size(self) -> int:
+        return _padded(self.nbytes)
 
 
 class Fetcher:
@@ -69,9 +72,9 @@ class Fetcher:
 
     def _ask(self, reads: Iterable[Read], device: int | None) -> None:
         buffer, copier = Buffer(device), Copier()
-        for batch in batches(reads):
+        for batch in batches(reads, Read.padded_size):
             buffer.clear()
-            parts = [buffer.take(padded(read.nbytes))[: read.nbytes] for read in batch]
+            parts = [buffer.take(read.padded_size())[: read.nbytes] for read in batch]
             self._team.send_object([(read.file, read.offset, read.nbytes) for read in batch], self._server)
             self._team.receive(buffer.taken(), self._server)()
             for read, data in zip(batch, parts, strict=True):
@@ -81,7 +84,7 @@ class Fetcher:
 
 @contextmanager
 def asking(team: Team, server: int) -> Iterator[Fetcher]:
-    """The other end of `serve`."""
+    """A Fetcher whose reads go to the rank `server`, which must be in `serve`."""
     yield Fetcher(team, None, server)
     team.send_object(None, server)
 
@@ -98,7 +101,7 @@ def serve(team: Team, clients: Sequence[int], open_reader: OpenReader) -> None:
                     continue
                 buffer.clear()
                 for file, offset, nbytes in ranges:
-                    read_into(file, offset, memory(buffer.take(padded(nbytes))[:nbytes]))
+                    read_into(file, offset, memory(buffer.take(_padded(nbytes))[:nbytes]))
                 team.send(buffer.taken(), rank)()
 
 
@@ -141,7 +144,7 @@ def _without_conversion(source: Source, tensor: TensorSpec) -> list[tuple[Source
 
 
 def whole_on_every_rank(team: Team, tensor: TensorSpec) -> torch.Tensor:
-    """A host copy of all of a live tensor. Collective if it is sharded."""
+    """A CPU copy of all of a live tensor. Collective if it is sharded."""
     if not tensor.is_in_parts:
         return views.read(tensor, 0, tensor.numel).view(tensor.shape)
     team.agree({"the tensor that a module is given whole": f"{tensor.name} {tensor.shape}"})
@@ -179,20 +182,6 @@ def _put(data: torch.Tensor, before: int, span: Span, dtype: torch.dtype, raw: t
     copier.from_cpu(data, before, select(raw.view(dtype), span, span.start).reshape(-1))
 
 
-def padded(nbytes: int) -> int:
+def _padded(nbytes: int) -> int:
     """Keeps the next part of a message aligned for any dtype."""
     return -(-nbytes // 8) * 8
-
-
-def batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
-    """Each fits in one chunk."""
-    batch: list[Read] = []
-    size = 0
-    for read in reads:
-        if size + padded(read.nbytes) > CHUNK:
-            yield batch
-            batch, size = [], 0
-        batch.append(read)
-        size += padded(read.nbytes)
-    if batch:
-        yield batch

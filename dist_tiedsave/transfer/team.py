@@ -21,28 +21,32 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from dist_tiedsave.compat.distributed import job_timeout
-from dist_tiedsave.core.errors import RankError, TiedSaveError, UnsupportedError, as_ours, hides_ctrl_c, our_errors
+from dist_tiedsave.core.errors import RankError, UnsupportedError, as_ours, hides_ctrl_c, our_errors
 from dist_tiedsave.transfer.attempt import lasting_store
 from dist_tiedsave.transfer.connections import FIRST_DATA_TAG, OBJECT_TAG, TREE_TAG, Links, connect
 from dist_tiedsave.transfer.job_store import (
+    STORE_DIED,
+    Failure,
     Heartbeat,
     forget_roll_call,
     job_heartbeat,
     name_ranks,
     poll,
     report_failure,
+    silence,
     world,
 )
 
 T = TypeVar("T")
 
 _FOREVER = timedelta(days=30)  # the watchdog ends a wait, not gloo
-_GRACE_SECONDS = 3.0
+# How long a rank that is cut off waits to hear why: while several ranks have not answered, and once only one has not.
+_GRACE_SECONDS, _GRACE_SECONDS_FOR_ONE = 3.0, 0.5
 _FIRST_BYTES = 4096
 
 
 class _CutOffError(BaseException):
-    """This rank is sound, but another has failed. No `except Exception` on the way to `meet` may take it."""
+    """Another rank has failed, and this one has not. No `except Exception` on the way to `meet` may take it."""
 
 
 class Team:
@@ -66,25 +70,25 @@ class Team:
     def ticking_while(self, measure: Callable[[], int], *, watch: bool = True, silent: bool = False) -> Iterator[None]:
         """For work that cannot call `tick`: a thread reports progress whenever `measure()` has changed.
 
-        `silent` work can be sound and change nothing. It counts as progress until it has shown none for the job's own
+        `silent` work may go well and change nothing. It counts as progress until it has shown none for the job's own
         timeout, which is how long the job would have waited for it without us.
         """
         heartbeat, done = self._heartbeat, threading.Event()
 
-        def report(heartbeat: Heartbeat, patience: float) -> None:
+        def report(heartbeat: Heartbeat, quiet_seconds: float) -> None:
             last, changed = None, time.monotonic()
             while not done.wait(heartbeat.interval):
                 if last != (last := measure()):
                     changed = time.monotonic()
                     heartbeat.beat()
-                elif time.monotonic() - changed < patience:
+                elif time.monotonic() - changed < quiet_seconds:
                     heartbeat.beat()
 
         if heartbeat and watch:
             # The waiting ranks add their own timeout to this.
-            patience = job_timeout() - heartbeat.timeout if silent and world()[1] > 1 else 0.0
+            quiet_seconds = job_timeout() - heartbeat.timeout if silent and world()[1] > 1 else 0.0
             threading.Thread(
-                target=report, args=(heartbeat, patience), name="dist_tiedsave progress", daemon=True
+                target=report, args=(heartbeat, quiet_seconds), name="dist_tiedsave progress", daemon=True
             ).start()
         try:
             yield
@@ -116,7 +120,7 @@ class Team:
         """Must come before two ranks send to each other. It is enough that one of them names the other."""
 
     def send(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
-        """Starts to send a host tensor. Call the result to wait for the end."""
+        """Starts to send a CPU tensor. Call the result to wait for the end."""
         raise NotImplementedError
 
     def receive(self, data: torch.Tensor, rank: int, tag: int = 0) -> Callable[[], None]:
@@ -199,6 +203,8 @@ class Team:
 
 
 class _Ranks(Team):
+    """A team of all the job's ranks."""
+
     def __init__(self, key: str, links: Links, timeout: float) -> None:
         self._watched = job_heartbeat(timeout)
         super().__init__(self._watched)
@@ -209,7 +215,7 @@ class _Ranks(Team):
         self._links, self._parent, self._children = links, links.parent or 0, links.children
         self._waiting: dict[int, float] = {}
         # Another rank's failure, where that came before this rank's own and is not the same.
-        self.earlier: TiedSaveError | None = None
+        self.earlier: Failure | None = None
         self.ended = threading.Event()
         self.watchdog = threading.Thread(target=self._watch, name="dist_tiedsave watchdog", daemon=True)
 
@@ -271,8 +277,8 @@ class _Ranks(Team):
             message = str(ours) if isinstance(ours, RankError) else f"On rank {self.rank}: {ours}"
             remedy = ours.remedy if isinstance(ours, UnsupportedError) else None
             with suppress(RuntimeError):
-                first = report_failure(self._store, self._key, type(ours), message, remedy)
-                self.earlier = None if str(first).endswith(str(ours)) else first
+                first = report_failure(self._store, self._key, Failure(type(ours).__name__, message, remedy))
+                self.earlier = None if first.message.endswith(str(ours)) else first
         self._failed = True
         self._links.hang_up()
 
@@ -281,23 +287,23 @@ class _Ranks(Team):
         failure, answers, began = f"{self._key}/failure", f"{self._key}/answers", time.monotonic()
 
         def grace() -> float:
-            return _GRACE_SECONDS / (1 if self.size - self._store.add(answers, 0) > 1 else 6)
+            unanswered = self.size - self._store.add(answers, 0)
+            return _GRACE_SECONDS if unanswered > 1 else _GRACE_SECONDS_FOR_ONE
 
         try:
             self._store.set(f"{self._key}/alive/{self.rank}", "")
             self._store.add(answers, 1)
             poll(lambda: self._store.check([failure]) or time.monotonic() - began > grace())
-            suspects = () if self._store.check([failure]) else range(self.size)
-            silent = [rank for rank in suspects if not self._store.check([f"{self._key}/alive/{rank}"])]
-            who = name_ranks(silent).capitalize() if silent else "A rank"
-            message = f"{who} died, or made no progress for {self._timeout:g} s. See its log, or raise timeout=."
-            cause = report_failure(self._store, self._key, RankError, message)
+            silent = []
+            if not self._store.check([failure]):
+                silent = [rank for rank in range(self.size) if not self._store.check([f"{self._key}/alive/{rank}"])]
+            cause = report_failure(self._store, self._key, Failure(RankError.__name__, silence(silent, self._timeout)))
         except RuntimeError:
-            cause = RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.")
-        raise cause from None
+            cause = Failure(RankError.__name__, STORE_DIED)
+        cause.raise_from(None)
 
     def _pass(self, value: Any, sending: bool, move: Callable[[torch.Tensor], None]) -> Any:
-        """A receiver has to know a message's size. Most objects fit in the first, beside their length."""
+        """Sends or receives an object. A first message of fixed size has its length, and usually all of it."""
         payload = pickle.dumps(value) if sending else b""
         first = bytearray((len(payload).to_bytes(8, "little") + payload[: _FIRST_BYTES - 8]).ljust(_FIRST_BYTES))
         move(torch.frombuffer(first, dtype=torch.uint8))
@@ -354,7 +360,7 @@ def meet(
     alone: bool,
     facts: Mapping[str, str] | None = None,
 ) -> Iterator[Team]:
-    """All ranks, or this one `alone`. Whatever is raised inside comes out as a TiedSaveError on every member."""
+    """Forms a team of all ranks, or of this one `alone`. An error inside becomes a TiedSaveError on every member."""
     if alone or world()[1] == 1:
         with our_errors():
             yield team_of_one(timeout)
@@ -377,7 +383,7 @@ def meet(
                 team.fail(error)
                 # A rank that fails clears its files, which makes others fail in turn. The first cause is the true one.
                 if team.earlier and isinstance(error, Exception) and not hides_ctrl_c(error):
-                    raise team.earlier from error
+                    team.earlier.raise_from(error)
                 raise
     finally:
         team.ended.set()

@@ -13,7 +13,7 @@ from dist_tiedsave.transfer.job_store import arrival_timeout, world
 
 
 class Vote:
-    """It has a gloo group of its own: the job's would wait for the device, and a save in flight uses our other one."""
+    """It has a gloo group of its own, since the job's would wait for the GPU and a save in flight uses our other."""
 
     def __init__(self, call: str, timeout: float) -> None:
         self._call, self._timeout = call, timeout

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import dist_tiedsave as dts
-from dist_tiedsave.transfer.job_store import report_failure
+from dist_tiedsave.transfer.job_store import Failure, report_failure
 
 CAUSE, REMEDY = "St. John's layer is sparse", "Make it dense. Then save again."
 
@@ -31,6 +31,8 @@ def test_cause_and_remedy_survive_pickling():
 
 def test_a_rank_that_was_cut_off_gets_the_cause_and_the_remedy():
     store = dist.HashStore()
-    report_failure(store, "save", dts.UnsupportedError, f"On rank 1: {CAUSE}. {REMEDY}", REMEDY)
-    error = report_failure(store, "save", dts.RankError, "A rank died.")
+    report_failure(store, "save", Failure("UnsupportedError", f"On rank 1: {CAUSE}. {REMEDY}", REMEDY))
+    with pytest.raises(dts.UnsupportedError) as raised:
+        report_failure(store, "save", Failure("RankError", "A rank died.")).raise_from(None)
+    error = raised.value
     assert (str(error), error.cause) == (f"On rank 1: {CAUSE}. {REMEDY}", f"On rank 1: {CAUSE}")

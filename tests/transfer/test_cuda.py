@@ -41,8 +41,8 @@ def test_a_save_sees_queued_kernels_and_needs_little_device_memory(tmp_path):
     assert device_growth(lambda: dts.save_model(model, tmp_path / "device", dtype=torch.bfloat16)) < bound
     assert device_growth(lambda: dts.load_model(target, tmp_path / "device")) < bound
     assert_same(weights(target), weights(model))
-    dts.save_model(model.cpu(), tmp_path / "host", dtype=torch.bfloat16)
-    assert digests(tmp_path / "device") == digests(tmp_path / "host")
+    dts.save_model(model.cpu(), tmp_path / "cpu", dtype=torch.bfloat16)
+    assert digests(tmp_path / "device") == digests(tmp_path / "cpu")
 
 
 def test_repeated_saves_reserve_no_more_device_memory_than_the_first(tmp_path):

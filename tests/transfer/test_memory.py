@@ -1,4 +1,4 @@
-"""A save and a load need a few buffers of host memory, however large the model is."""
+"""A save and a load need a few buffers of CPU memory, however large the model is."""
 
 import ctypes
 import re
@@ -45,7 +45,7 @@ def large(sharded):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_host_memory_is_bounded(tmp_path, ranks):
+def test_cpu_memory_is_bounded(tmp_path, ranks):
     def work(rank):
         if ranks > 1:
             dist.init_process_group("gloo")

@@ -1,4 +1,4 @@
-"""Where CUDA refuses to pin host memory. A stand-in plays its runtime here, and test_cuda.py uses the real one."""
+"""Where CUDA refuses to pin CPU memory. A stand-in plays its runtime here, and test_cuda.py uses the real one."""
 
 import contextlib
 

@@ -26,6 +26,7 @@ from typing import NamedTuple
 from dist_tiedsave.compat.distributed import collectives_so_far
 from dist_tiedsave.core.errors import RankError
 from dist_tiedsave.transfer.job_store import (
+    STORE_DIED,
     absence,
     arrival_timeout,
     channel_for,
@@ -132,7 +133,7 @@ def rank_0_exports_alone(call: ShardedExport) -> bool:
     except RuntimeError as error:
         # The store may live in rank 0's process, which is free to end once it has saved alone.
         if notice is None:
-            raise RankError("Rank 0, or the launcher that hosts the job's store, died. See its log.") from error
+            raise RankError(STORE_DIED) from error
     if notice is None:
         raise RankError(absence([0], "save_model", timeout))
     _matched[call.key][notice] += 1

@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 
 from dist_tiedsave.compat.distributed import collectives_so_far
 from dist_tiedsave.core.errors import RankError, TiedSaveError
-from dist_tiedsave.transfer.job_store import arrival_timeout, job_heartbeat, job_store, name_ranks, poll, world
+from dist_tiedsave.transfer.job_store import arrival_timeout, job_heartbeat, job_store, poll, silence, world
 
 # How long one side waits for a sign of the other, where it cannot know that one will come.
 _WAIT_SECONDS = 5.0
@@ -136,10 +136,7 @@ class Collector:
         heartbeat, began = job_heartbeat(timeout), time.monotonic()
         poll(lambda: not keys or store.check(list(keys.values())) or heartbeat.stalled(began))
         if silent := [rank for rank, key in keys.items() if not store.check([key])]:
-            raise RankError(
-                f"{name_ranks(silent).capitalize()} died, or made no progress for {timeout:g} s. "
-                "See its log, or raise timeout=."
-            )
+            raise RankError(silence(silent, timeout))
         deliveries = []
         for rank, key in keys.items():
             state, _, content = store.get(key).partition(b":")
