@@ -40,6 +40,10 @@ class Keys:
     unexpected: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
+    @property
+    def has_unmatched(self) -> bool:
+        return bool(self.missing or self.unexpected)
+
 
 @dataclass(frozen=True)
 class Site:

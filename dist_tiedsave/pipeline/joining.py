@@ -46,7 +46,7 @@ def decide_by_kind(team: Team, value: T, rule: Callable[[list[T], list[int]], An
 
 
 def to_write(team: Team, tensors: Iterable[TensorSpec], embeddings: Collection[str] = ()) -> list[TensorSpec]:
-    """All ranks' tensors. Each element is in a piece of just one rank. Collective."""
+    """The tensors of all ranks, for a save. Each element is in a piece of just one rank. Collective."""
 
     def place(tensor: TensorSpec, listed: Listed) -> TensorSpec:
         nested = Nested(tensor.numel, team.size, tuple(listed.slices))
@@ -58,7 +58,7 @@ def to_write(team: Team, tensors: Iterable[TensorSpec], embeddings: Collection[s
 
 
 def to_fill(team: Team, model: DescribedModel) -> DescribedModel:
-    """With the tensors of other ranks too, which have no pieces here. Collective."""
+    """`model` with the tensors of other ranks too, which have no pieces here. Collective."""
     if model.split is None:
         return model
     tensors = _joined(team, model.tensors.values(), embeddings_of(model), lambda tensor, _: tensor, compare=False)
@@ -77,7 +77,7 @@ def _joined(
     *,
     compare: bool,
 ) -> list[TensorSpec]:
-    """Those that every rank describes alike come first, as they are."""
+    """The tensors of all ranks. Those that every rank describes alike come first, and `place` sees the others."""
     own = by_name(tensors)
     shares = [tensor for tensor in own.values() if tensor.share or tensor.problem]
     catalog = _catalog(team, shares, embeddings, compare=compare)

@@ -48,7 +48,7 @@ def refuse_model_beside_adapter(path: Path) -> None:
 
 
 def refuse_wrong_pair(team: Team, weights: Weights, path: Path) -> None:
-    """Collective."""
+    """Raises UsageError in the cases of the table above. Collective."""
     model = weights.model.bare
     if team.decide(weights.partial, any):
         return  # it has no config, so from_pretrained does not read it
@@ -124,7 +124,8 @@ def _samples(team: Team, tensors: Mapping[str, TensorSpec]) -> dict[str, torch.T
     own = {}
     for name, tensor in tensors.items():
         first = next((piece.span for piece in tensor.pieces if piece.span.start == 0), None)
-        if first and tensor.kind == "parameter" and (team.rank == 0 or tensor.sharding or tensor.share):
+        is_supplied_here = team.rank == 0 or tensor.sharding or tensor.share
+        if first and tensor.kind == "parameter" and is_supplied_here:
             own[name] = views.read(tensor, 0, min(first.length, _SAMPLED_ELEMENTS))
     return {name: values for of_rank in team.gather(own) for name, values in of_rank.items()}
 
@@ -140,21 +141,22 @@ def _compare(skeleton: Any, samples: Mapping[str, torch.Tensor], folder: Path) -
 
 
 def _names_in_files(skeleton: Any, stored: Mapping[str, TensorSpec], wanted: Collection[str]) -> dict[str, str]:
-    """Less those that the files hold quantized, in several parts, or in another shape."""
+    """The stored name of each wanted tensor, unless it is stored quantized, in several parts or in another shape."""
     live = {name: TensorSpec(name, value.dtype, tuple(value.shape)) for name, value in skeleton.state_dict().items()}
     listing = Listing({name: Stored(name, dtype_name(t.dtype), t.shape, "", 0) for name, t in stored.items()})
     sources = layout_for(skeleton).match({"model": listing}, live).sources
+
+    def is_comparable(source: Stored, tensor: TensorSpec) -> bool:
+        return source.shape == tensor.shape and min(source.itemsize, tensor.dtype.itemsize) > 1
+
     return {
         name: source.name
         for name, source in sources.items()
-        if name in wanted
-        and isinstance(source, Stored)
-        and source.shape == live[name].shape
-        and min(source.itemsize, live[name].dtype.itemsize) > 1
+        if name in wanted and isinstance(source, Stored) and is_comparable(source, live[name])
     }
 
 
 def _are_equal(sample: torch.Tensor, stored: TensorSpec) -> bool:
-    """Either may have been cast from the other."""
+    """Whether `stored` begins with `sample`. Either may have been cast from the other."""
     values = views.read(stored, 0, len(sample))
     return torch.equal(values.to(sample.dtype), sample) or torch.equal(sample.to(values.dtype), values)

@@ -40,8 +40,9 @@ def export(
     leads_node: bool | None = None,
     add_files: Callable[[Path], None] | None = None,
 ) -> Report:
-    """`writes` says whether this rank saves where one rank holds everything; by default rank 0 does.
+    """Writes a model's weights and configs to `path`. It is collective where the table says "all ranks".
 
+    `writes` says whether this rank saves where one rank holds everything; by default rank 0 does.
     `leads_node` is given under save_on_each_node, and is true on one rank of each node.
 
     | this rank has                               | who saves                                              |

@@ -1,4 +1,4 @@
-"""The last rung: weights that stock code has written into our draft. They are checked before the commit."""
+"""The last fallback: stock code writes the weights into our staging folder, and we check them before the commit."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def fall_back_to_stock(
 
 
 def check_stock_weights(staged: StagedSave, models: Mapping[str, DescribedModel | None], reason: str) -> None:
-    """Raises unless the draft has all weights. `models` are by stem, and None if not described. Collective."""
+    """Raises unless the staging folder has all weights. `models` are by stem, and None if not described. Collective."""
     needed_by_rank = staged.team.gather({stem: _needed(model) for stem, model in models.items()})
 
     def check() -> None:

@@ -1,4 +1,4 @@
-"""From a model to the sets that a save writes."""
+"""Chooses which of a model's tensors a save writes, and arranges them into sets of files."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def choose_weights(
     kept = tensors
     # An adapter is already without its base, and PEFT has to see all names to choose it.
     if options.trainable_only and layout.stems() == ["model"]:
-        kept = [t for t in tensors if t.trainable or not t.is_parameter or t.key in optimized or t.name in changing]
+        kept = [t for t in tensors if not _is_frozen(t) or t.key in optimized or t.name in changing]
     if len(kept) == len(tensors) and (reason := layout.refusal()):
         raise UnsupportedError(
             f"This model cannot be saved whole: {reason}.", remedy="Use save_pretrained, or trainable_only=True."
@@ -87,12 +87,16 @@ def choose_weights(
     return Weights(model, layout, kept, state_dict is not None, len(kept) < len(tensors))
 
 
+def _is_frozen(tensor: TensorSpec) -> bool:
+    return tensor.is_parameter and not tensor.trainable
+
+
 def choose_export(model: DescribedModel, options: Options, state_dict: Mapping[str, object] | None = None) -> Weights:
     """As `choose_weights`, for a folder that from_pretrained has to open as the live model. Local."""
     weights = choose_weights(model, options, state_dict)
     if options.merge or weights.partial or not _has_names_that_its_class_lacks(weights):
         return weights
-    from dist_tiedsave.pipeline.export.bare_base import BothFormsLayout
+    from dist_tiedsave.pipeline.export.merging import BothFormsLayout
 
     merging = choose_weights(model, replace(options, merge=True, trainable_only=False), state_dict)
     return replace(merging, layout=BothFormsLayout(model.skeleton(), _outside_state_dict(model), UNLISTED))
@@ -165,15 +169,15 @@ def arrange_files(team: Team, weights: Weights, options: Options, lead: Lead, *,
 
 
 def _is_unlisted(tie: Tie, arranged: Arranged) -> bool:
+    """Whether the layout leaves it out, although a resume needs it."""
     if not all(tensor.name in arranged.left_out for tensor in tie):
         return False
-    return any(
-        t.trainable or t.kind == "buffer" or t.is_extra_state or t.name in arranged.needed_to_resume for t in tie
-    )
+    is_state = any(t.trainable or t.kind == "buffer" or t.is_extra_state for t in tie)
+    return is_state or any(tensor.name in arranged.needed_to_resume for tensor in tie)
 
 
 def loose_tensors(values: Mapping[str, object], options: Options) -> TensorSet:
-    """A dict that belongs to no model."""
+    """The set for a dict of tensors that belongs to no model."""
     tensors = describe_values(values)
     for tensor in tensors:
         value = values[tensor.name]
@@ -217,7 +221,8 @@ def _from_state_dict(model: DescribedModel, state_dict: Mapping[str, object]) ->
         if live is None:
             tensors.append(replace(tensor, trainable=True))
             continue
-        if not tensor.problem and tensor.shape != live.shape and live.kind == "parameter" and not model.parallelism:
+        must_fit = live.kind == "parameter" and not model.parallelism
+        if must_fit and not tensor.problem and tensor.shape != live.shape:
             cause = "a ZeRO-3 placeholder" if not tensor.numel else "one rank's shard, or another model's"
             tensor = tensor.refused(
                 f"has shape {tensor.shape} but the model expects {live.shape}",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from dist_tiedsave.compat.adapter_layers import in_both_forms
 from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate
@@ -23,7 +24,6 @@ from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.export import frozen
 from dist_tiedsave.pipeline.export.weights import UNLISTED
 from dist_tiedsave.pipeline.load.own_code import OwnCode
-from dist_tiedsave.pipeline.load.resized import grown_with_vocabulary
 from dist_tiedsave.pipeline.open.live_names import opened_stems, under_live_names
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
 from dist_tiedsave.pipeline.reentry import not_reentrant
@@ -48,10 +48,10 @@ class _Offer:
     misfits: list[tuple[Source, Tie]] = field(default_factory=list)
     # Every stored tensor, as a state dict would have it: by its live name, or else by its own.
     entries: dict[str, Source] = field(default_factory=dict)
-    # The names that are no fault where they are missing or unexpected.
-    excused: set[str] = field(default_factory=set)
+    # The names that may be missing or unexpected.
+    optional: set[str] = field(default_factory=set)
     # Pairs of stored tensors that are offered for one live tensor.
-    rivals: list[tuple[Source, Source]] = field(default_factory=list)
+    duplicates: list[tuple[Source, Source]] = field(default_factory=list)
     # Live tensors that state_dict() does not name, each with what fills it.
     unnamed: list[tuple[Source, TensorSpec]] = field(default_factory=list)
 
@@ -61,7 +61,7 @@ class _Offer:
 
 
 @dataclass
-class _ModelLoad:
+class ModelLoad:
     """One model's part of a load."""
 
     model: DescribedModel
@@ -76,13 +76,15 @@ class _ModelLoad:
     derived: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def refuse_misfit(self) -> None:
+        """Raises MismatchError for a wrong shape, a module's refusal or, if `strict`, a name that has no match."""
         keys = self.keys
-        keys.missing[:] = [name for name in keys.missing if name not in self.offer.excused]
-        keys.unexpected[:] = [name for name in keys.unexpected if name not in self.offer.excused]
+        keys.missing[:] = [name for name in keys.missing if name not in self.offer.optional]
+        keys.unexpected[:] = [name for name in keys.unexpected if name not in self.offer.optional]
         misshapen = [fault for name, fault in self.offer.misshapen.items() if not self.code.takes(name)]
-        if self.strict and (keys.missing or keys.unexpected) and not misshapen and not keys.errors:
-            keys = self.code.unforgiven(keys)
-        if misshapen or keys.errors or (self.strict and (keys.missing or keys.unexpected)):
+        is_fatal = bool(misshapen or keys.errors)
+        if self.strict and keys.has_unmatched and not is_fatal:
+            keys = self.code.keys_after_post_hooks(keys)
+        if is_fatal or (self.strict and keys.has_unmatched):
             lists = {"Missing": keys.missing, "Unexpected": keys.unexpected, "Misshapen": misshapen}
             lists["Refused by its module"] = [error.rstrip(". ") for error in keys.errors]
             details = " ".join(f"{title}: {abbreviate(names)}." for title, names in lists.items() if names)
@@ -91,7 +93,7 @@ class _ModelLoad:
             )
 
     def finish(self, team: Team) -> None:
-        """Once the pieces are filled. Collective."""
+        """Runs the modules' own code and updates the master weights, once the pieces are filled. Collective."""
         frozen.note_loaded(self.model, (tensor for _, tie in self.offer.found for tensor in tie))
         self.code.hand_over(self.derived)
         self.code.run_post_hooks(self.keys)
@@ -99,7 +101,7 @@ class _ModelLoad:
             self.model.refresh_masters()
         else:
             self.code.pass_changes_to(self.plain_masters)
-        if team.rank == 0 and (self.keys.missing or self.keys.unexpected):
+        if team.rank == 0 and self.keys.has_unmatched:
             missing, unexpected = abbreviate(self.keys.missing), abbreviate(self.keys.unexpected)
             logger.warning("%s: missing [%s], unexpected [%s].", self.where, missing, unexpected)
 
@@ -109,7 +111,7 @@ class LoadPlan:
     """A load that has been checked and not yet done."""
 
     pairs: list[tuple[Source, TensorSpec]] = field(default_factory=list)
-    models: list[_ModelLoad] = field(default_factory=list)
+    models: list[ModelLoad] = field(default_factory=list)
     # Run once the pieces are filled.
     after: list[Callable[[], None]] = field(default_factory=list)
     # By their keys: the tensors of which only the first rows are filled, each with its saved shape, and those whose
@@ -126,7 +128,7 @@ class LoadPlan:
         return [name for load in self.models for name in load.keys.unexpected]
 
     def run(self, team: Team, opened: CheckpointReader) -> None:
-        """Collective."""
+        """Fills the live tensors. Collective."""
         for source, tensor in self.pairs:
             check(tensor)
             torch_dtype(source.dtype)  # an older torch lacks some, which must show before anything is written
@@ -160,7 +162,7 @@ class LoadPlan:
 
 @contextmanager
 def loading(call: str, path: Path, timeout: float) -> Iterator[Team]:
-    """All ranks, once no save is in flight."""
+    """Waits for any save in flight, and then meets all ranks for a load. Collective."""
     failure = None
     try:
         wait_for_all()
@@ -198,16 +200,16 @@ def match_model(
     offer = _offer(opened, model, layout, folder)
     code = OwnCode(team, model, offer.fits)
     if may_resize:
-        _forgive_shapes(team, load_plan, model, offer, code)
+        _allow_resizing(team, load_plan, model, offer, code)
     masters, saved_masters = model.masters_to_fill(), saved_masters or {}
     plain_masters = None if masters is None else {k: t for k, t in masters.items() if k not in saved_masters}
-    load = _ModelLoad(model, offer, code, where, strict, plain_masters)
+    load = ModelLoad(model, offer, code, where, strict, plain_masters)
     # A module that adapts lists its own missing and unexpected names as it loads.
     load.keys.missing += [tie[0].name for tie in offer.missing if not any(code.takes(t.name) for t in tie)]
     load.keys.unexpected += [name for name in offer.unexpected if not code.takes(name)]
     if not code.adapting:
         load.refuse_misfit()
-    _refuse_different_values(team, opened, offer.rivals, where)
+    _refuse_different_values(team, opened, offer.duplicates, where)
 
     for source, tie in offer.found:
         best = _most_precise(source, tie[0], saved_masters)
@@ -234,9 +236,10 @@ def names_not_offered(opened: CheckpointReader, model: DescribedModel, layout: L
     return {*(tie[0].name for tie in offer.missing), *offer.misshapen}
 
 
-def _forgive_shapes(team: Team, load_plan: LoadPlan, model: DescribedModel, offer: _Offer, code: OwnCode) -> None:
+def _allow_resizing(team: Team, load_plan: LoadPlan, model: DescribedModel, offer: _Offer, code: OwnCode) -> None:
+    """For a resume that is not strict: a grown embedding gets its saved rows, and other new shapes get nothing."""
     misfits = [(source, tie) for source, tie in offer.misfits if not code.takes(tie[0].name)]
-    grown = grown_with_vocabulary(model, misfits)
+    grown = _grown_with_vocabulary(model, misfits)
     offer.found += grown
     load_plan.grown |= {tensor.key: source.shape for source, tie in grown for tensor in tie}
     kept, lost = [], []
@@ -253,6 +256,28 @@ def _forgive_shapes(team: Team, load_plan: LoadPlan, model: DescribedModel, offe
         logger.warning("These stay as the script built them, and get no optimizer state: %s.", abbreviate(lost))
 
 
+def _grown_with_vocabulary(model: DescribedModel, misfits: Sequence[tuple[Source, Tie]]) -> list[tuple[Source, Tie]]:
+    """The embeddings that have gained rows, and what has gained the same rows, such as the head and its bias.
+
+    Only there does a row mean what it meant before. A wider layer or a higher LoRA rank is another parameter.
+    """
+    longer = [(source, tie) for source, tie in misfits if _has_gained_rows(source, tie)]
+    vocabularies = {(source.shape[0], tie[0].shape[0]) for source, tie in longer if _is_embedding(model, tie)}
+    return [(source, tie) for source, tie in longer if (source.shape[0], tie[0].shape[0]) in vocabularies]
+
+
+def _has_gained_rows(source: Source, tie: Tie) -> bool:
+    saved, live = source.shape, tie[0].shape
+    if not isinstance(source, Stored) or not saved or len(saved) != len(live):
+        return False
+    return saved[0] < live[0] and saved[1:] == live[1:]
+
+
+def _is_embedding(model: DescribedModel, tie: Tie) -> bool:
+    owners = (model.modules.get(tensor.name.rpartition(".")[0]) for tensor in tie)
+    return any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in owners)
+
+
 def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, folder: str) -> _Offer:
     stems = opened_stems(opened.listings, folder, layout)
     listings = {stem: opened.listings[posixpath.join(folder, stem)] for stem in stems}
@@ -267,14 +292,14 @@ def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, fold
     offer.entries = {name: stored[name] for name in (*offer.unexpected, *aliases) if name in stored} | sources
     # An export may have PEFT's layers merged and unmerged. A model takes one form, and has no use for the other.
     spare = in_both_forms(offer.entries) - model.tensors.keys()
-    offer.excused = (set(aliases) - set(offer.unexpected)) | spare
+    offer.optional = (set(aliases) - set(offer.unexpected)) | spare
     partial = any(listing.partial for listing in listings.values())
 
     for tie in find_ties(model.tensors.values()):
         offered = list(dict.fromkeys(sources[tensor.name] for tensor in tie if tensor.name in sources))
         if not offered:
             if any(t.name in matched.optional or (partial and not t.trainable) for t in tie):
-                offer.excused.update(tensor.name for tensor in tie)
+                offer.optional.update(tensor.name for tensor in tie)
             else:
                 offer.missing.append(tie)
         elif fault := next(filter(None, (_misfit(source, tie[0]) for source in offered)), None):
@@ -282,7 +307,7 @@ def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, fold
             offer.misfits.append((offered[0], tie))
         else:
             offer.found.append((offered[0], tie))
-            offer.rivals += [(offered[0], other) for other in offered[1:]]
+            offer.duplicates += [(offered[0], other) for other in offered[1:]]
     return offer
 
 
@@ -311,14 +336,14 @@ def _pairs(source: Source, tie: Tie, derived: dict[str, torch.Tensor]) -> list[t
         return [(source, whole(tensor.name, value))]
     # Offloaded names have a copy each, even when tied.
     is_fetched = any(not isinstance(piece.source, torch.Tensor) for piece in tensor.pieces)
-    return [(source, target) for target in (tie if is_fetched else tie[:1])]
+    return [(source, target) for target in tie] if is_fetched else [(source, tensor)]
 
 
 def _refuse_different_values(
-    team: Team, opened: CheckpointReader, rivals: Sequence[tuple[Source, Source]], where: Path
+    team: Team, opened: CheckpointReader, duplicates: Sequence[tuple[Source, Source]], where: Path
 ) -> None:
     """Two names of one live tensor may both be in the files, but only with the same bytes."""
-    stored = [(a, b) for a, b in rivals if isinstance(a, Stored) and isinstance(b, Stored)]
+    stored = [(a, b) for a, b in duplicates if isinstance(a, Stored) and isinstance(b, Stored)]
     team.agree({"the ties of the model": str([(a.name, b.name) for a, b in stored])})
     if not stored:
         return

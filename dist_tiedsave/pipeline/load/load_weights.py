@@ -46,9 +46,10 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
 
 
 def _open_fullest_copy(team: Team, source: Path, model: DescribedModel, layout: Layout) -> CheckpointReader:
-    """Stock code often saves placeholders, or drops names, beside an engine's own files that are whole. Collective.
+    """Opens the weight files, or the engine's own files beside them if those have more. Collective.
 
-    This does not wait for a refusal: `strict=False` refuses no missing name, and a refusal may be one rank's alone.
+    Stock code often saves placeholders, or drops names, while the engine's files are whole. This does not wait for a
+    refusal: `strict=False` refuses no missing name, and a refusal may be one rank's alone.
     """
     opened = open_weights(team, source, layout)
     if opened.manifest:

@@ -30,7 +30,7 @@ from dist_tiedsave.transfer.team import Team
 # A post-hook is often on the root. Above this size, it gets whole only the tensors that stock gives it whole.
 _MOST_BYTES_FOR_A_POST_HOOK = 256 << 20
 _NOTHING_LOADED = "Nothing was loaded."
-_ALL_LOADED = "The weights, and any optimizer state, were already loaded. Mend that code, and load again."
+_ALL_LOADED = "The weights, and any optimizer state, were already loaded. Fix that code, and load again."
 
 
 class OwnCode:
@@ -67,10 +67,10 @@ class OwnCode:
             is_current = opened.manifest is not None and self._fits(site.prefix)
             undo.callback(snapshot(site, held))
             in_pieces = [place for place in held if place.is_in_pieces]
-            with self._whole(in_pieces), _blaming(site, _NOTHING_LOADED):
+            with self._whole(in_pieces), _naming_the_module(site, _NOTHING_LOADED):
                 site.load(entries, keys, current_version=is_current)
 
-    def unforgiven(self, keys: Keys) -> Keys:
+    def keys_after_post_hooks(self, keys: Keys) -> Keys:
         """A post-hook may strike names off the lists, and that has to be known before anything is loaded."""
         if not self.post_hooked:
             return keys
@@ -84,7 +84,7 @@ class OwnCode:
         for name, value in values.items():
             if name not in others:
                 owner = name.rpartition(".")[0]
-                with _blaming(Site(owner, model.modules[owner]), _ALL_LOADED):
+                with _naming_the_module(Site(owner, model.modules[owner]), _ALL_LOADED):
                     model.modules[owner].set_extra_state(value)
         if not others:
             self._call_override()
@@ -119,7 +119,7 @@ class OwnCode:
                 "Move whatever else it does into a hook, with register_load_state_dict_post_hook."
             )
             return
-        with _blaming(root, _ALL_LOADED):
+        with _naming_the_module(root, _ALL_LOADED):
             state = root.module.state_dict()
             state.update({name: value.clone() for name, value in state.items() if isinstance(value, torch.Tensor)})
             method = root.module.load_state_dict
@@ -129,17 +129,17 @@ class OwnCode:
             method(state, **({"strict": False} if takes_strict else {}))
 
     def run_post_hooks(self, keys: Keys) -> None:
-        """Collective."""
+        """Runs each post-hook, with whole tensors where stock would have them. Collective."""
         with ExitStack() as stack:
             if self.post_hooked and self._same_post_hooks:
                 stack.enter_context(self._model.filling())
             for site in self.post_hooked:
-                with self._whole(self._for_post_hooks(site)), _blaming(site, _ALL_LOADED):
+                with self._whole(self._for_post_hooks(site)), _naming_the_module(site, _ALL_LOADED):
                     site.run_post_hooks(keys)
             self._team.barrier()  # the engine ends with collectives, which no rank may enter unless all will
 
     def pass_changes_to(self, masters: Mapping[Hashable, TensorSpec]) -> None:
-        """Where the modules' code gave a weight other values than its master has, the next step would undo that."""
+        """Copies what the modules' code has changed into the master weights, or the next step would undo it."""
         sites = [self._root] if self._overrides else [*self.adapting, *self.post_hooked]
         weights = {place.tensor.key: place.tensor for site in sites for place in held_by(self._model, site)}
         for key in weights.keys() & masters.keys():
@@ -152,7 +152,7 @@ class OwnCode:
                 copy_in(piece.data, 0, torch.where(master.to(weight.dtype) == values, master, values.to(master.dtype)))
 
     def _for_post_hooks(self, site: Site) -> list[Held]:
-        """Stock leaves DTensors as they are, since a hook can compute with those."""
+        """The tensors that its post-hooks get whole. As in stock, DTensors stay, since a hook can use those."""
         if not self._same_post_hooks:
             return []
         held = [place for place in held_by(self._model, site) if place.is_in_pieces and not place.is_dtensor]
@@ -179,7 +179,7 @@ class OwnCode:
 
 
 @contextmanager
-def _blaming(site: Site, outcome: str) -> Iterator[None]:
+def _naming_the_module(site: Site, outcome: str) -> Iterator[None]:
     try:
         yield
     except VersionError:
