@@ -61,7 +61,7 @@ def real_path(path: Path) -> Path:
 
 
 def cached_listing(folder: Path) -> AbstractContextManager[None]:
-    """Around many questions about the files in `folder`, which a bucket then answers from one listing."""
+    """Goes around many questions about the files in `folder`, which a bucket then answers from one listing."""
     return store_for(folder).cached_listing(folder)
 
 
@@ -70,7 +70,7 @@ def status(path: Path, *, follow_links: bool = True) -> Status:
 
 
 def version(path: Path) -> Version | None:
-    """None if the file is absent."""
+    """Returns None if the file is absent."""
     return store_for(path).version(path)
 
 
@@ -174,7 +174,7 @@ def require_file(path: Path) -> int:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, with or without a byte-order mark."""
+    """Reads a JSON object, with or without a byte-order mark."""
     size = require_file(path)
     if size > MAX_JSON_BYTES:
         raise DamagedError(
@@ -199,7 +199,7 @@ def make_folder(path: Path) -> None:
 
 
 def create(path: Path, size: int) -> Output:
-    """A new file, to be written front to back."""
+    """Starts a new file, to be written front to back."""
     return store_for(path).create(path, size)
 
 
@@ -231,7 +231,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def move(source: Path, target: Path) -> None:
-    """Within one store. The source goes only once the target is whole."""
+    """Moves a file within one store. The source is deleted only once the target is whole."""
     store_for(target).move(source, target)
 
 

@@ -25,7 +25,7 @@ _INFINITY = {
 
 
 def non_finite_in(data: memoryview, dtype: torch.dtype) -> NonFinite | None:
-    """NaN if there are both. It works on the bits, since numpy has no bfloat16, and it allocates nothing."""
+    """Says NaN if there are both. It works on the bits, since numpy has no bfloat16, and it allocates nothing."""
     width, infinity = _INFINITY.get(dtype_name(dtype), (0, 0))
     if not width or not data:
         return None

@@ -42,7 +42,7 @@ class Check:
 class Folder:
     path: Path
     manifest: Manifest | None = None
-    # Set between a commit and the end of its moves, when some files still lie in here.
+    # Between a commit and the end of its moves, this is the staging folder, in which some files still lie.
     staged: Path | None = None
     # The version of the manifest that made that commit.
     commit: Version | None = None
@@ -124,8 +124,10 @@ class Folder:
     def check_sizes(self, names: list[str] | None = None) -> None:
         """Checks files against the manifest: `names`, or all that it has a size for. JSON is checked in full."""
         records = self.manifest.files if self.manifest else {}
+        if names is None:
+            names = list(records)
         with disk.cached_listing(self.path):
-            for name in records if names is None else names:
+            for name in names:
                 if record := records.get(name):
                     self._check_size(self.locate(name), record)
 
@@ -189,7 +191,7 @@ class Folder:
         return [name for name in self.manifest.files if name not in in_sets]
 
     def without(self, gone: Collection[str]) -> Folder:
-        """As if its manifest had never listed these files."""
+        """The folder as if its manifest had never listed these files."""
         if self.manifest is None or not gone:
             return self
         files = {name: record for name, record in self.manifest.files.items() if name not in gone}
@@ -228,7 +230,7 @@ def open_folder(path: Path) -> Folder:
 
 
 def open_leniently(path: Path) -> Folder:
-    """Takes a manifest that cannot be read for none: it proves nothing about any file."""
+    """Ignores a manifest that cannot be read, since it proves nothing about any file."""
     try:
         return open_folder(path)
     except TiedSaveError:
@@ -236,7 +238,7 @@ def open_leniently(path: Path) -> Folder:
 
 
 class Reader:
-    """Reads byte ranges of a folder's files, keeping the last one open. For one thread."""
+    """Reads byte ranges of a folder's files, keeping the last one open. It is for one thread."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder

@@ -1,6 +1,6 @@
-"""What only a file system can do: links, mapped memory, and files that several processes write.
+"""What needs a real path: links, mapped memory, files that several processes write, and files for other libraries.
 
-These work on real paths, so a store need not offer them.
+Where a store has no real paths, a temporary copy stands in or the call is refused. So a store need not offer these.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def writing_into(folder: Path) -> Iterator[Path]:
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    """Into a temporary file that holds what comes from a bucket."""
+    """Writes into a temporary file that holds what comes from a bucket."""
     try:
         while data:
             written = os.pwrite(descriptor, data, offset)
@@ -85,7 +85,7 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
 
 
 def mapped(path: Path) -> mmap.mmap:
-    """A private mapping, since torch wants memory that it could write to."""
+    """The mapping is private, since torch wants memory that it could write to."""
     with copy_of(path) as real, open(real, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
@@ -106,12 +106,12 @@ def link(path: Path, *, to: Path) -> None:
 
 
 def move_tree(source: Path, target: Path) -> None:
-    """A file, a link or a folder, also to another file system."""
+    """Moves a file, a link or a folder, also to another file system."""
     shutil.move(real_path(source), real_path(target))
 
 
 def delete_tree(path: Path) -> None:
-    """A file, a link or a folder."""
+    """Deletes a file, a link or a folder."""
     if disk.is_folder(path) and not disk.is_link(path):
         shutil.rmtree(real_path(path))
     else:
@@ -123,7 +123,7 @@ def link_target(path: Path) -> Path:
 
 
 def resolved(path: Path) -> Path:
-    """With no link in it, for telling whether two paths are one."""
+    """The path with no link in it, for telling whether two paths are one."""
     return real_path(path).resolve() if disk.traits(path).has_real_paths else path
 
 

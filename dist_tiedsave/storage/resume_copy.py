@@ -24,7 +24,7 @@ _OTHER_SETS = re.compile(r"(optimizer(_\d+)?|objects|model_\d+)/.*")
 
 
 def first_models_stems(manifest: Manifest, state: RunState) -> list[str]:
-    """Empty if its weights are not ours."""
+    """There are none if other code wrote its weights."""
     folder = state.models[0] if state.models else None
     if folder is None:
         return []

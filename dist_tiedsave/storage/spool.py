@@ -63,7 +63,7 @@ class Spool:
             offset = stop
 
     def read_into(self, file: str, offset: int, into: memoryview) -> None:
-        """One of this rank's own stretches."""
+        """Reads one of this rank's own stretches."""
         assert self.close.alive
         count = os.preadv(self._descriptor, [into], self._position(file, offset))
         assert count == len(into)

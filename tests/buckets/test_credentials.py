@@ -1,4 +1,4 @@
-"""What is wrong with a user's set-up shows at the rehearsal, with its remedy, and no secret is repeated."""
+"""What is wrong with a user's set-up shows in the dry run, with its remedy, and no secret is repeated."""
 
 import logging
 import os
@@ -80,7 +80,7 @@ def test_what_a_real_server_refuses(bucket, caplog, monkeypatch, variable, value
 
 
 @needs_minio
-def test_a_node_that_may_not_write_stops_all_ranks_at_the_rehearsal(bucket):
+def test_a_node_that_may_not_write_stops_all_ranks_in_the_dry_run(bucket):
     def work(rank):
         (read_only if rank else bucket).use()
         with pytest.raises(dts.TiedSaveError, match="may not write"):

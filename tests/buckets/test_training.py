@@ -102,7 +102,7 @@ def test_save_state_over_one_prefix_with_a_hook_that_opens_files(bucket, tmp_pat
 
 
 @needs_minio
-def test_a_checkpointer_thins_passes_over_damage_and_changes_engine(bucket, tmp_path):
+def test_a_checkpointer_drops_state_passes_over_damage_and_changes_engine(bucket, tmp_path):
     def first():
         live = script("fsdp2")
         with dts.Checkpointer(bucket / "run", live.state(), keep=3, keep_state=2, background=True) as checkpointer:

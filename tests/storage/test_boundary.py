@@ -1,4 +1,4 @@
-"""No package but storage/ makes a file-system call on a checkpoint. This reads the source to see that."""
+"""Only storage/ makes file-system calls on a checkpoint, or knows its store. This reads the source to see that."""
 
 import ast
 from pathlib import Path
@@ -46,6 +46,10 @@ EXCEPTIONS = {
     "training/state/stateful.py": ({"torch.load", "torch.save"}, "They work on bytes in memory."),
     "transfer/cpu_memory.py": ({"mmap.mmap"}, "It maps anonymous memory."),
 }
+
+# What only storage/ may name or import.
+STORE_NAMES = {"in_bucket", "BucketPath", "BucketStore", "BUCKETS", "FileSystemStore", "store_for", "file_system_for"}
+STORE_MODULES = [f"dist_tiedsave.storage.stores.{name}" for name in ("buckets", "file_system", "registry", "urls")]
 
 
 def imported_names(tree):
@@ -133,3 +137,42 @@ def test_each_exception_is_still_needed(file):
 )
 def test_the_scan_finds_a_call_however_it_is_spelled(source, expected):
     assert [name for _, name in file_system_calls(source)] == expected
+
+
+def imported_modules(source):
+    """Wherever the import stands: at the top, in a function or under TYPE_CHECKING. `from a import b` gives both."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def knowledge_of_stores(source):
+    """The names and imports by which code could tell a bucket from a file system, other than by the store's traits."""
+    nodes, imported = list(ast.walk(ast.parse(source))), list(imported_modules(source))
+    words = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name")}
+    modules = {module for module in STORE_MODULES if any(is_within(name, [module]) for name in imported)}
+    return sorted(words & STORE_NAMES | modules)
+
+
+def test_no_code_outside_storage_knows_which_store_it_has():
+    outside = [file for file in FILES if not file.startswith("storage/")]
+    found = {file: names for file in outside if (names := knowledge_of_stores((PACKAGE / file).read_text()))}
+    assert not found, "Use an operation that works on any store, or read disk.traits(path)."
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("disk.urls.in_bucket(path)", ["in_bucket"]),
+        ("isinstance(path, BucketPath)", ["BucketPath"]),
+        ("from dist_tiedsave.storage.disk import store_for as pick", ["store_for"]),
+        ("def f():\n from dist_tiedsave.storage.stores import buckets", ["dist_tiedsave.storage.stores.buckets"]),
+        ("import dist_tiedsave.storage.stores.buckets.aws", ["dist_tiedsave.storage.stores.buckets"]),
+        ("disk.traits(path).has_real_paths", []),
+    ],
+)
+def test_the_scan_finds_a_question_about_the_store_however_it_is_asked(source, expected):
+    assert knowledge_of_stores(source) == expected

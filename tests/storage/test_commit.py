@@ -12,6 +12,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.storage.commit import staging
 from tests.support import faults
 from tests.support.marks import matrix
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -26,6 +27,29 @@ def loaded(folder):
     model = llama(9)
     dts.load_model(model, folder)
     return weights(model)
+
+
+@pytest.mark.parametrize(
+    ("is_new", "rename", "strategy"),
+    [
+        (True, True, staging.CommitByRename),
+        (False, True, staging.CommitByMarker),
+        (True, False, staging.CommitInPlace),
+        (False, False, staging.CommitByCopy),
+    ],
+)
+def test_the_way_to_commit_follows_the_target_and_the_file_system(tmp_path, monkeypatch, is_new, rename, strategy):
+    if not is_new:
+        (tmp_path / "model").mkdir()
+        (tmp_path / "model/notes.txt").touch()
+    if not rename:
+        monkeypatch.setattr(os, "replace", refuse)
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(RuntimeError, match="abandoned"), staging.staging(tmp_path / "model", 1) as opened:
+        assert type(opened) is strategy
+        assert (tmp_path / "model").exists() == (strategy is not staging.CommitByRename)
+        raise RuntimeError("abandoned")
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 @pytest.mark.parametrize(

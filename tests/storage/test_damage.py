@@ -30,7 +30,7 @@ def test_each_file_with_each_kind_of_damage(tmp_path):
     def work(rank):
         live = job("zero3", register={"max_shard_size": "12KB"}, scheduler=linear_decay(40))
         live.train([0])
-        live.accelerator.save_state(tmp_path / "sound")
+        live.accelerator.save_state(tmp_path / "intact")
         live.train([1])
         live.accelerator.save_state(tmp_path / "later")
         unbroken = live.train([2, 3])
@@ -39,7 +39,7 @@ def test_each_file_with_each_kind_of_damage(tmp_path):
             for kind, damage in DAMAGE.items():
                 if rank == 0:
                     shutil.rmtree(tmp_path / "damaged", ignore_errors=True)
-                    damage(shutil.copytree(tmp_path / "sound", tmp_path / "damaged") / name)
+                    damage(shutil.copytree(tmp_path / "intact", tmp_path / "damaged") / name)
                 with pytest.raises(dts.DamagedError, match=f"{name} .*{kind}"):
                     live.accelerator.load_state(tmp_path / "damaged")
                 live.accelerator.wait_for_everyone()

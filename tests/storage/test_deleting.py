@@ -41,13 +41,13 @@ def stock_export_over(folder):
     llama(7).save_pretrained(folder)
 
 
-SOUND = {
+INTACT = {
     "is an export": export_over,
     "is a stock export": stock_export_over,
     "has no optimizer folder": lambda folder: shutil.rmtree(folder / "optimizer"),
     "is a later release's": lambda folder: edit(folder / "tiedsave.json", lambda m: m.update(format_version=2)),
 }
-CHANGES = SOUND | {"lacks a file": lambda folder: (folder / "random_states_0.pkl").unlink()}
+CHANGES = INTACT | {"lacks a file": lambda folder: (folder / "random_states_0.pkl").unlink()}
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -70,15 +70,15 @@ def test_an_odd_folder_is_counted_and_pruned_only_if_it_is_still_this_runs_check
     alone(work)
 
 
-@pytest.mark.parametrize("change", SOUND)
-def test_a_sound_folder_that_does_not_resume_keeps_its_number(tmp_path, change):
+@pytest.mark.parametrize("change", INTACT)
+def test_an_intact_folder_that_does_not_resume_keeps_its_number(tmp_path, change):
     newest = tmp_path / "checkpoints/checkpoint_1"
 
     def work():
         accelerator = rotating(tmp_path, 10).accelerator
         accelerator.save_state()
         accelerator.save_state()
-        SOUND[change](newest)
+        INTACT[change](newest)
         before = digests(newest, "*")
         series = Series(newest.parent, "checkpoint_", "random_states_0.pkl")
         assert series.fault(newest) is None and series.next_number([newest]) == 2

@@ -35,7 +35,7 @@ def wait_for(path):
 
 
 @pytest.mark.parametrize("cache", ["attributes", "listing"])
-def test_what_another_host_wrote_is_whole_whatever_rank_0_has_cached(tmp_path, cache):
+def test_what_another_node_wrote_is_whole_whatever_rank_0_has_cached(tmp_path, cache):
     def stale_stat(path, real=os.stat, **options):
         found = real(path, **options)
         return os.stat_result((*found[:6], 10, *found[7:])) if str(path).endswith("rank1.bin") else found
@@ -63,11 +63,11 @@ def test_what_another_host_wrote_is_whole_whatever_rank_0_has_cached(tmp_path, c
 
 
 @pytest.mark.parametrize("second_waits", [True, False])
-def test_two_jobs_on_hosts_that_do_not_see_each_others_locks(tmp_path, second_waits):
+def test_two_jobs_on_nodes_that_do_not_see_each_others_locks(tmp_path, second_waits):
     def work(rank):
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
         fcntl.flock = lambda *_: None
-        mounts.node_id = lambda: f"host{rank}"
+        mounts.node_id = lambda: f"node{rank}"
         claim.LEASE_SECONDS = 2.0
         model = llama(rank)
         if rank == 0:
@@ -134,7 +134,7 @@ def act_as_mountpoint_s3(root, rank):
     os.replace, os.rename = unless_elsewhere(os.replace, errno.ENOSYS), unless_elsewhere(os.rename, errno.ENOSYS)
     os.rmdir = unless_elsewhere(os.rmdir, errno.EPERM)
     mounts._mount_under = lambda path: ("mountpoint-s3", "fuse")
-    mounts.node_id = lambda: f"host{rank}"
+    mounts.node_id = lambda: f"node{rank}"
     return made
 
 

@@ -12,10 +12,10 @@ from tests.support.histories import Job
 def test_no_flipped_bit_changes_what_is_resumed(tmp_path):
     Job(tmp_path).save(3)
     path, live = tmp_path / "checkpoint-3/tiedsave.json", Job(tmp_path)
-    sound = json.dumps(json.loads(path.read_text())).encode()
-    digits = [index for index, byte in enumerate(sound) if chr(byte).isdigit()]
+    intact = json.dumps(json.loads(path.read_text())).encode()
+    digits = [index for index, byte in enumerate(intact) if chr(byte).isdigit()]
     for index in digits:
-        path.write_bytes(sound[:index] + bytes([sound[index] ^ 1]) + sound[index + 1 :])
+        path.write_bytes(intact[:index] + bytes([intact[index] ^ 1]) + intact[index + 1 :])
         with pytest.raises(dts.DamagedError, match=r"tiedsave\.json"):
             live.resume(path.parent)
     assert len(digits) > 100 and live.mark != 3

@@ -128,7 +128,7 @@ def test_shards_replaced_after_they_were_verified_are_an_error_and_new_times_are
         loaded(tmp_path / "a")
 
 
-def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_draft(tmp_path, monkeypatch):
+def test_a_reader_of_an_unsettled_commit_never_takes_the_next_saves_staged_files(tmp_path, monkeypatch):
     from dist_tiedsave.pipeline.load.load_plan import LoadPlan
     from dist_tiedsave.storage.commit.recovery import finish_commit
 

@@ -150,7 +150,7 @@ class _Checkup:
 
 def _limits(file_system: FileSystem | None, all_ranks_see_it: bool) -> Iterator[str]:
     if not all_ranks_see_it:
-        yield "Ranks that do not see rank 0's folder send their share over the network. Resume with rank 0 on its host."
+        yield "Ranks that do not see rank 0's folder send their share over the network. Resume with rank 0 on its node."
     if file_system and not file_system.rename:
         yield "Without rename, a save over an earlier one copies its files into place, which writes them twice."
     if file_system and not file_system.locks:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class RankInfo:
+    # The node's host name.
     host: str
     # Such as "cuda:3" or "cpu".
     device: str
@@ -17,7 +18,7 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class FileSystem:
-    """The one under the folder, as rank 0 sees it."""
+    """The file system under the folder, as rank 0 sees it."""
 
     kind: str
     free_bytes: int
@@ -42,7 +43,7 @@ class Failure:
 
 @dataclass
 class Diagnosis:
-    """Filled in step by step, so after a failure it has all that was found until then."""
+    """It is filled in step by step, so after a failure it has all that was found until then."""
 
     folder: str
     # The rank that made this copy, and its versions.

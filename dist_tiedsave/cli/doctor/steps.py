@@ -55,7 +55,7 @@ class Steps:
         self._has_met = True
 
     def store_for_job(self) -> Any:
-        """For the process group, whose keys must not meet those of the steps."""
+        """The store for the process group, whose keys must not meet those of the steps."""
         return PrefixStore("job", self._store)
 
     def run(self, step: str, remedy: str, work: Callable[[], Any], *, brief: bool = False) -> list[Any]:

@@ -95,7 +95,7 @@ class _Repository:
         raise self._lacks(forms)
 
     def _file(self, name: str) -> Path | None:
-        """None if the repository has no such file, or the hub is out of reach and the cache has none."""
+        """Returns None if the repository has no such file, or the hub is out of reach and the cache has none."""
         from huggingface_hub import errors, hf_hub_download
 
         commit = self._snapshot.name if self._snapshot else self._revision

@@ -1,4 +1,4 @@
-"""After a commit: a copy for each node under save_on_each_node, and then pruning and thinning old checkpoints."""
+"""What follows a commit: each node may take a copy, and old checkpoints are deleted or lose their optimizer state."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ LATEST = "latest"
 
 @dataclass(frozen=True)
 class AfterCommit:
-    # None unless each node is to have a copy. It is then true on one rank of each node.
+    # It is None unless each node is to have a copy. It is then true on one rank of each node.
     leads_node: bool | None = None
     # The numbered checkpoints of which `limit` are kept, with those in `keep` among them.
     series: Series | None = None
@@ -38,12 +38,12 @@ class AfterCommit:
 
 
 def copy_and_prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
-    """Collective."""
+    """Does all that `after_commit` asks for. Collective."""
     if disk.traits(path).is_global:
         after_commit = replace(after_commit, leads_node=None)  # all nodes have the one copy
     if after_commit.leads_node is not None and team.size > 1:
         with _after_commit_of(path):
-            _mirror(team, path, timeout, leads_node=after_commit.leads_node)
+            _copy_to_each_node(team, path, timeout, leads_node=after_commit.leads_node)
     if after_commit.series or after_commit.latest:
         prune(team, path, timeout, after_commit)
 
@@ -51,14 +51,16 @@ def copy_and_prune(team: Team, path: Path, timeout: float, after_commit: AfterCo
 def prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
     """Rank 0 goes first, since the other nodes may share its disk. Collective."""
 
-    def take_turn(*, is_mine: bool) -> None:
-        if is_mine:
-            with _after_commit_of(path), team.waiting_for_disk():
-                _tidy(team, path, timeout, after_commit)
-        team.barrier()
+    def prune_this_node() -> None:
+        with _after_commit_of(path), team.waiting_for_disk():
+            _prune(team, path, timeout, after_commit)
 
-    take_turn(is_mine=team.rank == 0)
-    take_turn(is_mine=team.rank > 0 and bool(after_commit.leads_node))
+    if team.rank == 0:
+        prune_this_node()
+    team.barrier()
+    if team.rank > 0 and after_commit.leads_node:
+        prune_this_node()
+    team.barrier()
 
 
 @contextmanager
@@ -71,7 +73,7 @@ def _after_commit_of(path: Path) -> Iterator[None]:
         raise failure from error
 
 
-def _tidy(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
+def _prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
     if after_commit.latest:
         file, tag = after_commit.latest
         disk.replace_file(file, tag.encode())
@@ -79,7 +81,9 @@ def _tidy(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> 
         return
     clear_dead_saves(after_commit.series, path, team.tick)
     current = checkpoint_at(path)
-    if not (current and current.lineage and (after_commit.limit or after_commit.keep_state or current.is_non_finite)):
+    if current is None or not current.lineage:
+        return
+    if not (after_commit.limit or after_commit.keep_state or current.is_non_finite):
         return
     own = own_checkpoints(after_commit.series, current.lineage)
     for checkpoint in over_the_limit(own, current, after_commit.limit, after_commit.keep):
@@ -89,7 +93,7 @@ def _tidy(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> 
         drop_older_state(own, after_commit.keep_state, timeout)
 
 
-def _mirror(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:
+def _copy_to_each_node(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:
     """Nodes go one at a time, since some may share a disk and the second then has nothing to do. Collective."""
 
     def survey() -> tuple[Folder, list[tuple[str, int]]]:
@@ -123,10 +127,10 @@ def _copy_here(
             with team.waiting_for_disk():
                 disk.sync(staged.folder / name)
         with team.waiting_for_disk():
-            staged.commit(replace(manifest, replaces=[]), timeout, _over_this_nodes_files)
+            staged.commit(replace(manifest, replaces=[]), timeout, _reconcile_on_this_node)
 
 
-def _over_this_nodes_files(manifest: Manifest, staged: Staging) -> Manifest:
+def _reconcile_on_this_node(manifest: Manifest, staged: Staging) -> Manifest:
     """This node's folder may hold other files than rank 0's did."""
     partial = [stem for stem in manifest.sets if Folder(staged.folder, manifest).listing(stem).partial]
     obsolete = obsolete_files(open_leniently(staged.target), manifest, None, partial)

@@ -14,12 +14,12 @@ from dist_tiedsave.transfer.cpu_memory import CpuMemory
 
 
 class Background:
-    """One front end's save in flight, and the host memory that it reads, which is kept from one save to the next."""
+    """One front end's save in flight, and the CPU memory that it reads, which is kept from one save to the next."""
 
     def __init__(self) -> None:
         self.memory = CpuMemory()
         self._thread: threading.Thread | None = None
-        # Not join(): once Ctrl-C has interrupted that, Python takes the thread for ended.
+        # We do not use join(): once Ctrl-C has interrupted that, Python takes the thread for ended.
         self._ended = threading.Event()
         self._error: BaseException | None = None
 
@@ -30,7 +30,7 @@ class Background:
         _started[self] = None
 
     def has_succeeded(self) -> bool:
-        """False while a save is in flight. It does not wait."""
+        """Returns False while a save is in flight. It does not wait."""
         return self not in _started or (self._ended.is_set() and self._error is None)
 
     def wait(self, *, report: bool = True) -> None:

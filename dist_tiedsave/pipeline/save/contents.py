@@ -26,7 +26,7 @@ class ModelConfigs:
     arranged: Arranged
 
     def with_inner(self) -> list[ModelConfigs]:
-        """These, and those of the models inside this one."""
+        """Returns these configs, and those of the models inside this one."""
         found = [self]
         for name, inner in self.arranged.inside.items():
             folder = posixpath.join(self.folder, name)
@@ -40,7 +40,7 @@ class Contents:
     configs: list[ModelConfigs] = field(default_factory=list)
     # Small files by name. Rank 0's are written.
     files: dict[str, bytes] = field(default_factory=dict)
-    # Set for a checkpoint to resume from, which replaces the whole of an earlier one.
+    # A checkpoint to resume from has it, and replaces the whole of an earlier one.
     state: RunState | None = None
     # The names in a stock checkpoint. Such files in the target go, where they can be proved to be one's.
     replaces: re.Pattern[str] | None = None

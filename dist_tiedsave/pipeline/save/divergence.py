@@ -43,7 +43,7 @@ class ValueWatch:
 
 
 def have_spread(now: Mapping[str, NonFinite], at_start: Mapping[str, NonFinite]) -> bool:
-    """They are counted and not matched by name, because a file or a wrapper may have other names for them."""
+    """The tensors are counted and not matched by name, because a file or a wrapper may have other names for them."""
     nans_now, nans_at_start = (list(found.values()).count("NaN") for found in (now, at_start))
     return len(now) > len(at_start) or nans_now > nans_at_start
 
@@ -51,7 +51,9 @@ def have_spread(now: Mapping[str, NonFinite], at_start: Mapping[str, NonFinite])
 def _diverged(ranks: list[tuple[_Found, Mapping[str, NonFinite], list[str]]], contents: Contents) -> list[str]:
     found = _joined(of_rank for of_rank, _, _ in ranks)
     at_start = _joined(of_rank for _, of_rank, _ in ranks)
-    trained = {(s.stem, t.name) for s in contents.sets for t in s.tensors if _is_trained(t)} if found else set()
+    trained = set()
+    if found:
+        trained = {(s.stem, t.name) for s in contents.sets for t in s.tensors if _is_trained(t)}
     weights = {name: kind for (stem, name), kind in found.items() if (stem, name) in trained}
     state = {name: kind for (stem, name), kind in found.items() if OPTIMIZER_FILES.fullmatch(stem)}
     masters = {name: state.pop(name) for name in list(state) if name.startswith("master/")}

@@ -1,4 +1,4 @@
-"""Lists what a draft holds, with sizes and checksums."""
+"""Lists what a staging folder holds, with sizes and checksums."""
 
 from __future__ import annotations
 
@@ -21,20 +21,23 @@ _SMALL = 1 << 20
 
 
 def flush_others(staged: StagedSave, plan: Plan) -> dict[str, FileRecord | None]:
-    """Flushes or uploads every other file in the draft, and checksums it. Collective.
+    """Flushes or uploads every other file of the save, and checksums it. Collective.
 
     The ranks share the files that rank 0 finds, since an engine's own can be large. Each rank adds those that only it
     finds: they are in its temporary folder, or a cache still hides them from rank 0.
     """
-    team, folder, is_shared = staged.team, staged.folder, staged.writes_directly
+    team, folder = staged.team, staged.folder
     seeing = team.gather(staged.sees)
 
     def survey() -> tuple[list[Extent], list[int]]:
         names = set(disk.files_under(folder)) - {file.name for file in plan.files}
-        return _whole_files(folder, names), [rank for rank, sees in enumerate(seeing) if sees and is_shared] or [0]
+        sharing = [rank for rank, sees in enumerate(seeing) if sees] if staged.writes_directly else [0]
+        return _whole_files(folder, names), sharing
 
     common, ranks = team.lead(survey)
-    unlisted = _whole_files(folder, _unlisted(staged, plan, common)) if team.rank and staged.sees else []
+    unlisted = []
+    if team.rank > 0 and staged.sees:
+        unlisted = _whole_files(folder, _unlisted(staged, plan, common))
     added: dict[Extent, int] = team.decide(unlisted, _first_finders)
     own = [extent for extent, rank in added.items() if rank == team.rank]
 
@@ -50,7 +53,7 @@ def flush_others(staged: StagedSave, plan: Plan) -> dict[str, FileRecord | None]
 
 
 def _whole_files(folder: Path, names: Iterable[str]) -> list[Extent]:
-    """Their sizes come from no cache. A name that a stale listing has may be gone."""
+    """The sizes bypass the system's cache. A name that came from a stale listing, and is gone, is left out."""
     versions = {name: disk.version(folder / name) for name in sorted(names)}
     return [
         Extent(name, 0, version.size if version else disk.size_of(folder / name))
@@ -88,9 +91,10 @@ def _store_and_sum(staged: StagedSave, extents: Sequence[Extent], share: int, sh
     mine = extents[share::shares]
     with team.waiting_for_disk():
         disk.for_each(staging_folder, store, [extent for extent in mine if extent.nbytes <= _SMALL])
-    for extent in (extent for extent in mine if extent.nbytes > _SMALL):  # each is uploaded in parallel parts
-        with team.waiting_for_disk():
-            store(extent)
+    for extent in mine:
+        if extent.nbytes > _SMALL:  # these go one at a time, since each is uploaded in parallel parts
+            with team.waiting_for_disk():
+                store(extent)
     with Reader(Folder(staged.folder)) as read_into:
         return sum_share(extents, share, shares, read_into, team.tick)
 
@@ -122,7 +126,7 @@ def make_manifest(
 
 
 def with_others_sets(manifest: Manifest, staged: StagedSave, stems: Iterable[str]) -> Manifest:
-    """Reads sets that other code has written into the draft, and lists them with a checksum for each tensor."""
+    """Reads sets that other code has written into the staging folder, and lists them with their checksums."""
     folder, files, sets = Folder(staged.folder), dict(manifest.files), dict(manifest.sets)
     for stem in stems:
         listing = folder.listing(stem)

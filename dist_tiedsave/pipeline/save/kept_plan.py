@@ -22,12 +22,12 @@ from dist_tiedsave.transfer.team import Team
 class _KeptFile(NamedTuple):
     name: str
     set_number: int
-    # By the tensors' names, in order.
+    # Each tensor's offset by its name, in the order of the file.
     offsets: dict[str, int]
 
 
 class Headers:
-    """Those of one plan's files. Each is encoded once."""
+    """The headers of one plan's files. Each is encoded once."""
 
     def __init__(self) -> None:
         self._by_name: dict[str, bytes] = {}
@@ -41,7 +41,7 @@ class Headers:
 class _Kept(NamedTuple):
     fingerprint: list[object]
     files: list[_KeptFile]
-    # Of the plan's outline.
+    # The digest of the plan's outline.
     digest: str
     headers: Headers
 
@@ -111,8 +111,9 @@ class _Fingerprint:
     def _add_conversion(self, conversion: Conversion[TensorSpec], *, is_run: bool) -> None:
         is_new = conversion not in self._numbers
         self.facts.append((self._number(conversion), is_run))
-        for tensor in conversion.inputs.values() if is_new else ():
-            self._add_tensor(tensor)
+        if is_new:
+            for tensor in conversion.inputs.values():
+                self._add_tensor(tensor)
 
     def _number(self, thing: Hashable) -> int:
         return self._numbers.setdefault(thing, len(self._numbers))

@@ -53,26 +53,31 @@ class Neighbours:
             self._links[shown] = real
 
     def settle(self) -> None:
-        """Leaves the staging folder alone in its parent."""
+        """Does to the real parent what the code did to the stand-in, in which only the staging folder stays."""
         displaced = set()
         for shown, real in self._links.items():
             if disk.is_link(shown) and local.link_target(shown) == real:
                 disk.delete(shown)
             elif disk.lexists(real):
                 displaced.add(real)
-        for link in list(_links_under(self._staged.parent)) if displaced else []:
-            if (real := local.link_target(link)) in displaced:
-                displaced.remove(real)
-                disk.delete(link)
-                local.move_tree(real, link)
-        for real in displaced:
-            local.delete_tree(real)
+        if displaced:
+            self._move_or_delete(displaced)
         for shown, real in self._folders.items():
             with suppress(OSError):  # something has been written into it in the meantime
                 disk.delete_empty_folder(shown if disk.is_folder(shown) else real)
         for path in disk.glob(self._staged.parent, "*"):
             if path != self._staged:
                 self._move_out(path, self._real_parent / path.name)
+
+    def _move_or_delete(self, displaced: set[Path]) -> None:
+        """These have lost their links. Each takes the place of its link if that was moved, and is deleted if not."""
+        for link in list(_links_under(self._staged.parent)):
+            if (real := local.link_target(link)) in displaced:
+                displaced.remove(real)
+                disk.delete(link)
+                local.move_tree(real, link)
+        for real in displaced:
+            local.delete_tree(real)
 
     def _move_out(self, path: Path, target: Path) -> None:
         if disk.is_link(path):  # such as a `latest` for the folder that the code was given

@@ -47,8 +47,8 @@ def _version_of(package: str) -> str:
         return "unknown"
 
 
-def over_earlier(contents: Contents, is_non_finite: bool, new: Manifest, staging: Staging) -> Manifest | None:
-    """`new`, completed with what it replaces in the target and what it carries over. None if it must not be committed.
+def reconcile(contents: Contents, is_non_finite: bool, new: Manifest, staging: Staging) -> Manifest | None:
+    """Completes `new` with what it replaces in the target and what it carries over, or returns None to drop it.
 
     new is                          the target holds     and that
     training state                  training state       is replaced whole
@@ -79,7 +79,7 @@ def over_earlier(contents: Contents, is_non_finite: bool, new: Manifest, staging
 
 
 def export_in(folder: Folder) -> list[str]:
-    """The files of the export that a folder holds, beside training state or alone. Empty if it has none."""
+    """The files of the export that a folder holds, beside training state or alone, if it holds one."""
     if not disk.is_folder(folder.path):
         return []
     if folder.manifest and folder.has_run_state:
@@ -112,6 +112,7 @@ def _with_export(new: Manifest, earlier: Folder) -> Manifest:
 
 
 def _with_earlier_files(export: Manifest, earlier: Folder, obsolete: Collection[str], staging: Staging) -> Manifest:
+    """Carries over what the export does not replace. The last two rows of `reconcile`'s table are here."""
     old, exported = earlier.manifest, list(export.files)
     assert old
     state = None
@@ -119,16 +120,18 @@ def _with_earlier_files(export: Manifest, earlier: Folder, obsolete: Collection[
         state = parse_run_state(earlier)
     needed = files_of(old, first_models_stems(old, state)) if state else []
     is_overwritten = any(name in obsolete or name in export.files for name in needed)
-    if state and is_overwritten and not _has_same_weights(old, export):
-        try:
-            earlier.check_sizes(needed)
-        except DamagedError:
-            return export  # the checkpoint had lost its weights already
-        old = set_aside(earlier, state, staging.folder)
-    elif not _has_same_weights(old, export) and not (state and _has_weights_elsewhere(state)):
-        if state:
+    if not _has_same_weights(old, export):
+        if state is None:
+            return export
+        if is_overwritten:
+            try:
+                earlier.check_sizes(needed)
+            except DamagedError:
+                return export  # the checkpoint had lost its weights already
+            old = set_aside(earlier, state, staging.folder)
+        elif not _has_weights_elsewhere(state):
             logger.warning("%s held a checkpoint of other weights. It can no longer be resumed from.", earlier.path)
-        return export
+            return export
     gone = {name for name in old.files if name in obsolete or not disk.exists(earlier.path / name)}
     gone -= {name for name in old.files if disk.exists(staging.folder / name) and name.startswith(RESUME_COPY)}
     kept = replace(old, files={name: record for name, record in old.files.items() if name not in gone})
@@ -144,7 +147,7 @@ def _has_weights_elsewhere(state: RunState) -> bool:
 
 
 def _joined(old: Manifest, new: Manifest, state: object | None) -> Manifest:
-    """`new`, with the files of `old`, and with those of its sets that have all of theirs."""
+    """Adds to `new` the files of `old`, and those of its sets that have all of theirs."""
     sets = {stem: record for stem, record in old.sets.items() if set(record.files) <= old.files.keys()}
     return replace(new, sets={**sets, **new.sets}, files={**old.files, **new.files}, state=state)
 

@@ -1,10 +1,10 @@
 """The one save path, as phases in order.
 
     with begin_save(...) as save:            the ranks meet
-        draft = open_draft(save)             rank 0 makes the staging folder
-        ...                                  the caller writes its side files into draft.folder
-        planned = plan_files(draft, contents)
-        finish(planned, aftercare)           write_tensors, commit, and then copy and prune
+        staged = begin_staging(save)         rank 0 makes the staging folder
+        ...                                  the caller writes its small files into staged.folder
+        planned = plan_files(staged, contents)
+        finish(planned, after_commit)        write_tensors, commit, and then copy and prune
 
 Every phase is collective.
 """
@@ -38,7 +38,7 @@ from dist_tiedsave.pipeline.save.contents import Checksums, Contents, ModelConfi
 from dist_tiedsave.pipeline.save.divergence import ValueWatch
 from dist_tiedsave.pipeline.save.inventory import flush_others, make_manifest
 from dist_tiedsave.pipeline.save.kept_plan import Headers, KeptPlan
-from dist_tiedsave.pipeline.save.new_manifest import over_earlier
+from dist_tiedsave.pipeline.save.new_manifest import reconcile
 from dist_tiedsave.pipeline.save.replicas import confirm_helpers
 from dist_tiedsave.pipeline.save.spare_copy import without_spare_copy
 from dist_tiedsave.pipeline.save.staged_save import Save, StagedSave
@@ -52,7 +52,7 @@ from dist_tiedsave.transfer.team import meet
 
 @dataclass(frozen=True)
 class Planned:
-    """A draft that has all of its small files."""
+    """A save that has all of its small files."""
 
     staged: StagedSave
     contents: Contents
@@ -67,7 +67,7 @@ class Planned:
 
 @dataclass(frozen=True)
 class Written:
-    """A draft whose files are all written and flushed."""
+    """A save whose files are all written and flushed."""
 
     planned: Planned
     checksums: Checksums
@@ -171,12 +171,8 @@ def commit(written: Written) -> Report:
 
 def _commit_on_rank_0(written: Written) -> tuple[str, ...]:
     planned = written.planned
-    staged, plan, contents, timeout = (
-        planned.staged,
-        planned.plan,
-        planned.contents,
-        planned.staged.save.options.timeout,
-    )
+    staged, plan, contents = planned.staged, planned.plan, planned.contents
+    timeout = staged.save.options.timeout
     state = contents.state and msgspec.structs.replace(contents.state, non_finite=written.non_finite)
     manifest = make_manifest(staged, plan, written.checksums, written.other_files, state, planned.headers.of)
     # The commit flushes and deletes, and where there is no rename it copies.
@@ -184,14 +180,17 @@ def _commit_on_rank_0(written: Written) -> tuple[str, ...]:
         staged.staging.await_files(_sizes_by_path(staged, plan, manifest), timeout)
         if state:
             manifest = without_spare_copy(manifest, state, staged, plan)
-        complete = functools.partial(over_earlier, contents, bool(written.non_finite))
+        complete = functools.partial(reconcile, contents, bool(written.non_finite))
         is_committed = staged.staging.commit(manifest, timeout, complete)
     return (*manifest.files, MANIFEST) if is_committed else ()
 
 
 def _warn_of_divergence(path: Path, tensors: list[str], *, is_committed: bool) -> None:
-    outcome = "is marked as not finite: it replaces no finite checkpoint, and a search for the newest passes over it"
-    if not is_committed:
+    if is_committed:
+        outcome = (
+            "is marked as not finite: it replaces no finite checkpoint, and a search for the newest passes over it"
+        )
+    else:
         outcome = "keeps its finite weights, and this save is dropped. To examine it, save under another name"
     logger.warning(
         "Training has diverged: there is NaN or infinity in %s. %s %s.", abbreviate(tensors, 3), path, outcome
@@ -213,7 +212,7 @@ def finish(planned: Planned, after_commit: AfterCommit, *, show_progress: bool =
 
 
 def finish_in_background(planned: Planned, after_commit: AfterCommit, background: Background, *, reports: bool) -> None:
-    """Returns once this rank's pieces are copied to host memory. A thread then takes over the save."""
+    """Returns once this rank's pieces are copied to CPU memory. A thread then takes over the save."""
     save = planned.staged.save
     copied = snapshot(planned.plan, background.memory, planned.is_supplied_here(), save.team.tick)
     resources = save.resources.pop_all()

@@ -26,7 +26,7 @@ Digests = dict[tuple[str, str], int | None]
 
 
 def confirm_helpers(team: Team, plan: Plan, routes: Routes) -> Routes:
-    """`routes`, with only those helpers whose copy is rank 0's. Collective."""
+    """Returns `routes` with only those helpers whose copy is rank 0's. Collective."""
     if not routes.helpers:
         return routes
     own: Digests = {}
@@ -46,7 +46,7 @@ def confirm_helpers(team: Team, plan: Plan, routes: Routes) -> Routes:
 
 
 def _digest(tensor: TensorSpec) -> int | None:
-    """None unless it is one stretch of memory that can be read as words."""
+    """Returns None unless the tensor is one stretch of memory that can be read as words."""
     data = tensor.pieces[0].source if len(tensor.pieces) == 1 else None
     if not isinstance(data, torch.Tensor) or not data.is_contiguous() or data.is_conj() or data.is_neg():
         return None
@@ -74,6 +74,6 @@ def summary(raw: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _weights(device: torch.device) -> torch.Tensor:
-    """Odd, and the same in every process."""
+    """They are odd, and the same in every process."""
     numbers = random.Random(0)
     return torch.tensor([numbers.getrandbits(63) | 1 for _ in range(_BLOCK // _WORD)], device=device)

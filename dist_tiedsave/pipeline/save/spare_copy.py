@@ -27,7 +27,7 @@ _UNLISTED_COPY = posixpath.join(RESUME_COPY, UNLISTED)
 
 
 def without_spare_copy(manifest: Manifest, state: RunState, staged: StagedSave, plan: Plan) -> Manifest:
-    """On rank 0, once all files are flushed."""
+    """Rank 0 calls this once all files are flushed."""
     if state.models[:1] != [RESUME_COPY]:
         return manifest
     stems = first_models_stems(manifest, state)

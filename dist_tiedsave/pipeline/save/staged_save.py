@@ -36,18 +36,19 @@ class Save:
     path: Path
     options: Options
     began: float
-    # All that the save holds, which a background save takes with it, and within that its folders.
+    # All that the save holds. A background save takes it over.
     resources: ExitStack
+    # The part of `resources` that removes the save's folders.
     folders: ExitStack
-    # Set on all ranks if the save ends with no commit and no error.
+    # It is set on all ranks if the save ends with no commit and no error.
     withheld: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(frozen=True)
 class StagedSave:
     save: Save
-    # Only a rank that `sees` it can use its paths.
     staging: Staging
+    # Whether this rank sees the staging folder. Only then can it use the paths of `staging`.
     sees: bool
     # Where this rank's files go. If it cannot see the staging folder, `collect` brings them to rank 0.
     folder: Path
@@ -75,7 +76,7 @@ class StagedSave:
 
     @contextmanager
     def foreign_writes(self) -> Iterator[Path]:
-        """Around another's code that writes into the draft. Yields the real path to give to it.
+        """Goes around other people's code that writes into `folder`, and yields the real path to give to it.
 
         Such code cannot report progress, so the folder's growth counts as that.
         """
@@ -105,7 +106,7 @@ class StagedSave:
             disk.delete(self.staging.folder / name)
 
     def try_uploading(self) -> None:
-        """For a rehearsal: each node has credentials of its own, and a save needs all of these rights."""
+        """A dry run tries each right that a save needs, since each node has credentials of its own."""
         if self.sees and not self.writes_directly:
             first, second = (self.staging.folder / f"{name}-{self.team.rank}" for name in ("trial", "moved"))
             disk.make_folder(first.parent)

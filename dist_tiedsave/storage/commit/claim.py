@@ -1,4 +1,4 @@
-"""Makes jobs take turns at one folder, where no lock does: across hosts, and in buckets.
+"""Makes jobs take turns at one folder, where no lock does: across nodes, and in buckets.
 
 A job writes a claim file and then lists the folder. If it finds another job's, it takes its own back and waits. Of two
 jobs that come at once, at least one sees the other. A claim is renewed while the save lasts, and that of a job that has
@@ -89,7 +89,7 @@ class Claim:
             return False
         if found["machine"] == _machine() and _has_ended(int(found["pid"]), found["claim"]):
             return False
-        # Both times are the store's, so the hosts' clocks need not agree.
+        # Both times are the store's, so the nodes' clocks need not agree.
         age = (disk.status(self._folder / self.name).mtime_ns - disk.status(self._folder / name).mtime_ns) / 1e9
         watched = time.monotonic() - self._first_seen.setdefault(name, time.monotonic())
         return max(age, watched) < LEASE_SECONDS
@@ -107,12 +107,12 @@ class Claim:
 
 
 def new_owner() -> str:
-    """A new name, from which others can tell the machine and the process."""
+    """A new name, from which others can tell the node and the process."""
     return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
 
 
 def has_owner_ended(owner: str) -> bool | None:
-    """None if that process is on another machine."""
+    """Returns None if that process is on another node."""
     machine, pid, _ = owner.split("-")
     if machine != _machine():
         return None
@@ -120,7 +120,7 @@ def has_owner_ended(owner: str) -> bool | None:
 
 
 def _machine() -> str:
-    """Equal for processes that can see each other's ids."""
+    """A name that is equal for processes that can see each other's ids."""
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")

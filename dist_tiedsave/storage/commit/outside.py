@@ -39,6 +39,6 @@ def _is_abandoned(path: Path, owner: str, own: Path) -> bool:
     has_ended = has_owner_ended(owner)
     if has_ended is not None:
         return has_ended
-    # Both times are the file system's, so the machines' clocks need not agree.
+    # Both times are the file system's, so the nodes' clocks need not agree.
     renewed = max(disk.status(entry).mtime_ns for entry in (path, *disk.glob(path, f"{STAGING}/claim-*")))
     return disk.status(own).mtime_ns - renewed > _ABANDONED_SECONDS * 10**9

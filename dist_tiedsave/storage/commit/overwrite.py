@@ -78,7 +78,7 @@ def _keep_training_state(folder: Folder, stale: list[str], changed: set[str]) ->
 
 
 def _versions_under(path: Path) -> dict[str, tuple[int, Version | None]]:
-    """With the inode, which shows a file that was replaced within one tick of a coarse clock."""
+    """Each comes with its inode, which shows a file that was replaced within one tick of a coarse clock."""
     versions = {}
     for name in disk.files_under(path):
         with suppress(FileNotFoundError):  # another rank's temporary file

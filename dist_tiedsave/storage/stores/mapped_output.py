@@ -47,7 +47,7 @@ class MappedOutput(FileOutput):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     def _copy_through_mapping(self, buffers: Sequence[memoryview], offset: int) -> bool:
-        """False if the pages cannot be had, as when tmpfs is full. To touch them then would raise SIGBUS."""
+        """Returns False if the pages cannot be had, as when tmpfs is full. To touch them would raise SIGBUS."""
         skip = offset % mmap.PAGESIZE
         # The mapping ends when the last array on it does.
         mapping = mmap.mmap(self._descriptor, skip + sum(map(len, buffers)), offset=offset - skip)

@@ -21,6 +21,7 @@ _UNSUPPORTED = frozenset(
 
 @contextmanager
 def if_supported(also: int | None = None) -> Iterator[None]:
+    """Passes over the errors by which a file system says that it lacks a call, and the error number `also`."""
     try:
         yield
     except OSError as error:
@@ -35,7 +36,7 @@ def node_id() -> str:
 
 
 def local_disk(path: Path) -> str | None:
-    """Names the host and device under `path`, if that is known to be a local file system."""
+    """Names the node and device under `path`, if that is known to be a local file system."""
     with suppress(OSError):
         if _mount_under(path)[1] in _LOCAL:
             return f"{node_id()} {path.stat().st_dev}"
@@ -47,18 +48,18 @@ def is_in_memory(path: Path) -> bool:
 
 
 def is_bucket_mount(path: Path) -> bool:
-    """Such a mount makes up its inodes, so that each host has other numbers for the same files."""
+    """Such a mount makes up its inodes, so that each node has other numbers for the same files."""
     source, file_system = _mount_under(path)
     return file_system.startswith("fuse") and _BUCKET_MOUNTS.search(f"{source} {file_system}") is not None
 
 
 def hides_others_files(path: Path) -> bool:
-    """rclone shows what another host has written only after minutes."""
+    """rclone shows what another node has written only after minutes."""
     return _mount_under(path)[1] == "fuse.rclone"
 
 
 def _mount_under(path: Path) -> tuple[str, str]:
-    """Its source and its type. Both are empty if they are not known."""
+    """The source and the type of the mount. Both are empty if they are not known."""
     if in_bucket(path):
         return "", ""
     try:

@@ -14,7 +14,7 @@ _THREADS = 16
 
 
 def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int = _THREADS) -> list[R]:
-    """The results in order. After a failure no further item is begun, and it is raised when the others have ended."""
+    """Returns the results in order. After a failure no item is begun, and it is raised once the others have ended."""
     waiting = deque(enumerate(items))
     results: dict[int, R] = {}
     failures: list[BaseException] = []

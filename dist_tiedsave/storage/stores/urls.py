@@ -53,7 +53,7 @@ def needs_file_system(path: Path) -> UsageError:
 
 
 def parse_url(text: str) -> BucketPath | None:
-    """None if `text` is no URL. A refusal does not repeat a URL that may have a secret in it."""
+    """Returns None if `text` is no URL. A refusal does not repeat a URL that may have a secret in it."""
     found = _URL.fullmatch(text)
     if found is None:
         return None

@@ -18,7 +18,7 @@ class AwsSettings(NamedTuple):
     region: str | None
     # None where botocore is not installed.
     session: Any = None
-    # botocore's. None if obstore is to find them: in the environment, or as the machine's own identity.
+    # botocore's credentials, or None if obstore is to find them in the environment or as the node's own identity.
     credentials: Any = None
 
     def for_obstore(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def _final_status(target: Path) -> str:
 
 
 def _properties(path: Path) -> Message | None:
-    """The headers of a blob, which obstore does not pass on. None on any failure: a SAS token cannot sign a URL."""
+    """The headers of a blob, which obstore does not pass on, or None: a SAS token, for one, cannot sign a URL."""
     address = address_of(path)
     try:
         # A URL that is signed for GET allows HEAD too, and one that is signed for HEAD allows nothing.

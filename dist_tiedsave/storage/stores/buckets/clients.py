@@ -29,7 +29,7 @@ _GOOGLE_FILES = ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT", "GO
 _REWRITE_SECONDS = 3.0
 
 
-class _Surroundings(NamedTuple):
+class _Environment(NamedTuple):
     """All that a client is made from. obstore and botocore read it by themselves, but only once."""
 
     process: int
@@ -44,13 +44,13 @@ class Clients:
         self._aws = aws.read_settings(endpoint) if scheme == "s3" else None
         self._seconds, self._lock, self._botocore = seconds, threading.Lock(), None
         options = self._aws.for_obstore() if self._aws else {}
-        patience = timedelta(seconds=seconds)
-        options["client_options"] = {"timeout": patience}
+        timeout = timedelta(seconds=seconds)
+        options["client_options"] = {"timeout": timeout}
         if (options.get("endpoint") or endpoint or "").startswith("http://"):
             options["client_options"]["allow_http"] = True
-        longest = min(patience / 4, timedelta(seconds=15))
+        longest = min(timeout / 4, timedelta(seconds=15))
         backoff = {"init_backoff": min(timedelta(milliseconds=100), longest), "max_backoff": longest, "base": 2}
-        options["retry_config"] = {"retry_timeout": patience, "max_retries": 10_000, "backoff": backoff}
+        options["retry_config"] = {"retry_timeout": timeout, "max_retries": 10_000, "backoff": backoff}
         self.obstore = getattr(obstore()._store, _CLASSES[scheme])(bucket, **options)
 
     @property
@@ -87,7 +87,7 @@ def clients_for(address: Address) -> Clients:
         files = _credential_files(address.scheme)
         try:
             return _clients(
-                address.scheme, address.bucket, RETRY_DEADLINE.seconds, _Surroundings(os.getpid(), variables, files)
+                address.scheme, address.bucket, RETRY_DEADLINE.seconds, _Environment(os.getpid(), variables, files)
             )
         except (BucketError, obstore().exceptions.BaseError):
             is_young = any(time.time() - changed < _REWRITE_SECONDS for changed, _, _ in files)
@@ -97,12 +97,12 @@ def clients_for(address: Address) -> Clients:
 
 
 def forget_clients() -> None:
-    """The next ones look for credentials again, also where no file tells of new ones, as with `credential_process`."""
+    """The next clients look for credentials again, even if no file tells of new ones, as with `credential_process`."""
     _clients.cache_clear()
 
 
 @functools.lru_cache(maxsize=16)
-def _clients(scheme: str, bucket: str, seconds: float, surroundings: _Surroundings) -> Clients:
+def _clients(scheme: str, bucket: str, seconds: float, environment: _Environment) -> Clients:
     return Clients(scheme, bucket, seconds)
 
 

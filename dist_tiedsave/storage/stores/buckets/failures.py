@@ -31,7 +31,7 @@ _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "PermanentRedirect", "IllegalLocationConstraintException")
 _WRONG_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "AuthenticationFailed")
 # S3 gives these the status 400 or 409, although the same request may well succeed the next time.
-_PASSING = (
+_TRANSIENT = (
     "RequestTimeout",
     "IncompleteBody",
     "OperationAborted",
@@ -90,22 +90,23 @@ def with_retries(path: Path, verb: str, call: Callable[[], T]) -> T:
         if not has_renewed and (_refuses_credentials(status, code) or (status, code) == (400, None)):
             forget_clients()
             has_renewed = True
-        elif not _may_pass(text) or time.monotonic() - began + pause > limit:
-            raise given_up(failure)
+        elif not _is_transient(text) or time.monotonic() - began + pause > limit:
+            note_giving_up(failure)
+            raise failure
         time.sleep(random.SystemRandom().uniform(pause / 2, pause))
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def given_up(failure: Exception) -> Exception:
-    if isinstance(failure, RequestError) and (
-        failure.status is None or _is_servers_fault(failure.status, failure.code)
-    ):
+def note_giving_up(failure: Exception) -> None:
+    """If the server is gone, the requests that clean up are not to wait as long again."""
+    if not isinstance(failure, RequestError):
+        return
+    if failure.status is None or _is_servers_fault(failure.status, failure.code):
         RETRY_DEADLINE.give_up()
-    return failure
 
 
 def explain(error: Exception, path: Path, verb: str) -> Exception:
-    """`verb` is what was asked for: list, read, write, copy or delete."""
+    """Translates the client's error into ours. `verb` is what was asked for: list, read, write, copy or delete."""
     text = str(error)
     status, code = _status(text), _code(text)
     if isinstance(error, obstore().exceptions.AlreadyExistsError):
@@ -163,10 +164,10 @@ def _refuses_credentials(status: int | None, code: str | None) -> bool:
 
 
 def _is_servers_fault(status: int, code: str | None) -> bool:
-    return status >= 500 or status in (408, 429) or code in _PASSING
+    return status >= 500 or status in (408, 429) or code in _TRANSIENT
 
 
-def _may_pass(text: str) -> bool:
+def _is_transient(text: str) -> bool:
     status, code = _status(text), _code(text)
     if status is None:
         return _DROPPED.search(text) is not None

@@ -52,7 +52,7 @@ class S3Parts:
         self._id = ""
 
     def begin(self) -> bool:
-        """False if botocore is absent, or cannot do what obstore can, such as trust the server's certificate."""
+        """Returns False if botocore is absent, or cannot do what obstore can, such as trust a certificate."""
         if not clients_for(address_of(self._path)).has_botocore:
             return False
         if any(name.startswith(_ONLY_OBSTORE_READS) for name in os.environ):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.storage.stores.buckets.failures import RequestError, explain, given_up, request
+from dist_tiedsave.storage.stores.buckets.failures import RequestError, explain, note_giving_up, request
 from dist_tiedsave.storage.stores.buckets.library import obstore
 from dist_tiedsave.storage.stores.buckets.reading import head, read
 from dist_tiedsave.storage.stores.buckets.s3_parts import S3Parts
@@ -112,7 +112,8 @@ class _ObstoreParts:
             return
         except (obstore().exceptions.BaseError, OSError) as error:
             failure = explain(error, self._path, "write")
-        raise given_up(failure)
+        note_giving_up(failure)
+        raise failure
 
 
 class Download(io.RawIOBase):

@@ -43,7 +43,7 @@ def test_older_checkpoints_keep_their_weights_and_the_users_files(tmp_path, capl
     assert "taken out by keep_state" in caplog.text
 
 
-def test_a_damaged_checkpoint_does_not_count_and_a_thinned_one_is_never_chosen(tmp_path):
+def test_a_damaged_checkpoint_does_not_count_and_one_without_state_is_never_chosen(tmp_path):
     three_checkpoints(tmp_path)
     (tmp_path / "checkpoint-3/optimizer/state.safetensors").write_bytes(b"")
     loop = with_checkpointer(tmp_path, shuffled(20, 2), keep_state=2).run(1, stop=4)
@@ -55,15 +55,15 @@ def test_a_damaged_checkpoint_does_not_count_and_a_thinned_one_is_never_chosen(t
 
 
 @pytest.mark.parametrize("call", ["write_marker", "delete", "move"])
-def test_a_kill_while_thinning_leaves_sound_checkpoints_and_the_next_save_finishes(tmp_path, call):
+def test_a_kill_while_dropping_state_leaves_intact_checkpoints_and_the_next_save_finishes(tmp_path, call):
     def dies(rank):
         loop, stock = with_checkpointer(tmp_path, shuffled(20, 2), keep_state=1, every=1e-9), dropping_state._drop_state
 
-        def thin(*args):
+        def drop(*args):
             faults.inject(registry.FILE_SYSTEM, call, "kill")
             stock(*args)
 
-        dropping_state._drop_state = thin
+        dropping_state._drop_state = drop
         loop.run(1)
 
     assert run(dies, 1, may_die=True) == [KILLED]
@@ -74,7 +74,7 @@ def test_a_kill_while_thinning_leaves_sound_checkpoints_and_the_next_save_finish
     assert sorted(os.listdir(tmp_path / "checkpoint-1")) == ["model.safetensors", "tiedsave.json"]
 
 
-def test_deepspeeds_own_files_are_thinned_too(tmp_path):
+def test_deepspeeds_own_files_are_dropped_too(tmp_path):
     def work(rank):
         live = job("zero3", register={"folder": tmp_path, "keep_state": 1, "native": True, "background": True})
         for step in range(2):
@@ -88,7 +88,7 @@ def test_deepspeeds_own_files_are_thinned_too(tmp_path):
     assert not cli("verify", tmp_path / "checkpoint_0")["findings"]
 
 
-def test_trainer_loads_its_best_model_from_a_thinned_checkpoint_in_its_own_folder(tmp_path):
+def test_trainer_loads_its_best_model_from_a_checkpoint_without_state_in_its_own_folder(tmp_path):
     options = {"save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "max_steps": 5, "save_total_limit": 3}
     options |= {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
     trainers.train("zero2", 2, tmp_path / "out", register={"keep_state": 1, "folder": tmp_path / "run"}, **options)
