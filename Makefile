@@ -6,7 +6,12 @@ CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==
 	diffusers==0.43.0
 STAGE ?= 3
 BIN := .venv/bin
-PYTEST := -m pytest -n 2 --dist worksteal
+WORKERS ?= 3
+PYTEST := -m pytest -n $(WORKERS) --dist worksteal
+# A -m on the command line replaces the one in pyproject.toml.
+DEFAULT_TESTS := not hub and not compiled and not sweep
+# Without cached bytecode, every process that a test starts compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
 WITH_S3 := PATH="$(CURDIR)/.venv-s3/bin:$(CURDIR)/.venv-s3/sbin:$$PATH" TIEDSAVE_MINIO=1
 STACKS := oldest older middle newest
 STACK ?= oldest
@@ -17,8 +22,8 @@ STACK_TESTS := tests/compat tests/engines tests/hooks/test_deepspeed.py \
 	$(addprefix tests/training/,resume/test_from_stock.py resume/test_resume.py resume/test_split_resume.py) \
 	tests/training/state/test_stateful.py
 
-.PHONY: demo test lint test-stack test-stacks test-s3 test-azure test-hub test-compiled test-gpu sweep \
-	sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines bench
+.PHONY: demo quick test slowest lint test-launch test-stack test-stacks test-s3 test-azure test-hub test-compiled \
+	test-gpu sweep sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -26,14 +31,26 @@ demo: .venv/ready
 		--nproc-per-node $$($(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)") \
 		examples/demo.py --stage $(STAGE) $(if $(MODEL),--model $(MODEL))
 
+# The tests that start no process, and one save, fault and resume for each engine and front end.
+quick: lint
+	$(BIN)/python $(PYTEST) -n 2 -m "$(DEFAULT_TESTS) and not launch and (smoke or not processes)"
+
 test: lint
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "$(DEFAULT_TESTS) and not launch" --junitxml build/durations.xml
+
+# The files and tests that took longest in the last `make test`.
+slowest: .venv/ready
+	@$(BIN)/python -m tests.slowest build/durations.xml
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Real launchers, and installing the package.
+test-launch: .venv/ready
+	$(BIN)/python $(PYTEST) -n 2 -m "$(DEFAULT_TESTS) and launch"
 
 # Also resumes that stack's checkpoints on the development one, and the reverse.
 test-stack: .venv/ready .venv-$(STACK)/ready

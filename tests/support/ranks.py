@@ -66,6 +66,9 @@ def _start_fork_server():
     every later test would import the libraries again."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
+        # For `warm_up`. Each rank would import its test's module, and with it such libraries as diffusers.
+        modules = [name for name in list(sys.modules) if name.startswith("tests.")]
+        patch.setenv("TIEDSAVE_TEST_MODULES", " ".join(modules))
         forkserver.ensure_running()
 
 
@@ -88,7 +91,7 @@ def _rank_main(payload, rank, ranks, per_node, port, out, limit):
         os._exit(1)
     Path(out, f"{rank}.tmp").write_bytes(result)
     Path(out, f"{rank}.tmp").rename(Path(out, f"{rank}.result"))
-    time.sleep(limit)  # rank 0 hosts the store, so no rank leaves before all are done
+    time.sleep(limit)  # rank 0 serves the store, so no rank leaves before all are done
 
 
 def run(work, ranks=2, *, per_node=None, limit=120, may_die=False):
