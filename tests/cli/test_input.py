@@ -105,8 +105,8 @@ def test_names_are_escaped(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sound")
+def intact(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("intact")
     dts.save_model(TiedNet(1), folder, max_shard_size=1100)
     return folder
 
@@ -132,11 +132,11 @@ def mutated(data, value):
 
 @settings(derandomize=True, deadline=None, max_examples=400, database=None)
 @given(st.data())
-def test_a_damaged_header_index_or_manifest_only_gives_our_own_errors(sound, data):
-    folder = sound.with_name("damaged")
+def test_a_damaged_header_index_or_manifest_only_gives_our_own_errors(intact, data):
+    folder = intact.with_name("damaged")
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(sound, folder)
-    name = data.draw(st.sampled_from(sorted(path.name for path in sound.iterdir())))
+    shutil.copytree(intact, folder)
+    name = data.draw(st.sampled_from(sorted(path.name for path in intact.iterdir())))
     checked = name == "tiedsave.json" or data.draw(st.booleans())
     if not checked:
         (folder / "tiedsave.json").unlink()
@@ -165,14 +165,14 @@ def test_a_damaged_header_index_or_manifest_only_gives_our_own_errors(sound, dat
 
 def test_a_url_of_no_bucket_is_refused_by_every_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    url, sound = "hdfs://host/x", FORMAT_1 / "checkpoint"
+    url, intact = "hdfs://host/x", FORMAT_1 / "checkpoint"
     for args in (
         ["inspect", url],
         ["verify", url],
-        ["diff", sound, url],
-        ["consolidate", sound, url],
+        ["diff", intact, url],
+        ["consolidate", intact, url],
         ["repair", url, "out"],
-        ["consolidate", sound, "out", "--config", url],
+        ["consolidate", intact, "out", "--config", url],
     ):
         assert "is a URL" in cli(*args, status=2)["error"]
     assert not list(tmp_path.iterdir())
@@ -191,7 +191,7 @@ OTHER_FORMATS = {
 
 
 @pytest.mark.parametrize("name", OTHER_FORMATS)
-def test_a_sound_folder_in_another_format_is_not_called_damaged(tmp_path, name):
+def test_a_valid_folder_in_another_format_is_not_called_damaged(tmp_path, name):
     write, message = OTHER_FORMATS[name]
     write(tmp_path / name)
     found = cli("inspect" if "/" in name else "verify", tmp_path, status=2)  # verify looks into subfolders

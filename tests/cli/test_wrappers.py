@@ -144,7 +144,7 @@ def test_a_hook_of_rank_0_alone_saves_a_sharded_submodule_whole(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "saved/policy")), weights(llama().bfloat16()))
 
 
-def test_sound_weights_in_a_subfolder_do_not_hide_a_save_that_was_never_finished(tmp_path):
+def test_intact_weights_in_a_subfolder_do_not_hide_a_save_that_was_never_finished(tmp_path):
     llama().save_pretrained(tmp_path / "encoder")
     (tmp_path / ".tiedsave").mkdir()
     assert "never finished" in cli("verify", tmp_path, status=2)["error"]

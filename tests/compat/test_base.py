@@ -73,12 +73,12 @@ def test_a_renamed_mark_is_not_taken_for_an_unmarked_tensor(tmp_path, monkeypatc
 
 def test_a_renamed_conversion_is_not_taken_for_a_model_that_cannot_be_converted(tmp_path, monkeypatch, capsys):
     model = llama()
-    dts.save_model(model, tmp_path / "sound")
+    dts.save_model(model, tmp_path / "intact")
     module, name = ("core_model_loading", "rename_source_key") if TRANSFORMERS_5 else ("modeling_utils", "VLMS")
     monkeypatch.delattr(f"transformers.{module}.{name}")
     with lacks(transformers, name):
-        dts.load_model(model, tmp_path / "sound")
-    assert main(["verify", str(tmp_path / "sound")]) != 0
+        dts.load_model(model, tmp_path / "intact")
+    assert main(["verify", str(tmp_path / "intact")]) != 0
     assert f"has no transformers.{module}.{name}" in "".join(capsys.readouterr())
 
 

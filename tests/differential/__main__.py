@@ -60,7 +60,7 @@ def summary(record):
     if record["faults"]:
         return "WORSE: " + "; ".join(record["faults"])
     stock, ours = (report.shortfalls(record[side]) or "exact" for side in ("stock", "ours"))
-    return f"stock: {stock}; ours: {ours}; rung: {record['ours']['rung']}"
+    return f"stock: {stock}; ours: {ours}; format: {record['ours']['save_format']}"
 
 
 def main():
@@ -84,7 +84,7 @@ def main():
 
     found = read(options.records)
     records = [found[case.name] for case in chosen]
-    print(f"\n{report.counts(records)}\n\nStepping down:\n{report.stepped_down(records)}")
+    print(f"\n{report.counts(records)}\n\nStepping down:\n{report.fallbacks(records)}")
     print(f"\nWorse than stock:\n{report.worse(records)}")
     if chosen == CASES:
         reports.write("differential", report.page(records))

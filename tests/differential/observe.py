@@ -60,7 +60,7 @@ def observe(case, folder, register=None, limit=90):
         return _read(notes, outcome, None)
 
     failed = launch(["train", "checkpoint", "export", "resume"])
-    # We rehearse a checkpoint before the first step, so a fault in saving can stop our training at once.
+    # We make a dry run of a save before the first step, so a fault in saving can stop our training at once.
     if failed == "checkpoint" or (failed == "train" and register):
         outcome.errors = {"checkpoint": outcome.errors[failed]}
         launch(["train", "export"])

@@ -27,8 +27,8 @@ def is_exact(outcome):
 def _counts(label, records):
     both = [record for record in records if record["ours"]]
     exact = [sum(is_exact(record[side]) for record in both) for side in ("stock", "ours")]
-    rungs = [sum(record["ours"]["rung"] == save_format for record in both) for save_format in (1, 2, 3)]
-    return [label, len(records), len(both), *exact, *rungs, sum(bool(record["faults"]) for record in records)]
+    by_format = [sum(record["ours"]["save_format"] == save_format for record in both) for save_format in (1, 2, 3)]
+    return [label, len(records), len(both), *exact, *by_format, sum(bool(record["faults"]) for record in records)]
 
 
 def counts(records):
@@ -55,9 +55,11 @@ def worse(records):
     return _grouped(["fault"], [r for r in records if r["faults"]], lambda r: ("; ".join(r["faults"]),))
 
 
-def stepped_down(records):
-    found = [record for record in records if record["ours"] and record["ours"]["rung"] in (2, 3)]
-    return _grouped(["falls back to", "reason"], found, lambda r: (FORMATS[r["ours"]["rung"]], r["ours"]["reason"]))
+def fallbacks(records):
+    found = [record for record in records if record["ours"] and record["ours"]["save_format"] in (2, 3)]
+    return _grouped(
+        ["falls back to", "reason"], found, lambda r: (FORMATS[r["ours"]["save_format"]], r["ours"]["reason"])
+    )
 
 
 def page(records):
@@ -82,7 +84,7 @@ A run is exact if it checkpoints, exports, reloads with the live outputs, and re
 
 ## Cases that fall back
 
-{stepped_down(records)}
+{fallbacks(records)}
 
 ## Cases in which either side is not exact
 

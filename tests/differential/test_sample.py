@@ -44,7 +44,7 @@ def test_register_makes_nothing_worse(tmp_path, name):
     record = compare(BY_NAME[name], tmp_path)
     assert record["stock"]["resume"] is not None, record["stock"]  # or there is little to be worse than
     assert not record["faults"]
-    assert record["stock"]["rung"] is None and is_exact(record["ours"]), record["ours"]
+    assert record["stock"]["save_format"] is None and is_exact(record["ours"]), record["ours"]
 
 
 @pytest.mark.parametrize("name", SAVES)

@@ -1,4 +1,4 @@
-"""Model parallelism through each host, wherever that runs it."""
+"""Model parallelism through each framework, wherever that runs it."""
 
 import json
 
@@ -13,7 +13,7 @@ from tests.support.ranks import run, warnings
 from tests.support.training import Job, batch
 
 AUTO = [pytest.param(kind, marks=needs_maps) for kind in ("autotp", "autoep")]
-# Under stages 1 and 2, DeepSpeed refuses AutoEP with an optimizer that a host has built.
+# Under stages 1 and 2, DeepSpeed refuses AutoEP with an optimizer that a framework has built.
 ZERO = {"autotp": "zero2", "autoep": "zero3"}
 
 

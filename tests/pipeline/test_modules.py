@@ -238,7 +238,7 @@ def test_fp4_weights_are_exact_and_never_cast(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_sound_folder_in_another_format_is_not_called_damaged(tmp_path):
+def test_a_valid_folder_in_another_format_is_not_called_damaged(tmp_path):
     state = TiedNet(1).state_dict()
     for name in ("pickle", "named", "adapter", "empty"):
         (tmp_path / name).mkdir()

@@ -136,7 +136,7 @@ def test_a_run_that_is_killed_in_a_save_resumes_from_the_one_before(tmp_path, ki
     assert run(lambda rank: dts.Checkpointer(tmp_path, script("single").state()).resume().step, 1) == [expected]
 
 
-def test_resume_rehearses_so_that_a_folder_that_cannot_be_written_fails_before_training(tmp_path):
+def test_resume_makes_a_dry_run_so_that_a_folder_that_cannot_be_written_fails_before_training(tmp_path):
     (tmp_path / "file").write_text("in the way")
     with pytest.raises(dts.TiedSaveError, match="file"):
         dts.Checkpointer(tmp_path / "file/run", {"model": llama()}).resume()
@@ -176,7 +176,7 @@ class Summed(torch.optim.SGD):
 
 
 @pytest.mark.parametrize("engine", ["fsdp1", "fsdp2", "zero2"])
-def test_optimizer_state_that_is_not_portable_steps_down_and_resumes_as_it_was_saved(tmp_path, engine):
+def test_optimizer_state_that_is_not_portable_falls_back_and_resumes_as_it_was_saved(tmp_path, engine):
     def work(seed, rank):
         live = script(engine, seed=seed, optimizer=lambda model: Summed(model.parameters(), lr=0.5))
         checkpointer = dts.Checkpointer(tmp_path, live.state())

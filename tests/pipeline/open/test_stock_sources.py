@@ -108,7 +108,7 @@ def test_all_ranks_turn_to_the_engines_files_together(stock, tmp_path):
     assert run(work) == [1, 0]
 
 
-def test_sound_weight_files_win_over_the_engines(stock, tmp_path, caplog):
+def test_intact_weight_files_win_over_the_engines(stock, tmp_path, caplog):
     newer, folder = models.llama(1), shutil.copytree(stock / "zero3", tmp_path / "copy")
     newer.save_pretrained(folder)
     for cls in (LlamaForCausalLM, LlamaForSequenceClassification):

@@ -83,9 +83,9 @@ def test_a_failure_is_raised_once_on_every_rank_at_the_next_call(tmp_path, engin
 
 SCRIPT = """
 import sys, time, torch, accelerate, dist_tiedsave as dts
-from dist_tiedsave.pipeline import save
-stock = save.write_files
-save.write_files = lambda *args: time.sleep(0.5) or (stock(*args) if sys.argv[2] == "fine" else 1 / 0)
+from dist_tiedsave.pipeline.save import phases
+stock = phases.write_files
+phases.write_files = lambda *args: time.sleep(0.5) or (stock(*args) if sys.argv[2] == "fine" else 1 / 0)
 accelerator = accelerate.Accelerator(cpu=True)
 dts.register(accelerator, background=True)
 accelerator.prepare(torch.nn.Linear(2, 2))

@@ -54,7 +54,7 @@ def test_a_shared_folder(tmp_path):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_every_node_that_sees_the_folder_writes_and_no_file_is_written_from_two(tmp_path, shared):
-    """On NFS, two hosts that write to one file corrupt it."""
+    """On NFS, two nodes that write to one file corrupt it."""
 
     def work(rank):
         on_node(rank, tmp_path, shared=shared)

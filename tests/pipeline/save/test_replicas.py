@@ -98,7 +98,7 @@ def test_only_rank_0_writes_a_stateful_loaders_file(tmp_path):
     assert run(work) == [1, 0]
 
 
-def test_ranks_with_other_models_are_guests_as_before(tmp_path):
+def test_ranks_with_other_models_than_rank_0_add_only_their_own_small_files(tmp_path):
     def work(rank):
         live = job("ddp")
         if rank == 0:
@@ -128,7 +128,7 @@ def test_saves_leave_no_keys_in_the_jobs_store(tmp_path, has_hook):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
-def test_the_rehearsal_reserves_all_the_memory_of_the_first_background_save(tmp_path, engine):
+def test_the_dry_run_reserves_all_the_memory_of_the_first_background_save(tmp_path, engine):
     def work(rank):
         live, asked, stock = scripts.script(engine, model=wide), [], cpu_memory.CpuMemory.reserve
         cpu_memory.CpuMemory.reserve = lambda self, nbytes, device: asked.append(nbytes) or stock(self, nbytes, device)

@@ -322,7 +322,7 @@ def test_a_run_that_begins_again_is_told_of_the_earlier_runs_checkpoints(tmp_pat
     run(work, 1)
 
 
-def test_resume_needs_a_model_a_folder_and_a_sound_checkpoint(tmp_path):
+def test_resume_needs_a_model_a_folder_and_a_valid_checkpoint(tmp_path):
     def work(rank):
         accelerator = engines.start("single")
         handle = dts.register(accelerator)

@@ -277,8 +277,8 @@ def test_the_command_line_refuses_what_it_cannot_make_portable(tmp_path, saved):
     assert "Leave out --dtype" in error(checkpoint, "--dtype", "bf16")
     assert "never changed" in error(checkpoint, out=checkpoint / "inside")
     assert "no finished checkpoint" in error(checkpoint.parent)
-    shutil.copytree(checkpoint, tmp_path / "thin", ignore=shutil.ignore_patterns("optimizer.bin"))
-    assert "no optimizer state" in error(tmp_path / "thin") and not (tmp_path / "out").exists()
+    shutil.copytree(checkpoint, tmp_path / "weights_only", ignore=shutil.ignore_patterns("optimizer.bin"))
+    assert "no optimizer state" in error(tmp_path / "weights_only") and not (tmp_path / "out").exists()
 
 
 def backwards(model):

@@ -133,11 +133,11 @@ def test_wrong_values_in_the_manifests_state_are_refused_before_anything_changes
     def work(rank):
         live = job("single", scheduler=linear_decay(10))
         live.accelerator.save_state(tmp_path)
-        sound = json.loads((tmp_path / "tiedsave.json").read_text())
+        intact = json.loads((tmp_path / "tiedsave.json").read_text())
         live.train([0])
         before = live.weights()
-        for change in [*changes, {"schedulers": [sound["state"]["schedulers"][0] | {"pace": 0}]}]:
-            (tmp_path / "tiedsave.json").write_text(json.dumps(sound | {"state": sound["state"] | change}))
+        for change in [*changes, {"schedulers": [intact["state"]["schedulers"][0] | {"pace": 0}]}]:
+            (tmp_path / "tiedsave.json").write_text(json.dumps(intact | {"state": intact["state"] | change}))
             with pytest.raises(dts.DamagedError, match="malformed state"):
                 live.accelerator.load_state(tmp_path)
             assert_same(live.weights(), before)

@@ -1,4 +1,4 @@
-"""What cannot be saved by parameter name steps down a rung, with one warning, and never loses the weights."""
+"""What cannot be saved by parameter name falls back to other files, with one warning, and never loses the weights."""
 
 import json
 
@@ -192,7 +192,7 @@ class Steps(TrainerCallback):
         self.warned_before.append(len(warnings))
 
 
-def test_the_rehearsal_says_at_step_0_that_a_run_steps_down_and_leaves_nothing(tmp_path):
+def test_the_dry_run_says_at_step_0_that_a_run_falls_back_and_leaves_nothing(tmp_path):
     def work(rank):
         steps = Steps()
         make("single", tmp_path, opaque(0), callbacks=[steps], max_steps=2).train()
@@ -221,7 +221,7 @@ def test_what_would_stop_the_first_checkpoint_stops_the_run_at_step_0(tmp_path, 
     assert list(digests(tmp_path, "*")) == ["file"]
 
 
-def test_no_rehearsal_where_checkpoints_are_off(tmp_path):
+def test_no_dry_run_where_checkpoints_are_off(tmp_path):
     def work(rank):
         trainer = make("single", tmp_path, Counting(), save_strategy="no")
         return trainer.train().global_step
