@@ -94,9 +94,9 @@ def write_own(tensors: list[torch.Tensor], folder: Path, *, tuned: bool = True) 
 def read_own(tensors: list[torch.Tensor], folder: Path) -> None:
     with open(folder / str(dist.get_rank()), "rb", buffering=0) as file:
         for part in chunks(tensors):
-            host = part.cpu()
-            file.readinto(host.numpy())
-            part.copy_(host)
+            on_cpu = part.cpu()
+            file.readinto(on_cpu.numpy())
+            part.copy_(on_cpu)
 
 
 def export(live: Training, *, peers: bool = True) -> list[Contender]:

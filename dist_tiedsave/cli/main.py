@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import gc
-import itertools
 import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,9 +23,21 @@ from dist_tiedsave.storage.disk import as_path, is_file
 FINE, FINDINGS, UNUSABLE = 0, 1, 2
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
-# What --json prints, what people read, and whether there is something to report. With None, nothing is printed.
-# A list of results is printed as one object.
-Outcome = tuple[Any, Iterator[str], bool]
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    # The dataclasses that --json prints, as one object. If there is none, nothing is printed in either form.
+    results: list[Any]
+    # What is printed for people.
+    lines: Iterable[str]
+    has_findings: bool = False
+
+    def followed_by(self, other: Outcome) -> Outcome:
+        lines = [*self.lines, "", *other.lines] if self.results else other.lines
+        return Outcome(self.results + other.results, lines, self.has_findings or other.has_findings)
+
+    def as_json(self) -> str:
+        return json.dumps({key: value for r in self.results for key, value in dataclasses.asdict(r).items()}, indent=2)
 
 
 def _inspect(args: argparse.Namespace) -> Outcome:
@@ -34,15 +45,14 @@ def _inspect(args: argparse.Namespace) -> Outcome:
     from dist_tiedsave.offline.summary import summarize
 
     path = as_path(args.path)
-    series = runs.series_at(path)
-    if series is None:
+    series, outcome = runs.series_at(path), Outcome([], [])
+    if series is None or runs.has_weights(path):
         found = summarize(path)
-        return found, output.summary(found), False
-    run = runs.RunSummary(str(path), runs.list_checkpoints(series))
-    if not runs.has_weights(path):
-        return run, output.run_summary(run), False
-    found = summarize(path)
-    return [found, run], itertools.chain(output.summary(found), [""], output.run_summary(run)), False
+        outcome = Outcome([found], output.summary(found))
+    if series is not None:
+        run = runs.RunSummary(str(path), runs.list_checkpoints(series))
+        outcome = outcome.followed_by(Outcome([run], output.run_summary(run)))
+    return outcome
 
 
 def _verify(args: argparse.Namespace) -> Outcome:
@@ -50,24 +60,22 @@ def _verify(args: argparse.Namespace) -> Outcome:
     from dist_tiedsave.offline.verify import verify
 
     path = as_path(args.path)
-    series = runs.series_at(path)
-    if series is None:
+    series, outcome = runs.series_at(path), Outcome([], [])
+    if series is None or runs.has_weights(path):
         found = verify(path)
-        return found, output.verdict(found), bool(found.findings)
-    run = runs.verify_run(path, series)
-    has_findings = any(checkpoint.findings for checkpoint in run.checkpoints)
-    if not runs.has_weights(path):
-        return run, output.run_verdict(run), has_findings
-    found = verify(path)
-    lines = itertools.chain(output.verdict(found), [""], output.run_verdict(run))
-    return [found, run], lines, has_findings or bool(found.findings)
+        outcome = Outcome([found], output.verdict(found), bool(found.findings))
+    if series is not None:
+        run = runs.verify_run(path, series)
+        has_findings = any(checkpoint.findings for checkpoint in run.checkpoints)
+        outcome = outcome.followed_by(Outcome([run], output.run_verdict(run), has_findings))
+    return outcome
 
 
 def _diff(args: argparse.Namespace) -> Outcome:
     from dist_tiedsave.offline.diff import diff
 
     found = diff(as_path(args.a), as_path(args.b))
-    return found, output.comparison(found), bool(found.differences or found.only_in_a or found.only_in_b)
+    return Outcome([found], output.comparison(found), not found.is_equal)
 
 
 def _options(args: argparse.Namespace) -> Options:
@@ -91,16 +99,16 @@ def _consolidate(args: argparse.Namespace) -> Outcome:
     else:
         from dist_tiedsave.offline.convert import convert
 
-        found = convert(source, out, options, config, mend=False, submodule=args.submodule)
-    return found, output.converted(found), bool(found.lost)
+        found = convert(source, out, options, config, repair=False, submodule=args.submodule)
+    return Outcome([found], output.converted(found), bool(found.lost))
 
 
 def _repair(args: argparse.Namespace) -> Outcome:
     from dist_tiedsave.offline.convert import convert
 
     config = as_path(args.config) if args.config else None
-    found = convert(as_path(args.source), as_path(args.out), _options(args), config, mend=True)
-    return found, output.converted(found), bool(found.lost)
+    found = convert(as_path(args.source), as_path(args.out), _options(args), config, repair=True)
+    return Outcome([found], output.converted(found), bool(found.lost))
 
 
 def _doctor(args: argparse.Namespace) -> Outcome:
@@ -113,7 +121,7 @@ def _doctor(args: argparse.Namespace) -> Outcome:
     if found.failure:
         # Each node has a log of its own, so every rank says it. One write keeps their lines apart.
         sys.stderr.write(output.printable(f"dist-tiedsave: {output.failure(found.failure)}") + "\n")
-    return found if found.rank == 0 else None, output.diagnosis(found), found.failure is not None
+    return Outcome([found] if found.rank == 0 else [], output.diagnosis(found), found.failure is not None)
 
 
 def _size(text: str) -> int:
@@ -155,7 +163,7 @@ def _parser() -> argparse.ArgumentParser:
     instead.add_argument("--with-optimizer", action="store_true", help="write a checkpoint that resumes anywhere")
     instead.add_argument("--merge", metavar="BASE", help="merge the adapter in SRC into this base model")
     instead.add_argument("--submodule", metavar="NAME", help="take one submodule, under its own names")
-    about = "write a mended copy of a folder, and say what is gone for good"
+    about = "write a repaired copy of a folder, and list what is lost"
     for sub in (consolidate, command("repair", _repair, about, source="SRC", out="OUT")):
         sub.add_argument("--config", metavar="DIR", help="a folder with config.json and the tokenizer")
         sub.add_argument("--dtype", choices=[*_DTYPES.values(), *_DTYPES], help="float32 takes the master weights")
@@ -173,22 +181,15 @@ class _Warnings(logging.Handler):
         print(output.printable(f"warning: {record.getMessage()}"), file=sys.stderr)
 
 
-def _as_json(found: Any) -> dict[str, Any]:
-    parts = found if isinstance(found, list) else [found]
-    return {key: value for part in parts for key, value in dataclasses.asdict(part).items()}
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     handler = _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
         with ExitStack() as args.until_printed:
-            found, lines, has_findings = args.run(args)
-            if found is not None and args.json:
-                print(json.dumps(_as_json(found), indent=2), flush=True)
-            elif found is not None:
-                print("\n".join(map(output.printable, lines)), flush=True)
+            outcome: Outcome = args.run(args)
+            if outcome.results:
+                print(outcome.as_json() if args.json else "\n".join(map(output.printable, outcome.lines)), flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
         return UNUSABLE
@@ -202,11 +203,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return UNUSABLE
     finally:
         logger.removeHandler(handler)
-    return FINDINGS if has_findings else FINE
+    return FINDINGS if outcome.has_findings else FINE
 
 
 def run() -> None:
-    """The console script. A stranger's config must not make a library fetch anything."""
+    """The console script. An untrusted config must not make a library fetch anything."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Collecting among the objects that torch's import makes costs a second, on the way in and on the way out.
     gc.set_threshold(200_000)

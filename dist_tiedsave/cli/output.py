@@ -22,7 +22,7 @@ _MOST_LINES = 10
 
 
 def printable(line: str) -> str:
-    """Names come from strangers, and a terminal obeys the control characters in them."""
+    """Escapes control characters, which a terminal would obey. The names in a checkpoint are not trusted."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
 
 
@@ -44,37 +44,50 @@ def _rows(title: str, values: list[str]) -> Iterator[str]:
         yield f"{'' if index else title:<13}{value}"
 
 
+def _row(title: str, value: str | None) -> Iterator[str]:
+    """Yields nothing if there is no value."""
+    return _rows(title, [value] if value else [])
+
+
 def _finding(finding: Finding, label: str = "") -> Iterator[str]:
     yield ""
     yield f"{label or finding.kind.upper()}: {finding.problem}"
-    yield from _rows("  where", [abbreviate(finding.subjects, 4)] if finding.subjects else [])
-    yield from _rows("  cause", [finding.cause])
-    if label != "MENDED":
-        yield from _rows("  remedy", [finding.remedy])
+    yield from _row("  where", abbreviate(finding.subjects, 4))
+    yield from _row("  cause", finding.cause)
+    if label != "REPAIRED":
+        yield from _row("  remedy", finding.remedy)
 
 
 def summary(found: Summary) -> Iterator[str]:
     yield from _rows("format", [found.format, *(f"also {other}" for other in found.also_holds)])
-    yield from _rows("written by", [found.written_by])
-    yield from _rows("model", [found.architecture] if found.architecture else [])
-    yield from _rows(
-        "weights", [f"{_count(found.tensors, 'tensor')}, {found.parameters:,} elements, {size(found.bytes)}"]
-    )
+    yield from _row("written by", found.written_by)
+    yield from _row("model", found.architecture)
+    yield from _row("weights", f"{_count(found.tensors, 'tensor')}, {found.parameters:,} elements, {size(found.bytes)}")
     yield from _rows("dtypes", [f"{dtype}: {count:,}" for dtype, count in found.dtypes.items()])
     yield from _rows("files", [f"{name} ({size(nbytes)})" for name, nbytes in found.files.items()])
     yield from _rows("beside it", found.other_weights)
     unrecorded = "none recorded" + ("; the config says tied" if found.config_says_tied else "")
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.ties.items()] or [unrecorded])
-    if state := found.resumes:
-        where = f"under the same engine, because {state.native}" if state.native else "on any engine"
-        if state.weights_only:
-            where = f"with its weights alone, because {state.weights_only}"
-        yield from _rows("resumes", [f"{where} (saved by {state.engine} on {state.ranks} ranks)"])
-        yield from _rows("step", [] if state.step is None else [f"{state.step:,}"])
-        yield from _rows("samples", [] if state.samples is None else [f"{state.samples:,}, in epoch {state.epoch}"])
-        yield from _rows("optimizer", [_optimizer(state)] if state.optimizer_bytes else [])
-        yield from _rows("run", [f"{state.run}, {_origin(state)}"] if state.run else [])
-        yield from _rows("NOT FINITE", [abbreviate(state.non_finite, 4)] if state.non_finite else [])
+    if found.resumes:
+        yield from _training_state(found.resumes)
+
+
+def _training_state(state: Resumes) -> Iterator[str]:
+    where = "on any engine"
+    if state.weights_only:
+        where = f"with its weights alone, because {state.weights_only}"
+    elif state.native:
+        where = f"under the same engine, because {state.native}"
+    yield from _row("resumes", f"{where} (saved by {state.engine} on {state.ranks} ranks)")
+    if state.step is not None:
+        yield from _row("step", f"{state.step:,}")
+    if state.samples is not None:
+        yield from _row("samples", f"{state.samples:,}, in epoch {state.epoch}")
+    if state.optimizer_bytes:
+        yield from _row("optimizer", _optimizer(state))
+    if state.run:
+        yield from _row("run", f"{state.run}, {_origin(state)}")
+    yield from _row("NOT FINITE", abbreviate(state.non_finite, 4))
 
 
 def _origin(state: Resumes) -> str:
@@ -117,9 +130,9 @@ def run_verdict(found: RunVerdict) -> Iterator[str]:
 
 
 def verdict(found: Verdict) -> Iterator[str]:
-    yield from _rows("format", [found.format])
+    yield from _row("format", found.format)
     yield from _rows("checksums", ["checked" if found.checksums else "none to check"])
-    yield from _rows("model", [found.architecture] if found.architecture else [])
+    yield from _row("model", found.architecture)
     yield from _rows("ties", [f"{alias} = {source}: {state}" for alias, source, state in found.ties] or ["none"])
     others = [f"{name} ({model})" if model else name for name, model in found.also_checked.items()]
     yield from _rows("also checked", others)
@@ -139,24 +152,23 @@ def comparison(found: Comparison) -> Iterator[str]:
         detail = f"{item.detail}, " if item.detail else ""
         lines.append(f"{largest:<10} {item.name} ({detail}{item.elements:,} differ)")
     yield from _rows("largest", lines)
-    if found.differences or found.only_in_a or found.only_in_b:
-        yield f"{len(found.differences)} of the {found.compared} tensors in both differ."
-    else:
+    if found.is_equal:
         yield f"Equal: all {found.compared} tensors."
+    else:
+        yield f"{len(found.differences)} of the {found.compared} tensors in both differ."
 
 
 def converted(found: ConvertReport) -> Iterator[str]:
-    yield from _rows("read", [found.source])
+    yield from _row("read", found.source)
     yield from _rows("wrote", [f"{found.output} ({size(found.report.bytes)} of tensors)"])
-    yield from _rows("files", [abbreviate(found.report.files)])
+    yield from _row("files", abbreviate(found.report.files))
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.report.ties.items()])
     yield from _rows("notes", found.notes)
     for finding in found.mended:
-        yield from _finding(finding, "MENDED")
+        yield from _finding(finding, "REPAIRED")
     for finding in found.lost:
-        yield from _finding(
-            finding, "NOT MENDED" if found.elsewhere or finding.kind == "misshapen" else "GONE FOR GOOD"
-        )
+        can_be_recovered = found.elsewhere or finding.kind == "misshapen"
+        yield from _finding(finding, "NOT REPAIRED" if can_be_recovered else "LOST")
 
 
 def _ranks(ranks: list[int]) -> str:
@@ -168,18 +180,17 @@ def failure(found: Failure) -> str:
 
 
 def diagnosis(found: Diagnosis) -> Iterator[str]:
-    yield from _rows(
-        "versions", [f"{name} {version or 'is not installed'}" for name, version in found.versions.items()]
-    )
+    versions = [f"{name} {version or 'is not installed'}" for name, version in found.versions.items()]
+    yield from _rows("versions", versions)
     if found.ranks:
-        hosts = Counter(rank.host for rank in found.ranks)
+        nodes = Counter(rank.host for rank in found.ranks)
         devices = Counter(rank.device_name or "CPU" for rank in found.ranks)
-        yield from _rows(
-            "ranks", [f"{len(found.ranks)}, over {found.backend}" if found.backend else str(len(found.ranks))]
+        yield from _row(
+            "ranks", f"{len(found.ranks)}, over {found.backend}" if found.backend else str(len(found.ranks))
         )
-        yield from _rows("hosts", [f"{host} ({_count(count, 'rank')})" for host, count in hosts.items()])
+        yield from _rows("nodes", [f"{node} ({_count(count, 'rank')})" for node, count in nodes.items()])
         yield from _rows("devices", [f"{device} ({_count(count, 'rank')})" for device, count in devices.items()])
-    yield from _rows("folder", [found.folder])
+    yield from _row("folder", found.folder)
     if seeing := found.ranks_that_see_folder:
         yield from _rows("seen by", ["all ranks" if len(seeing) == len(found.ranks) else f"only {_ranks(seeing)}"])
     if disk := found.file_system:
@@ -189,13 +200,13 @@ def diagnosis(found: Diagnosis) -> Iterator[str]:
     if speed := found.write_speed:
         rate = size(speed.bytes / speed.seconds)
         yield from _rows("write speed", [f"{rate}/s ({size(speed.bytes)} in {speed.seconds:.2f} s)"])
-    yield from _rows("passed", [", ".join(found.passed)] if found.passed else [])
+    yield from _row("passed", ", ".join(found.passed))
     yield from _rows("notes", found.notes)
     yield ""
     if found.failure:
         yield f"FAILED: {found.failure.step}"
-        yield from _rows("  where", [_ranks(found.failure.ranks)])
-        yield from _rows("  cause", [found.failure.cause])
-        yield from _rows("  remedy", [found.failure.remedy])
+        yield from _row("  where", _ranks(found.failure.ranks))
+        yield from _row("  cause", found.failure.cause)
+        yield from _row("  remedy", found.failure.remedy)
     else:
         yield "Healthy."

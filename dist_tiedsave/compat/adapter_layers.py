@@ -60,7 +60,7 @@ def in_both_forms(names: Collection[str]) -> set[str]:
 
 
 def configs_of(model: nn.Module) -> Mapping[str, Any]:
-    """By adapter. PEFT leaves them on the model that it has put layers into."""
+    """Each adapter's config, by its name. PEFT leaves them on the model that it has put layers into."""
     return vars(model).get("peft_config") or {}
 
 
@@ -80,7 +80,7 @@ def pinned_revision(config: Any, hub_id: str) -> str | None:
 
 
 def adapter_of_matrix(name: str) -> str | None:
-    """For "q_proj.lora_A.default.weight", that is "default". None for a tensor that is not one of LoRA's matrices."""
+    """Gives "default" for "q_proj.lora_A.default.weight", and None for a tensor that is not one of LoRA's matrices."""
     words = name.split(".")
     return next((after for word, after in itertools.pairwise(words) if word in _LORA_MATRICES), None)
 

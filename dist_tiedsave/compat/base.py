@@ -1,4 +1,4 @@
-"""Reaches upstream's names, so that one which was renamed raises and is never taken for a "no"."""
+"""Looks up upstream's names. One that was renamed raises VersionError, and is never taken for an absent feature."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class Mark:
         return self._checked(getattr(owner, self.name, None))
 
     def own(self, owner: object) -> Any:
-        """As `on`, but blind to the class, and to what a wrapper would fetch from the module inside it."""
+        """Like `on`, but it ignores the class, and what a wrapper would fetch from the module inside it."""
         return self._checked(vars(owner).get(self.name))
 
     def check(self) -> None:
@@ -170,7 +170,7 @@ _marks_in_use: set[tuple[str, ModuleType]] = set()
 
 
 def instances(classes: tuple[type[Any], ...], wanted: Callable[[Any], bool]) -> list[Any]:
-    """Live instances. A wrapped module has no pointer back to its wrapper, and users often pass it bare."""
+    """Finds live instances. A wrapped module has no pointer back to its wrapper, and users often pass it bare."""
     family = list(classes)
     for cls in family:  # the list grows as it is read, and so comes to hold subclasses of any depth
         family += type.__subclasses__(cls)

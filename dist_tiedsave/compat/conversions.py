@@ -60,7 +60,7 @@ def rules_to_live(model: Any) -> RuleSet:
 
 
 def rules_to_disk(model: Any) -> RuleSet:
-    """Those that were used to load the model, run backwards."""
+    """The rules that were used to load the model, run backwards."""
     rules = _USED_RULES.own(model)
     if rules is None:
         # With no files to go by, stock adds and removes no prefix.
@@ -69,7 +69,7 @@ def rules_to_disk(model: Any) -> RuleSet:
 
 
 def in_natural_order(names: Collection[str]) -> list[str]:
-    """Expert 2 before expert 10, which is the order in which a converter must get them."""
+    """Sorts expert 2 before expert 10, which is the order in which a converter must get them."""
     return sorted(names, key=imported(_CORE, "dot_natural_key"))
 
 

@@ -52,7 +52,7 @@ def is_started() -> bool:
 
 
 def is_built(engine: Any) -> bool:
-    """An engine whose constructor failed early may still be alive."""
+    """Whether its constructor got far enough. An engine whose constructor failed may still be alive."""
     _OPTIMIZER.check()
     return _OPTIMIZER.name in vars(engine)
 
@@ -66,7 +66,7 @@ def uses_zenflow(engine: Any) -> bool:
 
 
 def has_experts(engine: Any) -> bool:
-    """`has_moe_layers` is the engine's word, and the mark is the experts' own."""
+    """Asks the engine, and also looks for the mark that experts' parameters have."""
     return bool(_need(engine, "has_moe_layers")) or any(map(is_expert, engine.parameters()))
 
 
@@ -80,7 +80,7 @@ def expert_group_sizes(engine: Any) -> list[int]:
 
 
 def pipeline_stages(engine: Any) -> int:
-    """Zero if it runs no pipeline."""
+    """The number of stages, or zero if the engine runs no pipeline."""
     return int(_need(engine.module, "num_stages")) if _need(engine, "pipeline_parallelism") else 0
 
 
@@ -108,12 +108,12 @@ def shards_base_weight(module: nn.Module) -> bool:
 
 
 def step_counters(engine: Any) -> dict[str, int]:
-    """By the attributes of the engine that hold them."""
+    """The engine's counts of steps and samples, by the names of their attributes."""
     return {name: _need(engine, name) for name in _COUNTERS}
 
 
 def is_partitioned(value: object) -> bool:
-    """The accessors below are for parameters that are."""
+    """Whether ZeRO-3 has partitioned it. The functions below take only such parameters."""
     return _SHAPE.on(value) is not None
 
 

@@ -117,7 +117,7 @@ def is_stage3(optimizer: object) -> bool:
 
 
 def masters(optimizer: Any) -> list[Masters] | None:
-    """None for any class but DeepSpeed's five, since even a subclass may keep them in another way."""
+    """The master weights. None for any class but DeepSpeed's five, since a subclass may keep them in another way."""
     cls = type(optimizer)
     if cls in loaded(*_STAGE3) or (cls.__module__, cls.__name__) == _MICS:
         params, flats, groups = (_need(optimizer, name) for name in _STAGE3_GROUPS)
@@ -163,7 +163,7 @@ def gather_persistent_parameters(optimizer: Any) -> None:
 
 
 def keeps_views_of_state(optimizer: Any) -> bool:
-    """Stages 1 and 2 and the bf16 optimizer do, for `safe_get_full_optimizer_state`."""
+    """Whether it keeps views for `safe_get_full_optimizer_state`, as stages 1 and 2 and the bf16 optimizer do."""
     return _LINK_STATE.on(optimizer) is not None
 
 

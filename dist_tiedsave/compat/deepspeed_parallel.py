@@ -47,7 +47,7 @@ def split_record(param: nn.Parameter) -> tuple[tuple[int, ...], dict[str, Any]] 
 
 
 def autoep_classes() -> tuple[type[Any], ...]:
-    """None in a release that has no AutoEP. Its experts are marked, so a renamed class would not pass unseen."""
+    """Empty in a release that has no AutoEP. Its experts are marked, so a renamed class would not pass unseen."""
     return loaded(_AUTOEP, "AutoEPMoELayer") if sys.modules.get(_AUTOEP) else ()
 
 

@@ -28,7 +28,7 @@ def model_classes() -> tuple[type[Any], ...]:
 
 
 def has_config(model: object) -> bool:
-    """A container such as MultiControlNetModel has none, and nor has a class whose constructor records none."""
+    """A container such as MultiControlNetModel has no config, and nor has a class whose constructor records none."""
     return isinstance(model, loaded("diffusers.configuration_utils", "ConfigMixin")) and hasattr(model, "config")
 
 
@@ -38,7 +38,7 @@ def detach_config(skeleton: Any) -> None:
 
 
 def may_be_unexpected(model: Any) -> Collection[str]:
-    """Patterns of the names that its files may have to no purpose."""
+    """Patterns of the names that its files may have, and that it ignores."""
     return tuple(_need(model, _UNEXPECTED) or ())
 
 
@@ -51,11 +51,11 @@ def under_current_names(model: Any, stored: Mapping[str, Value]) -> dict[str, Va
 
 
 def quantizer(model: object) -> Any:
-    """None unless from_pretrained has quantized the model."""
+    """The quantizer, if from_pretrained has quantized the model."""
     return vars(model).get("hf_quantizer")
 
 
 def writes_its_own_weights(quantizer: object) -> bool:
-    """Whether the quantizer puts other tensors into the files than the state dict has. Old releases have no such."""
+    """Whether the quantizer puts other tensors into the files than the state dict has. None does in old releases."""
     stock = getattr(imported("diffusers.quantizers.base", "DiffusersQuantizer"), _QUANTIZED_STATE, None)
     return getattr(type(quantizer), _QUANTIZED_STATE, None) is not stock

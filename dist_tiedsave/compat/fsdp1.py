@@ -77,7 +77,7 @@ def was_broadcast(buffer: torch.Tensor) -> bool:
 
 
 def has_parameters(unit: Any) -> bool:
-    """The accessors below, but for `buffer_dtypes`, are for units that have."""
+    """The functions below take only units that have parameters, except for `buffer_dtypes`."""
     return _handle(unit) is not None
 
 
@@ -116,7 +116,7 @@ def has_tensor_parallelism(unit: Any) -> bool:
 
 
 def members(unit: Any) -> list[Member]:
-    """In the order in which they lie in the flat buffer."""
+    """The unit's parameters, in the order in which they lie in the flat buffer."""
     flat = flat_parameter(unit)
     offsets, offset = [], 0
     for numel, is_padding in zip(_need(flat, "_numels_with_padding"), _need(flat, "_is_padding_mask"), strict=True):

@@ -20,10 +20,10 @@ _STATE_DICTS = f"{_DCP}.state_dict"
 
 
 def whole_optimizer_loads(caller: ModuleType) -> AbstractContextManager[None]:
-    """Around a stock load by the code of `caller`, a module that has imported Accelerate's `load_fsdp_optimizer`.
+    """Wraps a stock load by the code of `caller`, a module that has imported Accelerate's `load_fsdp_optimizer`.
 
-    From sharded files it reads only the entries that the live optimizer has already. A new optimizer has none, so the
-    run would go on in silence without its moments. accelerate 1.15 has mended that for FSDP2, and not for FSDP1.
+    From sharded files that reads only the entries that the live optimizer has already. A new optimizer has none, so the
+    run would go on in silence without its moments. accelerate 1.15 has fixed that for FSDP2, and not for FSDP1.
     Under FSDP2 it also refuses files that have no state for some parameter, as for one that never had a gradient.
     """
     stock = need(caller, "load_fsdp_optimizer", library=caller.__name__.partition(".")[0])

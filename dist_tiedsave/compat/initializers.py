@@ -32,7 +32,7 @@ def transformers_initializer(model: Any) -> Callable[[nn.Module], object]:
 
 
 def spare_from_transformers(tensor: torch.Tensor) -> None:
-    """transformers 5's initializers then pass over it."""
+    """Marks a tensor so that transformers 5's initializers skip it."""
     setattr(tensor, _INITIALIZED.name, True)
 
 

@@ -17,7 +17,7 @@ _SNAPSHOTS = ("_snapshot", "_main_snapshot")
 
 
 def after_worker_sets_handlers(call: Callable[[], None]) -> None:
-    """Only for a process that has just been forked as a worker, since the patch is never taken back."""
+    """Arranges for `call` to run then. Use it only in a newly forked worker, since the patch is never taken back."""
     home = imported("torch.utils.data._utils", "signal_handling")
     stock = need(home, "_set_worker_signal_handlers", library="torch")
 
@@ -33,12 +33,12 @@ def is_prepared(loader: Any) -> bool:
 
 
 def is_dispatcher(loader: Any) -> bool:
-    """Rank 0 fetches every rank's batch."""
+    """Whether rank 0 fetches every rank's batch."""
     return isinstance(loader, loaded("accelerate.data_loader", "DataLoaderDispatcher"))
 
 
 def fetches_ahead(loader: Any) -> bool:
-    """It calls `base_of(loader).__iter__()`, and has fetched the next batch from that before it hands one over."""
+    """Whether it fetches the next batch from `base_of(loader).__iter__()` before it hands one over."""
     return isinstance(loader, loaded("accelerate.data_loader", "DataLoaderShard"))
 
 
@@ -52,7 +52,7 @@ def sets_its_state_back(loader: Any) -> bool:
 
 
 def is_batch_shard(sampler: Any) -> bool:
-    """It goes through all batches of its `batch_sampler`, and gives this rank's."""
+    """Whether it goes through all batches of its `batch_sampler`, and gives this rank's."""
     return isinstance(sampler, loaded("accelerate.data_loader", "BatchSamplerShard"))
 
 

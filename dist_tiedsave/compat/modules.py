@@ -50,7 +50,7 @@ def check() -> None:
 
 
 def torch_wrappers() -> list[Wrapper]:
-    """Those of DDP, activation checkpointing and torch.compile."""
+    """The wrappers of DDP, activation checkpointing and torch.compile."""
     return [
         Wrapper((nn.parallel.DistributedDataParallel, nn.DataParallel), "module"),
         Wrapper(loaded(_CHECKPOINTING, "ActivationWrapper"), "_checkpoint_wrapped_module"),

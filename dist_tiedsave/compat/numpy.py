@@ -20,7 +20,7 @@ _GENERATOR_FUNCTIONS = {
 
 
 def arrays_of_either_release() -> AbstractContextManager[Any]:
-    """Around a stock load of an RNG file, which holds an array.
+    """Wraps a stock load of an RNG file, which holds an array.
 
     numpy 2 renamed the function that unpickles one, and the stock loaders allow only the installed release's name.
     On the other's file Trainer raises, and Accelerate goes on in silence with the generators as they were.

@@ -30,7 +30,7 @@ class Store:
     folder: str | None
 
     def place_on_disk(self, key: str) -> tuple[str | None, str]:
-        """Equal for two keys that read the same bytes."""
+        """The result is equal for two keys that read the same bytes."""
         entry = self.on_disk[key]
         return entry.get("safetensors_file"), entry.get("weight_name", key)
 
@@ -42,7 +42,7 @@ def check() -> None:
 
 
 def stores(module: nn.Module) -> list[Store]:
-    """One for each hook on the module that offloads."""
+    """Returns one store for each hook on the module that offloads."""
     hook = _HOOK.own(module)
     return [] if hook is None else _stores_of(hook)
 

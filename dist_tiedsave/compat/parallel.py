@@ -24,7 +24,7 @@ def check() -> None:
 
 
 def stage_classes() -> tuple[type[Any], ...]:
-    """Those of torch's pipelines."""
+    """The classes of the stages of torch's pipelines."""
     return loaded(_STAGE, "_PipelineStageBase")
 
 

@@ -18,7 +18,7 @@ _NEWER_DTYPES = {"uint16", "uint32", "uint64", "complex64", "float8_e4m3fnuz", "
 
 
 def read_tensors(path: Path, stored: Mapping[str, Stored], device: str | int, backend: str) -> dict[str, torch.Tensor]:
-    """`stored` is the file's header, which has been found sound."""
+    """Reads the tensors that `stored` lists. That is the file's header, which has been validated."""
     is_recent = at_least("safetensors", "0.8")
     if backend != "mmap" and not is_recent:
         raise VersionError(

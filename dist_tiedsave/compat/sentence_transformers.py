@@ -26,14 +26,14 @@ def model_classes() -> tuple[type[Any], ...]:
     return loaded(f"{_LIBRARY}.SentenceTransformer", "SentenceTransformer")
 
 
-def is_librarys(owner: object, method: str) -> bool:
+def is_stock_method(owner: object, method: str) -> bool:
     """Whether the class of `owner` has this method from sentence-transformers itself, and not from a subclass."""
     found = inspect.getattr_static(type(owner), method, None)
     return (getattr(found, "__module__", None) or "").startswith(f"{_LIBRARY}.")
 
 
 def origin(copy: nn.Module) -> int:
-    """Equal for the copies of one live module that a model holds twice, which share their copy of a table of hooks."""
+    """A key that is equal for all copies of one live module. They share their copy of a table of hooks."""
     return id(need(copy, "_backward_hooks", library="torch"))
 
 

@@ -1,10 +1,10 @@
-"""The private methods of transformers' Trainer that our mixins override or call."""
+"""The private methods of transformers' Trainer that we override or call."""
 
 from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from dist_tiedsave.compat.base import VersionError, check_mentions, loaded, need
 
@@ -53,18 +53,18 @@ def check() -> None:
     if not is_version_4():
         epochs = inspect.signature(need(trainer, "_run_epoch", library="transformers")).parameters
         if not {"epoch", "steps_in_epoch", "num_update_steps_per_epoch"} <= epochs.keys():
-            raise _changed("_run_epoch")
+            _refuse_changed("_run_epoch")
     # One of these runs before stock deletes checkpoints at the end of training. The first went in transformers 5.
     if not hasattr(trainer, "_sorted_checkpoints"):
         need(trainer, "_finalize_training", library="transformers")
         need(trainer_module(), "sort_checkpoints", library="transformers")
     for name, parameters in _METHODS.items():
         if list(inspect.signature(need(trainer, name, library="transformers")).parameters)[1:] != parameters:
-            raise _changed(name)
+            _refuse_changed(name)
 
 
-def _changed(method: str) -> VersionError:
-    return VersionError(
+def _refuse_changed(method: str) -> NoReturn:
+    raise VersionError(
         f"transformers {sys.modules['transformers'].__version__} has changed Trainer.{method}, which dist-tiedsave "
         "relies on. Upgrade dist-tiedsave, or install a version of transformers that it supports."
     )

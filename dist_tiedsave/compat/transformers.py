@@ -49,7 +49,7 @@ def has_added_adapter(module: object) -> bool:
 
 
 def forget_adapters(module: object) -> None:
-    """For a skeleton whose adapters are being merged, so that it is laid out as a whole model."""
+    """Makes a skeleton whose adapters are being merged look like a whole model."""
     for name in ("_hf_peft_config_loaded", "peft_config"):
         vars(module).pop(name, None)
 
@@ -65,7 +65,7 @@ def may_be_missing(model: Any) -> Collection[str]:
 
 
 def may_be_unexpected(model: Any) -> Collection[str]:
-    """Patterns of the names that its files may have to no purpose."""
+    """Patterns of the names that its files may have, and that it ignores."""
     return tuple(_need(model, "_keys_to_ignore_on_load_unexpected") or ())
 
 
@@ -87,12 +87,12 @@ def misplaced_generation_settings(config: Any) -> dict[str, Any]:
 
 
 def quantizer(model: object) -> Any:
-    """None unless from_pretrained has quantized the model."""
+    """The quantizer, if from_pretrained has quantized the model."""
     return _QUANTIZER.own(model)
 
 
 def forget_quantization(model: Any) -> None:
-    """For a skeleton whose weights are being dequantized. It changes the config, which must be the skeleton's own."""
+    """Makes a skeleton look unquantized. It changes the config, which must be the skeleton's own."""
     _need(quantizer(model), "remove_quantization_config")(model)
 
 
@@ -107,7 +107,7 @@ def tensor_parallel_size(module: object) -> int:
 
 
 def tensor_parallel_styles(module: object) -> list[str]:
-    """Those of its plan, which a model has even where it is not split."""
+    """The styles in its plan, which a model has even where it is not split."""
     return [str(style) for style in (_set_on(module, "_tp_plan") or {}).values()]
 
 

@@ -17,7 +17,7 @@ from dist_tiedsave.core.spans import Span
 
 
 class Facts(NamedTuple):
-    """What all ranks that have a share of a tensor say of it alike."""
+    """The properties of a tensor on which all ranks that have a share of it agree."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -51,14 +51,14 @@ class Listed:
 
 
 class Member(NamedTuple):
-    """A rank: its kind, and its part in each of its groups."""
+    """One rank, with its kind and its part in each of its groups."""
 
     kind: int
     parts: tuple[int | None, ...]
 
 
 def merge(lists: Sequence[Sequence[Row]], members: Sequence[Member]) -> dict[str, Listed]:
-    """`lists` is by kind. Embeddings come first, since a tie is stored under its first name."""
+    """Takes one list for each kind of rank. Embeddings come first, since a tie is stored under its first name."""
     rows: dict[str, list[tuple[int, Row]]] = {}
     for kind, own in enumerate(lists):
         for row in own:
@@ -110,7 +110,7 @@ class _HolderFinder:
         self._found: dict[object, Holders | None] = {}
 
     def find(self, sources: tuple[tuple[int, int | None], ...], parts: int) -> Holders | None:
-        """`sources` has each kind that has the slice, with its group. None if they do not have all of its parts."""
+        """Takes each kind that has the slice, with its group. Returns None if they do not have all of its parts."""
         if (sources, parts) not in self._found:
             group_of = dict(sources)
             lowest: dict[int | None, int] = {}

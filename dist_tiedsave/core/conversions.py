@@ -24,7 +24,7 @@ Step = Conversion[TensorSpec]
 
 
 def join_chains(tensors: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """The same tensors. Those whose chains have a step in common get one conversion, so that the step runs once."""
+    """Gives one conversion to all tensors whose chains have a step in common, so that the step runs once."""
     chain_of: dict[Step, list[Step]] = {}
     for tensor in tensors:
         if tensor.conversion and tensor.conversion not in chain_of:
@@ -115,7 +115,7 @@ def range_of(tensor: TensorSpec, first: int, like: TensorSpec) -> TensorSpec:
 
 
 def _elements(piece: Piece, low: int, count: int) -> torch.Tensor | functools.partial[torch.Tensor]:
-    """A view where there is one, and otherwise what makes a copy."""
+    """Returns a view if the elements have one, and otherwise a function that copies them."""
     views = list(blocks(piece.data, low, low + count))
     return views[0] if len(views) == 1 else functools.partial(_concatenated, views)
 

@@ -21,7 +21,7 @@ CLASSIC_EXPERT = re.compile(r"(?P<list>(?:.*\.)?deepspeed_experts)\.(?P<number>\
 
 
 def stacked(name: str, shape: tuple[int, ...], first: int, count: int, half: int | None = None) -> Location:
-    """`count` experts from number `first` on, in a tensor that has one matrix for each expert.
+    """Locates `count` experts from number `first` on, in a tensor that has one matrix for each expert.
 
     With `half`, each of those is the gate's matrix above the up projection's, and this is one of the two.
     """
@@ -34,7 +34,7 @@ def stacked(name: str, shape: tuple[int, ...], first: int, count: int, half: int
 
 
 def blocks_of(affine_map: Mapping[str, Any], rank: int) -> tuple[Block, ...] | None:
-    """None if the rank holds a piece multiplied by some factor, which no copy of bytes could undo."""
+    """The blocks that a rank holds. None if one is multiplied by some factor, which no copy of bytes could undo."""
     pieces = affine_map["ranks"][rank]["pieces"]
     if any(piece.get("scale", 1) != 1 for piece in pieces):
         return None

@@ -30,7 +30,7 @@ class _WithRemedy(TiedSaveError):
 class UnsupportedError(_WithRemedy):
     """A tensor, engine or format cannot be handled exactly, so it is not handled at all.
 
-    A save that steps down to the stock code shows only `cause` in its warning: the user then has nothing to remedy.
+    A save that falls back to the stock code shows only `cause` in its warning: the user then has nothing to remedy.
     """
 
 
@@ -46,7 +46,7 @@ class NoCheckpointError(DamagedError, ValueError, FileNotFoundError, IndexError)
 
 
 class MismatchError(TiedSaveError, RuntimeError):
-    """A checkpoint is sound, but does not fit the live model or optimizer. torch raises RuntimeError for a model."""
+    """A checkpoint is intact, but does not fit the live model or optimizer. torch raises RuntimeError for a model."""
 
 
 class OptimizerMismatchError(MismatchError, ValueError):
@@ -77,13 +77,14 @@ class StateDictError(TiedSaveError):
 
 
 def abbreviate(names: Iterable[object], most: int = 8) -> str:
-    """A list for a message, cut short where it is long."""
+    """Lists names for a message, and cuts the list short if it is long."""
     items = [str(name) for name in names]
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
 
 
 def as_ours(error: BaseException) -> TiedSaveError:
+    """Translates any exception into the one that users get."""
     if isinstance(error, TiedSaveError):
         return error
     if isinstance(error, BucketError):
@@ -102,7 +103,7 @@ def as_ours(error: BaseException) -> TiedSaveError:
 
 
 def hides_ctrl_c(error: BaseException) -> bool:
-    """Ctrl-C can land in `Event.wait` just after that has let go of its lock. Python then raises this in its place."""
+    """Whether Python has raised `error` in place of Ctrl-C, as it does if that interrupts `Event.wait` at its lock."""
     is_from_lock = isinstance(error, RuntimeError) and str(error) == "release unlocked lock"
     return is_from_lock and isinstance(error.__context__, KeyboardInterrupt)
 

@@ -8,5 +8,5 @@ logger = logging.getLogger("dist_tiedsave")
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """For what would otherwise be said again at every checkpoint."""
+    """Logs a warning that would otherwise be repeated at every checkpoint."""
     logger.warning(message)

@@ -79,5 +79,5 @@ def is_diffusion(stem: str) -> bool:
 
 
 def numbered(name: str, index: int) -> str:
-    """Accelerate's way to tell several of a kind apart: `optimizer`, `optimizer_1`."""
+    """Tells several of a kind apart, as in `optimizer` and `optimizer_1`."""
     return f"{name}_{index}" if index else name

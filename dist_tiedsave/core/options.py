@@ -22,7 +22,7 @@ class DefaultShardSize(str):
 
 
 DEFAULT_SHARD_SIZE = DefaultShardSize("2GB")
-# For `one_file_up_to`, where stock code never splits a model.
+# The value of `one_file_up_to` where stock code never splits a model.
 ANY_SIZE = 1 << 62
 # Half of NCCL's own limit, so that our message comes before its watchdog ends the job.
 DEFAULT_TIMEOUT = DefaultTimeout(300.0)

@@ -7,9 +7,9 @@
 | `Sharded`, with `Grid`     | in blocks, cut along some dimensions      | tensor parallelism with DTensors |
 | `Share`                    | on ranks that this one does not know yet  | pipelines, AutoTP, experts       |
 | `Sharded`, with `Nested`   | in the shares that a save has joined      | the same                         |
-| `Unrecognised`             | not to be had, so a save or load refuses  | Megatron's layers, NVMe offload  |
+| `Unrecognised`             | out of reach, so a save or load refuses   | Megatron's layers, NVMe offload  |
 
-A new kind is one more member of `Placement`. mypy then points at `plan.check`, which has to say when it is sound.
+A new kind is one more member of `Placement`. mypy then points at `plan.check`, which has to say when it is valid.
 """
 
 from __future__ import annotations

@@ -17,19 +17,23 @@ LEAST_SHARED_BYTES = 128 << 10
 
 
 class RankLocation(NamedTuple):
-    """What a rank tells of itself. `disk` names the local file system on which it sees the folder, if it is one."""
+    """What a rank tells the others of itself."""
 
-    host: str
-    sees: bool
+    node: str
+    sees_folder: bool
+    # The local file system on which it sees the folder. None for a network file system or a bucket.
     disk: str | None
+    # Its part in each of `Plan.groups`.
     parts: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True)
 class Routes:
+    # The rank that writes each file of the plan.
     owners: tuple[int, ...]
     # The ranks that may write their own byte ranges, each with its disk.
     disks: Mapping[int, str]
+    # For each of `Plan.groups`, the rank that supplies each part.
     holders: tuple[Mapping[int, int], ...]
     # The ranks that supply a replicated tensor in rank 0's place, by the names of its file and of the tensor.
     helpers: Mapping[tuple[str, str], int] = field(default_factory=dict)
@@ -39,13 +43,13 @@ class Routes:
 
 
 def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str) -> Routes:
-    by_host: dict[str, list[int]] = {}
+    by_node: dict[str, list[int]] = {}
     for rank, place in enumerate(places):
-        if place.sees:
-            by_host.setdefault(place.host, []).append(rank)
-    # One rank of every host comes before any host's second, so that a few files use many network links.
-    able = [rank for row in itertools.zip_longest(*by_host.values()) for rank in row if rank is not None]
-    able = able[:writers] if isinstance(writers, int) else able
+        if place.sees_folder:
+            by_node.setdefault(place.node, []).append(rank)
+    # One rank of every node comes before any node's second, so that a few files use many network links.
+    candidates = [rank for row in itertools.zip_longest(*by_node.values()) for rank in row if rank is not None]
+    able = candidates[:writers] if isinstance(writers, int) else candidates
 
     loads = [(0, order, rank) for order, rank in enumerate(able)]
     owners = []
@@ -55,17 +59,17 @@ def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str) 
         owners.append(rank)
     disks = {rank: disk for rank in able if (disk := places[rank].disk) and len(able) > 1}
     holders = find_holders(plan, [place.parts for place in places])
-    helpers = _share_replicated(plan, owners, {rank: places[rank].host for rank in able}) if len(able) > 1 else {}
+    helpers = _share_replicated(plan, owners, {rank: places[rank].node for rank in able}) if len(able) > 1 else {}
     return Routes(tuple(owners), disks, tuple(holders), helpers)
 
 
-def _share_replicated(plan: Plan, owners: Sequence[int], hosts: Mapping[int, str]) -> dict[tuple[str, str], int]:
-    """Deals the tensors out evenly, each among the ranks of the host that writes it, so that none crosses a network."""
+def _share_replicated(plan: Plan, owners: Sequence[int], nodes: Mapping[int, str]) -> dict[tuple[str, str], int]:
+    """Deals the tensors out evenly, each among the ranks of the node that writes it, so that none crosses a network."""
     loads: dict[str, list[tuple[int, int]]] = {}
-    for rank in sorted(hosts):
-        loads.setdefault(hosts[rank], []).append((0, rank))
+    for rank in sorted(nodes):
+        loads.setdefault(nodes[rank], []).append((0, rank))
     large = [
-        (entry.tensor, file.name, hosts[owner])
+        (entry.tensor, file.name, nodes[owner])
         for file, owner in zip(plan.files, owners, strict=True)
         for entry in file.entries
         if isinstance(entry.tensor.placement, Replicated)
@@ -73,9 +77,9 @@ def _share_replicated(plan: Plan, owners: Sequence[int], hosts: Mapping[int, str
         and entry.tensor.nbytes >= LEAST_SHARED_BYTES
     ]
     helpers = {}
-    for tensor, file_name, host in sorted(large, key=lambda item: -item[0].nbytes):
-        load, rank = loads[host][0]
-        heapq.heapreplace(loads[host], (load + tensor.nbytes, rank))
+    for tensor, file_name, node in sorted(large, key=lambda item: -item[0].nbytes):
+        load, rank = loads[node][0]
+        heapq.heapreplace(loads[node], (load + tensor.nbytes, rank))
         if rank:
             helpers[file_name, tensor.name] = rank
     return helpers
@@ -87,8 +91,9 @@ class Suppliers:
     def __init__(self, plan: Plan, routes: Routes) -> None:
         self._holders: dict[Hashable, Mapping[int, int]] = dict(zip(plan.groups, routes.holders, strict=True))
         self._helpers: dict[TensorSpec, int] = {}
-        for file in plan.files if routes.helpers else ():
-            self._helpers |= {e.tensor: routes.helpers.get((file.name, e.tensor.name), 0) for e in file.entries}
+        if routes.helpers:
+            for file in plan.files:
+                self._helpers |= {e.tensor: routes.helpers.get((file.name, e.tensor.name), 0) for e in file.entries}
 
     def of(self, tensor: TensorSpec, part: int) -> int:
         index = tensor.shard_index

@@ -1,4 +1,4 @@
-"""From the tensors that one rank has under model parallelism, to its shares of the whole model's tensors."""
+"""Turns the tensors that one rank has under model parallelism into its shares of the whole model's tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dist_tiedsave.core.tensors import Piece, TensorSpec
 
 @dataclass(frozen=True)
 class Location:
-    """Where a rank's tensor lies in the whole model: in the tensor `name`, of which it is `blocks`, or else all."""
+    """Where a rank's tensor lies in the whole model. It is `blocks` of the tensor `name`, or with None all of it."""
 
     name: str
     shape: tuple[int, ...] | None = None
@@ -22,7 +22,7 @@ class Location:
 
 
 def as_share(tensor: TensorSpec, location: Location) -> TensorSpec:
-    """`tensor` is a parameter as its engine describes it, or anything laid out like one. It keeps its name."""
+    """Places a parameter, or any tensor that is laid out like one, in the whole model. It keeps its name."""
     moved = tensor if location.shape is None else replace(tensor, shape=location.shape)
     if tensor.problem:
         return moved
@@ -49,7 +49,7 @@ def placed(pieces: Iterable[Piece], blocks: Sequence[Block]) -> Iterator[Piece]:
 
 
 def combined(tensors: Iterable[TensorSpec]) -> TensorSpec:
-    """One rank's shares of one tensor, as one. An engine may keep a fused matrix as two parameters."""
+    """Joins one rank's shares of one tensor. An engine may keep a fused matrix as two parameters."""
     total, *rest = tensors
     for tensor in rest:
         if total.share is None or tensor.share is None:

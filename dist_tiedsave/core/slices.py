@@ -23,7 +23,7 @@ class Block(NamedTuple):
     stride: int = 0
 
     def within(self, low: int, high: int) -> Iterator[Block]:
-        """What of it lies in elements [low, high) of the slice."""
+        """The parts of this block that lie in elements [low, high) of the slice."""
         span = self.span
         for cut, before in Span(self.start, span.length, span.runs, self.stride).clip(low, high):
             run, column = divmod(before, span.length)
@@ -33,7 +33,7 @@ class Block(NamedTuple):
             )
 
     def in_slice(self, number: int) -> int:
-        """Where in the slice its element of this number is."""
+        """The position in the slice of the block's element with this number."""
         run, column = divmod(number, self.span.length)
         return self.start + run * self.stride + column
 

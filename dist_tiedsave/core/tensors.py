@@ -44,7 +44,7 @@ class Conversion(Generic[Input]):
 
 @dataclass(frozen=True, eq=False)
 class TensorSpec:
-    """`dtype` is the one to write; pieces of another dtype are cast on the way."""
+    """A tensor of the whole model, with this rank's pieces. They are cast to `dtype` on their way to a file."""
 
     name: str
     dtype: torch.dtype
@@ -82,7 +82,7 @@ class TensorSpec:
 
     @property
     def problem(self) -> Unrecognised | None:
-        """Why the values cannot be had, if they cannot."""
+        """Why the values are out of reach, if they are."""
         return self.placement if isinstance(self.placement, Unrecognised) else None
 
     @property
@@ -124,7 +124,7 @@ class TensorSpec:
         return self.sharding.strided if self.sharding else any(piece.span.runs > 1 for piece in self.pieces)
 
     def but(self, **changes: Any) -> TensorSpec:
-        """As `dataclasses.replace` at a tenth of its cost, for code that runs on every tensor of every save."""
+        """Does what `dataclasses.replace` does at a tenth of its cost, for code that runs on every tensor."""
         copy = object.__new__(TensorSpec)
         vars(copy).update(vars(self), **changes)
         return copy
@@ -176,7 +176,7 @@ def whole(name: str, data: torch.Tensor) -> TensorSpec:
 
 
 def cast(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
-    """Only floating-point parameters are cast. 8-bit and packed ones have scales that a cast would part them from."""
+    """Casts only floating-point parameters. 8-bit and packed ones would no longer fit their scales."""
     is_plain = tensor.kind == "parameter" and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
     return replace(tensor, dtype=dtype) if dtype and is_plain else tensor
 
@@ -189,7 +189,7 @@ def widen(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
 def in_stripe(
     shape: tuple[int, ...], stripe: torch.Tensor, offset: int, parts: int, shard_index: ShardIndex
 ) -> TensorSpec:
-    """The tensor that starts at `offset` of a flat buffer, of whose `parts` equal stripes this rank has one."""
+    """Describes the tensor at `offset` of a flat buffer that is cut into `parts` stripes. This rank has `stripe`."""
     assert shard_index.part is not None
     sharding = Striped(math.prod(shape), parts, stripe.numel(), offset)
     shift = offset - shard_index.part * sharding.size

@@ -14,7 +14,7 @@ Tie = list[TensorSpec]
 
 
 def identity(tensor: TensorSpec) -> Hashable:
-    """Equal for one live object, and for exactly the same view of real memory."""
+    """A key that is equal for one live object, and for exactly the same view of real memory."""
     is_plain = len(tensor.pieces) == 1 and tensor.sharding is None and tensor.share is None
     data = tensor.pieces[0].source if is_plain else None
     if not isinstance(data, torch.Tensor):
@@ -35,7 +35,7 @@ def confirm_ties(
     claimed: Mapping[str, Hashable],
     everywhere: Callable[[bool], bool] = bool,
 ) -> list[Tie]:
-    """Ties among copies: names with an equal claim are one tensor only if their bytes are equal too.
+    """Finds ties among copies. Names with an equal claim are one tensor only if their bytes are equal too.
 
     `everywhere` tells whether something that is true of this rank's pieces is true on all ranks.
     """

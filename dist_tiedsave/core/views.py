@@ -54,19 +54,21 @@ def select(flat: torch.Tensor, span: Span, origin: int) -> torch.Tensor:
 
 
 def raw_bytes(data: torch.Tensor, low: int, count: int, dtype: torch.dtype) -> torch.Tensor | None:
-    """The elements' own memory as bytes, if it is on the host and already as a file would hold it."""
-    if data.dtype != dtype or not data.is_cpu or not data.is_contiguous() or data.is_conj() or data.is_neg():
+    """The elements' own memory as bytes, if it is CPU memory and already as a file would hold it."""
+    is_lazy = data.is_conj() or data.is_neg()
+    is_plain_memory = data.is_cpu and data.is_contiguous() and not is_lazy
+    if data.dtype != dtype or not is_plain_memory:
         return None
     return data.as_strided((count,), (1,), int(data.storage_offset()) + low).view(torch.uint8)
 
 
 def memory(data: torch.Tensor) -> memoryview:
-    """A byte tensor on the host, for the system calls."""
+    """Exposes a byte tensor in CPU memory to system calls."""
     return data.numpy().data
 
 
 def read(tensor: TensorSpec, low: int, high: int) -> torch.Tensor:
-    """A host copy of elements [low, high). What this rank does not hold is zero."""
+    """Copies elements [low, high) to CPU memory. What this rank does not hold is zero."""
     out = torch.zeros((high - low) * tensor.dtype.itemsize, dtype=torch.uint8, device="cpu").view(tensor.dtype)
     for piece in tensor.pieces:
         for span, before in piece.span.clip(low, high):

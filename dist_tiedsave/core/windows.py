@@ -43,14 +43,14 @@ class Stretch:
 
     @property
     def count(self) -> int:
-        """Of its windows. There is always one, so that a file of no bytes is written too."""
+        """The number of its windows. There is always one, so that a file of no bytes is written too."""
         if not self.entries:
             return 1
         first, last = self.entries[0], self.entries[-1]
         return max(1, -(-(last.offset + last.tensor.nbytes - first.offset) // CHUNK))
 
     def cuts(self, entry: Entry, span: Span) -> Iterator[tuple[int, Span, int]]:
-        """Some elements of an entry, window by window: the window's number, and what `Span.clip` gives."""
+        """Cuts a span of an entry at the windows. Yields each window's number, and what `Span.clip` gives."""
         size, origin = entry.tensor.dtype.itemsize, entry.offset - self.entries[0].offset
         for number in range((origin + span.start * size) // CHUNK, (origin + span.stop * size - 1) // CHUNK + 1):
             low = (number * CHUNK - origin) // size
@@ -69,7 +69,7 @@ def stretches(file: File) -> list[Stretch]:
 
 
 def windows(file: File) -> Iterator[Window]:
-    """Front to back."""
+    """Yields the windows of a file, from front to back."""
     for stretch in stretches(file):
         slices: list[list[tuple[Entry, int, int]]] = [[] for _ in range(stretch.count)]
         for entry in stretch.entries:

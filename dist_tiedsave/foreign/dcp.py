@@ -64,7 +64,7 @@ class _Range(io.RawIOBase):
 
 
 def read_dcp(folder: Path, *, lazy: bool = False) -> Checkpoint:
-    """The model's weights. With `lazy`, a piece is looked up only when it is used: each takes a while."""
+    """Reads the model's weights. With `lazy`, a piece is looked up only when it is used, since that is slow."""
     with _malformed(folder):
         entries = _Entries(folder, lazy=lazy)
         tensors = {name: entries.tensor(key, name) for key, name in _model_names(folder, entries.metadata).items()}
@@ -121,7 +121,7 @@ class _Entries:
         self._mapped: dict[Path, mmap.mmap] = {}
 
     def files(self) -> list[Path]:
-        """Those that have been used."""
+        """The files that have been read from."""
         return sorted(self._mapped)
 
     def tensor(self, key: str, name: str) -> TensorSpec:

@@ -56,6 +56,7 @@ class WeightSource:
 
     @property
     def is_engines(self) -> bool:
+        """Whether these are the files of DeepSpeed or FSDP, as opposed to an export."""
         return self.kind in ("deepspeed", "dcp") or self.path.name == "pytorch_model_fsdp.bin"
 
 

@@ -1,4 +1,4 @@
-"""Reads pickles from strangers: with weights_only=True, and inert stand-ins for the classes of known tools."""
+"""Reads untrusted pickles, with weights_only=True and inert stand-ins for the classes of known tools."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from dist_tiedsave.storage.records import read_index
 _HARMLESS = ("deepspeed.", "argparse.Namespace")
 _IF_TRUSTED = "If you trust it, load it yourself and save its state_dict() alone."
 _NESTING_KEYS = ("state_dict", "model", "module", "model_state_dict")
+_DAMAGE_ERRORS = (pickle.UnpicklingError, RuntimeError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile)
 
 
 class Inert:
@@ -42,7 +43,7 @@ class Inert:
 
 
 def load_pickle(path: Path, *, any_class: bool = False) -> Any:
-    """With `any_class`, no class is a reason to refuse the file: all get stand-ins."""
+    """Refuses a file that names an unknown class. With `any_class`, each gets a stand-in instead."""
     disk.require_file(path)
     with local.copy_of(path) as real_path:
         _refuse_other_formats(path, real_path)
@@ -62,15 +63,7 @@ def _load(path: Path, real_path: Path, *, any_class: bool) -> Any:
         allowed = {name: type("StandIn", (Inert,), {}) for name in wanted} | numbers
         with torch.serialization.safe_globals([(value, name) for name, value in allowed.items()]):
             return torch.load(real_path, map_location="cpu", weights_only=True, mmap=is_zip)
-    except (
-        pickle.UnpicklingError,
-        RuntimeError,
-        ValueError,
-        KeyError,
-        IndexError,
-        EOFError,
-        zipfile.BadZipFile,
-    ) as error:
+    except _DAMAGE_ERRORS as error:
         # The format from before zip archives shows only while it is loaded what it would run.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UnsupportedError(
@@ -95,18 +88,23 @@ def _refuse_other_formats(path: Path, real_path: Path) -> None:
 
 
 def read_pickles(path: Path) -> Checkpoint:
-    """A state dict in one file, or in the shards that an index lists."""
-    files = (
-        [path.parent / name for name in sorted(set(read_index(path).values()))] if path.suffix == ".json" else [path]
-    )
+    """Reads a state dict in one file, or in the shards that an index lists."""
+    files = [path]
+    if path.suffix == ".json":
+        files = [path.parent / name for name in sorted(set(read_index(path).values()))]
     tensors: dict[str, TensorSpec] = {}
     for file in files:
-        values = load_pickle(file)
-        while isinstance(values, dict) and (
-            key := next((k for k in _NESTING_KEYS if isinstance(values.get(k), dict)), None)
-        ):
-            values = values[key]
+        values = _innermost(load_pickle(file))
         if not isinstance(values, dict) or not any(isinstance(value, torch.Tensor) for value in values.values()):
             raise UnsupportedError(f"{file} does not hold a state dict. Give the file that has the model's weights.")
         tensors |= {tensor.name: replace(tensor, key=object()) for tensor in describe_values(values)}
     return Checkpoint(tensors, files, "torch.save")
+
+
+def _innermost(values: Any) -> Any:
+    """Scripts often save a state dict inside another dict, beside an optimizer's."""
+    if isinstance(values, dict):
+        for key in _NESTING_KEYS:
+            if isinstance(values.get(key), dict):
+                return _innermost(values[key])
+    return values

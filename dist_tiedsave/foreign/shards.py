@@ -65,7 +65,7 @@ def survey(source: WeightSource) -> Shards:
 
 
 def _index_proves_whole(folder: Folder, name: str) -> bool:
-    """For a file of torch's writer, whose index counts the bytes of all ranks. Do the files that it lists have them?"""
+    """The index of torch's writer counts the bytes of all ranks. This tells whether its files hold all of them."""
     index = folder.locate(index_file("model"))
     if not disk.is_file(index):
         return False

@@ -43,7 +43,7 @@ def all_weights(root: Path) -> Iterator[WeightSource]:
 
 
 def title_of(source: WeightSource, root: Path) -> str:
-    """Such as `unet/diffusion_pytorch_model.fp16`."""
+    """The name to show for a source, such as `unet/diffusion_pytorch_model.fp16`."""
     return (source.path / source.stem).relative_to(root).as_posix()
 
 
@@ -57,14 +57,14 @@ def main_weights(folder: Path) -> WeightSource | None:
 
 
 def variants_beside(source: WeightSource) -> list[str]:
-    """Such as `fp16`. The variant of `source` itself is not among them."""
+    """The other variants in the folder of `source`, such as `fp16`."""
     stems = {stem for name in disk.names_in(source.root) if (stem := stem_of_file(name))} - {source.stem}
     base = f"{source.stem.partition('.')[0]}."
     return sorted(stem.removeprefix(base) for stem in stems if stem.startswith(base))
 
 
 def inside_folder(finding: Finding, folder: str, title: str | None = None) -> Finding:
-    """A finding about a subfolder, as one about the folder that holds it."""
+    """Rewrites a finding about a subfolder as one about the folder that holds it."""
     if not (folder or title):
         return finding
     subjects = tuple(posixpath.join(folder, subject) for subject in finding.subjects)

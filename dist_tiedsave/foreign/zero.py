@@ -32,6 +32,8 @@ _ENGINES_ENTRIES = frozenset({
     "checkpoint_parallel_dimensions", "universal_checkpoint_info", "num_experts", "ds_autoep_layers",
 })  # fmt: skip
 
+UNNAMED_MASTERS = "The master weights of this ZeRO-0 checkpoint cannot be named. Leave out --dtype."
+
 # The shape of each parameter in one flat buffer, by name and in order.
 Shapes = Mapping[str, Sequence[int]]
 
@@ -57,7 +59,7 @@ class Flat:
 
 @contextmanager
 def malformed(folder: Path) -> Iterator[None]:
-    """Around code that takes DeepSpeed's pickles apart."""
+    """Wraps code that takes DeepSpeed's pickles apart, and reports its errors as damage."""
     try:
         yield
     except TiedSaveError:
@@ -108,7 +110,7 @@ class ZeroFiles:
         return self._expert_holders if name in self._experts else range(self.ranks)
 
     def parameter_shapes(self) -> dict[str, Sequence[int]]:
-        """Of those that ZeRO steps, in order. Stage 0 records none."""
+        """The shapes of the parameters that ZeRO steps, in order. Stage 0 records none."""
         return {name: shape for group in self.state.get("param_shapes") or () for name, shape in group.items()}
 
     def has_optimizer_files(self) -> bool:
@@ -124,7 +126,7 @@ class ZeroFiles:
         return self._optimizer_states
 
     def paddings(self, group: int) -> Sequence[int] | None:
-        """What follows each parameter in a flat buffer of stage 1 or 2."""
+        """The padding after each parameter in a flat buffer of stage 1 or 2."""
         paddings = self.optimizer_states[0].get("param_alignment_paddings")
         return paddings[group] if paddings else None
 
@@ -160,7 +162,7 @@ def cut_end_to_end(shapes: Shapes, flat: Flat, paddings: Sequence[int] | None) -
 
 
 def read_zero_weights(files: ZeroFiles, module: Mapping[str, TensorSpec], *, masters: bool) -> Checkpoint:
-    """`module` with the values that lie elsewhere. With `masters`, trained parameters have their masters' bytes."""
+    """Completes the state dict `module`. With `masters`, trained parameters have their master weights' bytes."""
     state, stage = files.state, files.stage
     with malformed(files.folder):
         engine = "DeepSpeed" if files.has_only_weights else f"DeepSpeed {state.get('ds_version')}, ZeRO-{stage}"
@@ -230,7 +232,8 @@ def _read_stage3(checkpoint: Checkpoint, files: ZeroFiles) -> None:
     if checkpoint.partial:
         # DeepSpeed leaves out only the first name of a frozen parameter. Its other names stay, as placeholders.
         for name, tensor in list(checkpoint.tensors.items()):
-            if name not in found and tensor.shape == (0,) and not tensor.problem and name not in state["buffer_names"]:
+            is_placeholder = tensor.shape == (0,) and not tensor.problem
+            if is_placeholder and name not in found and name not in state["buffer_names"]:
                 del checkpoint.tensors[name]
 
 
@@ -242,7 +245,7 @@ def _stage2_masters(files: ZeroFiles) -> Iterator[TensorSpec]:
 
 
 def stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[list[TensorSpec]]:
-    """Those of each group. They have no names: each is known by its order, and by rounding to its weight."""
+    """Yields each group's master weights. They have no names, so each is matched to the weight that it rounds to."""
     optimizer = state.get("optimizer") or {}
     waiting = [tie[0] for tie in find_ties(checkpoint.tensors.values()) if tie[0].name not in state["buffer_names"]]
     for group in optimizer.get("fp32_groups") or [[flat] for flat in optimizer.get("fp32_groups_flat", ())]:
@@ -254,7 +257,7 @@ def stage0_masters(checkpoint: Checkpoint, state: Any) -> Iterator[list[TensorSp
                 offset += weight.numel
                 masters.append(master)
         if offset != flat.size:
-            raise UnsupportedError("The master weights of this ZeRO-0 checkpoint cannot be named. Leave out --dtype.")
+            raise UnsupportedError(UNNAMED_MASTERS)
         yield masters
 
 

@@ -38,7 +38,7 @@ Cut = Callable[[Sequence[torch.Tensor]], Iterable[TensorSpec]]
 
 
 def read_zero_optimizer(files: ZeroFiles, weights: Checkpoint) -> SavedOptimizer | None:
-    """None if the engine had no optimizer, or if all of its files were deleted."""
+    """Returns None if the engine had no optimizer, or if all of its files were deleted."""
     with malformed(files.folder):
         if files.has_optimizer_files():
             wrappers = files.optimizer_states
@@ -64,7 +64,7 @@ def _stage3(files: ZeroFiles) -> SavedOptimizer:
 
 
 def _stage2(files: ZeroFiles) -> SavedOptimizer:
-    """Also stage 1, and the bf16 optimizer."""
+    """Stage 1 and the bf16 optimizer save their state in the same way."""
     wrappers = files.optimizer_states
     basics = [wrapper["base_optimizer_state"] for wrapper in wrappers]
     if isinstance(basics[0], list):
@@ -123,7 +123,7 @@ def _cut_state(
     for key, first in by_rank[0].items():
         values = [state[key] for state in by_rank]
         is_tensor = isinstance(first, torch.Tensor) and first.ndim > 0 and key != "step"
-        if is_tensor and first.is_floating_point() and first.ndim == 1 and len(first) >= size:
+        if is_tensor and _is_stripe(first, size):
             for name, tensor in _named(cut(values)).items():
                 states[name][key] = tensor
         elif key == "step" and any(value != first for value in values):
@@ -136,6 +136,10 @@ def _cut_state(
             for state in states.values():
                 state[key] = first
     return states
+
+
+def _is_stripe(value: torch.Tensor, size: int) -> bool:
+    return value.is_floating_point() and value.ndim == 1 and len(value) >= size
 
 
 def _named(tensors: Iterable[TensorSpec]) -> dict[str, TensorSpec]:

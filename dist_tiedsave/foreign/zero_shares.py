@@ -48,7 +48,7 @@ class SavedShare:
 
 
 def saved_shares(files: ZeroFiles) -> list[SavedShare]:
-    """A checkpoint with no model parallelism has one."""
+    """A checkpoint with no model parallelism has a single share."""
     folder, state = files.folder, files.state
     count = len(disk.glob(folder, files.first.name.replace("mp_rank_00", "mp_rank_*")))
     if state.get("ds_autoep_layers") or disk.glob(folder, "*expert_*"):
@@ -196,7 +196,7 @@ def _autoep(files: ZeroFiles) -> list[SavedShare]:
 
 
 def _names_before_autoep(prefix: str, names: Collection[str]) -> dict[str, str]:
-    """Those of one layer's router and shared experts."""
+    """The names that one layer's router and shared experts had before AutoEP replaced the layer."""
     inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     # Only Qwen's shared experts have a gate, and it calls them `shared_expert`.
     is_qwen = any(name.startswith("shared_experts_gate.") for name in inside)

@@ -14,7 +14,7 @@ from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.optimizer_state import SavedOptimizer
 from dist_tiedsave.foreign.stock_folder import precision_of
-from dist_tiedsave.foreign.zero import ZeroFiles, malformed, read_zero_weights
+from dist_tiedsave.foreign.zero import UNNAMED_MASTERS, ZeroFiles, malformed, read_zero_weights
 from dist_tiedsave.foreign.zero_optimizer import read_zero_optimizer
 from dist_tiedsave.foreign.zero_shares import SavedShare, saved_shares
 from dist_tiedsave.storage import disk
@@ -30,15 +30,15 @@ class ZeroCheckpoint:
         self._is_split = len(self._shares) > 1 or bool(self._shares[0].more_files) or files.has_autoep
 
     def weights(self, *, masters: bool) -> Checkpoint:
-        """In the model's own dtypes. With `masters`, trained parameters have the master weights' bytes."""
+        """Reads them in the model's dtypes. With `masters`, trained parameters have the master weights' bytes."""
         files = self.files
         if masters and files.has_only_weights:
             if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in self._shares[0].tensors.values()):
                 raise UnsupportedError(f"{files.folder} {_NO_NAMES}", remedy="Leave out --dtype.")
             masters = False
         has_masters = masters and precision_of(files.config) != "fp32"
-        if self._is_split and has_masters and not files.stage and self._shares[0].more_files:
-            raise UnsupportedError("The master weights of this ZeRO-0 checkpoint cannot be named. Leave out --dtype.")
+        if has_masters and not files.stage and self._shares[0].more_files:
+            raise UnsupportedError(UNNAMED_MASTERS)
         parts = [read_zero_weights(share.files, share.tensors, masters=masters) for share in self._shares]
         if not self._is_split:
             return parts[0]
@@ -51,19 +51,20 @@ class ZeroCheckpoint:
                 for tie in find_ties(part.tensors.values()):
                     locations = [share.locate(tensor) for tensor in tie]
                     for location in locations:
-                        tensor = _with(whole.tensors.get(location.name), tie[0], location)
+                        tensor = _extended(whole.tensors.get(location.name), tie[0], location)
                         whole.tensors[location.name] = replace(tensor, key=locations[0].name)
         return whole
 
     def optimizer(self) -> SavedOptimizer | None:
-        """None if the engine had no optimizer, or if all of its files were deleted."""
+        """Returns None if the engine had no optimizer, or if all of its files were deleted."""
         files = self.files
         if files.has_only_weights:
             raise UnsupportedError(
                 f"{files.folder} {_NO_NAMES}",
                 remedy="Take its weights alone, or resume it as it was saved and save again with this package.",
             )
-        if self._is_split and not files.stage and (files.state.get("optimizer") or disk.glob(files.folder, "expp_*")):
+        is_split_under_zero0 = self._is_split and not files.stage
+        if is_split_under_zero0 and (files.state.get("optimizer") or disk.glob(files.folder, "expp_*")):
             raise UnsupportedError(
                 f"{files.folder} is from model parallelism under ZeRO-0, whose optimizer state has no names."
             )
@@ -91,14 +92,14 @@ def _add_share(whole: SavedOptimizer, part: SavedOptimizer, share: SavedShare) -
     for ours, theirs in zip(whole.groups, part.groups, strict=True):
         ours.params = list(dict.fromkeys([*ours.params, *(locations[name].name for name in theirs.params)]))
     for name, location in locations.items():
-        whole.masters[location.name] = _with(whole.masters.get(location.name), part.masters[name], location)
+        whole.masters[location.name] = _extended(whole.masters.get(location.name), part.masters[name], location)
         for key, value in part.states.get(name, {}).items():
             state = whole.states.setdefault(location.name, {})
-            state[key] = _with(state.get(key), value, location) if isinstance(value, TensorSpec) else value
+            state[key] = _extended(state.get(key), value, location) if isinstance(value, TensorSpec) else value
 
 
-def _with(so_far: TensorSpec | None, tensor: TensorSpec, location: Location) -> TensorSpec:
-    """`so_far`, with one more rank's tensor. What several ranks have is the same on all of them."""
+def _extended(so_far: TensorSpec | None, tensor: TensorSpec, location: Location) -> TensorSpec:
+    """Adds one more rank's tensor to `so_far`. A block that several ranks have is taken once."""
     if location.blocks is None or location.shape is None:
         return replace(tensor, name=location.name)
     earlier = so_far.pieces if so_far else ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.stored import DTYPES, FP4, Stored, dtype_name
@@ -15,7 +15,7 @@ from dist_tiedsave.format.text import checked_name, json_bytes
 if TYPE_CHECKING:
     from dist_tiedsave.core.plan import File
 
-# safetensors 0.4 begins a file with no tensors so, which is not JSON. Stock ZeRO-3 leaves such files beside its shards.
+# safetensors 0.4 writes this invalid JSON for a file with no tensors. Stock ZeRO-3 leaves such files by its shards.
 _OLD_EMPTY_FILE = b'{},"__metadata__":'
 TIES_KEY = "tiedsave.ties"
 PARTIAL_KEY = "tiedsave.partial"
@@ -27,7 +27,7 @@ _SUB_BYTE_CODES = ("F6_E2M3", "F6_E3M2")
 
 
 def encode_header(file: File) -> bytes:
-    """Nothing in it depends on the engine, the ranks or the time."""
+    """The bytes before the first tensor. Nothing in them depends on the engine, the ranks or the time."""
     names = {entry.tensor.name for entry in file.entries}
     metadata = dict(file.set.metadata)
     if ties := {alias: kept for alias, kept in file.set.ties.items() if kept in names}:
@@ -57,7 +57,7 @@ def length_of(prefix: bytes, size: int, path: Path) -> int:
     if size < PREFIX_BYTES or length > _MAX_HEADER_BYTES:
         raise DamagedError(f"{path} does not begin as a safetensors file does.", remedy="Copy or download it again.")
     if PREFIX_BYTES + length > size:
-        raise _wrong_size(path, size, PREFIX_BYTES + length)
+        _refuse_size(path, size, PREFIX_BYTES + length)
     return length
 
 
@@ -82,7 +82,7 @@ def decode_header(text: bytes, size: int, path: Path, name: str) -> tuple[dict[s
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise DamagedError(f"{path} has a malformed header ({error}).", remedy="Copy or download it again.") from error
     if end != size:
-        raise _wrong_size(path, size, end)
+        _refuse_size(path, size, end)
     return tensors, metadata
 
 
@@ -139,9 +139,9 @@ def _stored(key: str, value: Any, file: str, start: int) -> Stored:
     return tensor
 
 
-def _wrong_size(path: Path, size: int, expected: int) -> DamagedError:
+def _refuse_size(path: Path, size: int, expected: int) -> NoReturn:
     fault = "is truncated" if size < expected else "has bytes after its last tensor"
-    return DamagedError(
+    raise DamagedError(
         f"{path} {fault}: it has {size:,} bytes and its header needs {expected:,}.",
         remedy="Copy or download it again, or use an earlier checkpoint.",
     )

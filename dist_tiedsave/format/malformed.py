@@ -15,7 +15,7 @@ MAX_COUNT = 2**53
 
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
-    """Around code that decodes or checks the file at `path`. Whatever that stumbles on is the file's fault."""
+    """Wraps code that decodes or checks the file at `path`, and reports its errors as damage to that file."""
     try:
         yield
     except (TiedSaveError, BucketError, OSError):
@@ -28,7 +28,7 @@ def decoding(path: Path) -> Iterator[None]:
 
 
 def require(holds: bool, what: str, value: object, expected: str) -> None:
-    """For use inside `decoding`."""
+    """Raises unless the condition `holds`. Use it inside `decoding`."""
     if not holds:
         raise ValueError(f"{what} is {reprlib.repr(value)}, and must be {expected}")
 

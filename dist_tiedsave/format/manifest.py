@@ -133,9 +133,9 @@ def decode_manifest(raw: dict[str, Any], path: Path) -> Manifest:
 
 
 def _checksums(values: dict[str, Any]) -> dict[str, int]:
-    """Of the values, so that line ends, indentation and the order of keys do not matter.
+    """Sums the values and not the text, so that line ends, indentation and the order of keys do not matter.
 
-    The state has its own, because the weights are to load when only the state is damaged.
+    The state has its own checksum, because the weights are to load when only the state is damaged.
     """
     rest = {key: value for key, value in values.items() if key not in ("state", "checksums")}
     parts = {"state": json.loads(json.dumps(values["state"]), parse_float=_plainest_number), "rest": rest}

@@ -121,7 +121,7 @@ def _check_number(value: Any, what: str, *, most: float = sys.float_info.max) ->
 
 
 def _check_tagged(value: Any, what: str) -> None:
-    """Only the forms that docs/format.md lists."""
+    """Accepts only the forms that docs/format.md lists."""
     if isinstance(value, list):
         for item in value:
             _check_tagged(item, what)

@@ -23,7 +23,7 @@ def is_rank_file(name: str) -> bool:
 
 
 def holds_pieces(path: Path, metadata: Mapping[str, str]) -> bool:
-    """Whether the file's name or its offsets prove it."""
+    """Whether the file's name or its offsets prove that it holds only pieces."""
     if SHARDING_KEY not in metadata:
         return False
     if is_rank_file(path.name):
@@ -41,7 +41,7 @@ def refuse_pieces(path: Path) -> NoReturn:
 
 
 def refuse_folder_of_pieces(folder: Path, names: Iterable[str]) -> None:
-    """Comes before any advice to pick one of a folder's files."""
+    """Call this before giving any advice to pick one of a folder's files."""
     for name in names:
         if is_rank_file(name):
             refuse_pieces(folder / name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from dist_tiedsave.core.errors import DamagedError
@@ -16,9 +15,16 @@ def json_bytes(value: object, *, sort_keys: bool = False) -> bytes:
 
 def checked_name(name: object, source: Path) -> str:
     """A file name read from `source`, refused unless it stays inside the folder."""
-    if isinstance(name, str) and "\0" not in name and "\\" not in name and not PureWindowsPath(name).anchor:
-        parts = PurePosixPath(name).parts
-        with suppress(UnicodeError):
-            if parts and ".." not in parts and all(len(os.fsencode(part)) < 256 for part in parts):
-                return name
+    if isinstance(name, str) and _is_inside_folder(name):
+        return name
     raise DamagedError(f"{source} names {name!r}, which is not a file inside its folder.", remedy="Do not trust it.")
+
+
+def _is_inside_folder(name: str) -> bool:
+    if "\0" in name or "\\" in name or PureWindowsPath(name).anchor:
+        return False
+    parts = PurePosixPath(name).parts
+    try:
+        return bool(parts) and ".." not in parts and all(len(os.fsencode(part)) < 256 for part in parts)
+    except UnicodeError:
+        return False

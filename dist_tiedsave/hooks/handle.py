@@ -27,7 +27,7 @@ class Loop(Protocol):
 
 
 class Handle:
-    """Changes one instance, never a class. As a context manager it removes itself at the end."""
+    """One registration, which changes an instance and never a class. A `with` block removes it at its end."""
 
     # A model's handle has neither, and nor has a copy of a handle.
     _saver: Saver | None = None
@@ -41,7 +41,7 @@ class Handle:
         self.patch(target, ATTRIBUTE, self)
 
     def serve(self, loop: Loop) -> None:
-        """The target has to keep `loop` alive."""
+        """Sends `resume` and `due` to `loop`, which the target has to keep alive."""
         self._loop = weakref.ref(loop)
 
     def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
@@ -72,7 +72,7 @@ class Handle:
             wait_for_all()
 
     def remove(self) -> None:
-        """Waits, and restores stock behaviour."""
+        """Waits for a background save, and restores stock behaviour."""
         try:
             if self._saver:
                 self._saver.close()

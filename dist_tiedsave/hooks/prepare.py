@@ -37,9 +37,8 @@ class _WatchedPrepare:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         before = [_tied_names(model) for model in (*args, kwargs.get("model")) if isinstance(model, nn.Module)]
         result = self.stock(*args, **kwargs)
-        models = [
-            item for item in (result if isinstance(result, (tuple, list)) else [result]) if isinstance(item, nn.Module)
-        ]
+        prepared = result if isinstance(result, (tuple, list)) else [result]
+        models = [item for item in prepared if isinstance(item, nn.Module)]
         for model, ties in zip(models, before, strict=False):
             take_over_save_pretrained(self.handle, model, self.options)
             if self.options.trainable_only:

@@ -50,9 +50,9 @@ def is_sentence_model(module: object) -> bool:
 
 def has_own_format(module: object) -> bool:
     """Whether it is a model of a library whose files we write."""
-    return is_transformers(module) or is_peft(module) or is_diffusers(module) or is_sentence_model(module)
+    return any(is_kind(module) for is_kind in (is_transformers, is_peft, is_diffusers, is_sentence_model))
 
 
 def has_adapters(module: object) -> bool:
-    """A PEFT model, or a transformers model after add_adapter(). Both save their adapters alone."""
+    """Whether it is a PEFT model, or a transformers model after add_adapter(). Both save only their adapters."""
     return is_peft(module) or (is_transformers(module) and has_added_adapter(module))

@@ -36,7 +36,8 @@ def write_configs(model: Any, dtype: torch.dtype | None, folder: Path, *, cast: 
     generation = copy.deepcopy(getattr(model, "generation_config", None)) if model.can_generate() else None
     config.architectures = [type(model).__name__]
     for part in nested_configs(config):
-        if dtype and (part is config or (cast and getattr(part, "dtype", None))):
+        takes_dtype = part is config or (cast and getattr(part, "dtype", None))
+        if dtype and takes_dtype:
             part.dtype = dtype_name(dtype)
     if has_custom_code(model):
         custom_object_save(model, folder, config=config)

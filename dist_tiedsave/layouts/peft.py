@@ -6,7 +6,7 @@ import copy
 import functools
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ _PREFIX = "base_model.model."
 
 
 class PeftLayout(Layout):
-    """Also for a transformers model with add_adapter(), of which stock saves the active adapter."""
+    """It also serves a transformers model with add_adapter(), of which stock saves the active adapter."""
 
     def __init__(self, skeleton: Any) -> None:
         super().__init__(skeleton)
@@ -41,7 +41,8 @@ class PeftLayout(Layout):
         known = list(self.model.peft_config)
         if unknown := set(selected or ()) - set(known):
             raise UsageError(f"There is no adapter {abbreviate(unknown)}. The model has {abbreviate(known)}.")
-        return {name: "" if name == self._at_root else name for name in (known if selected is None else selected)}
+        names = known if selected is None else selected
+        return {name: "" if name == self._at_root else name for name in names}
 
     def stems(self) -> list[str]:
         return [posixpath.join(folder, _WEIGHTS) for folder in self._folders().values()]
@@ -126,21 +127,27 @@ class PeftLayout(Layout):
         return Matched(sources, unexpected, live.keys() - required, unnamed)
 
 
+@dataclass(frozen=True)
+class _FailedSurvey:
+    cause: str
+    remedy: str | None
+
+
 def _survey_on_rank_0(surveyor: Surveyor, adapter: str, embeddings: bool | str, lead: Lead) -> Survey:
     """PEFT may ask the hub whether the embeddings were resized, and all ranks need one answer.
 
-    A failure travels as a value. Raised on rank 0 alone, it would end the save with no chance to fall back.
+    A failure is raised on all ranks. Raised on rank 0 alone, it would end the save with no chance to fall back.
     """
 
-    def survey() -> Survey | LayoutError:
+    def survey() -> Survey | _FailedSurvey:
         try:
             return surveyor.survey(adapter, embeddings)
         except LayoutError as error:
-            return error
+            return _FailedSurvey(error.cause, error.remedy)
 
-    found: Survey | LayoutError = lead(survey)
-    if isinstance(found, LayoutError):
-        raise found
+    found: Survey | _FailedSurvey = lead(survey)
+    if isinstance(found, _FailedSurvey):
+        raise LayoutError(found.cause, remedy=found.remedy)
     return found
 
 

@@ -63,10 +63,12 @@ def _spread(name: str, shape: tuple[int, ...], dimension: int, places: Sequence[
 def _vblora(adapter: str, stored: Mapping[str, Stored], live: Mapping[str, TensorSpec]) -> dict[str, Converted]:
     sources = {}
     for name, indices in stored.items():
+        if not name.endswith(_INDICES):
+            continue
         stem = name.removesuffix(_INDICES)
         weights = stored.get(stem + _WEIGHTS)
         target = live.get(f"{stem}.{adapter}") or live.get(stem)
-        if name.endswith(_INDICES) and weights and target and indices.shape[:-1] == target.shape[:-1]:
+        if weights and target and indices.shape[:-1] == target.shape[:-1]:
             run = functools.partial(_logits, target.name, target.shape)
             conversion = Conversion({"indices": indices, "weights": weights}, run)
             sources[target.name] = Converted(conversion, target.name, weights.dtype, target.shape)

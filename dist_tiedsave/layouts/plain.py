@@ -28,7 +28,7 @@ class LayoutError(UnsupportedError):
 
 @contextmanager
 def asking(library: str) -> Iterator[None]:
-    """Around a library's code that runs on a skeleton, where it may miss the values or the device that it expects."""
+    """Wraps a library's code that runs on a skeleton, where it may fail for lack of values or of a real device."""
     try:
         yield
     except TiedSaveError:
@@ -43,6 +43,8 @@ def asking(library: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Arranged:
+    """What a layout writes for one model."""
+
     sets: list[TensorSet]
     # Live names whose values a load cannot get back from the sets.
     left_out: Collection[str] = ()
@@ -88,6 +90,8 @@ def keep_once(ties: Sequence[Tie], options: Options, embeddings: Collection[str]
 
 
 class Layout:
+    """Translates between a model's names in memory and its files. `skeleton` is the model on the meta device."""
+
     def __init__(self, skeleton: Any) -> None:
         self.model = skeleton
 
@@ -100,7 +104,7 @@ class Layout:
         return {}
 
     def reads(self, tensors: Mapping[str, TensorSpec], options: Options) -> set[str]:
-        """The live names that the files are made from. Local."""
+        """The live names that the files are made from. It is not collective."""
         return set(tensors)
 
     def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
@@ -120,7 +124,7 @@ class Layout:
         return self.stems()
 
     def stems_among(self, stored: Collection[str]) -> list[str]:
-        """The sets to load from, given those that are `stored`. If these do not serve, the ones that are needed."""
+        """The sets to load from, given those that are `stored`. If those are not enough, it names the needed ones."""
         return self.stems()
 
     def optional(self, live: Collection[str]) -> set[str]:

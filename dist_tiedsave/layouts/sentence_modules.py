@@ -39,10 +39,10 @@ class Modules:
         }
 
     def _is_stock_module(self, name: str, module: nn.Module) -> bool:
-        """A Router or a Transformer is none: it hands its weights on to what is inside it."""
+        """A Router or a Transformer is not one, because it hands its weights on to what is inside it."""
         inside = list(module.modules())[1:]
         is_leaf = not any(_is_backbone(inner) or _can_save(inner) for inner in inside)
-        return is_leaf and upstream.is_librarys(module, "save") and not _is_within(name, self.backbones)
+        return is_leaf and upstream.is_stock_method(module, "save") and not _is_within(name, self.backbones)
 
     def find_folders(self) -> dict[str, str]:
         """The folder of each backbone and stock module, by its name. The root is ""."""

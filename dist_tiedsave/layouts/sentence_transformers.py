@@ -41,35 +41,40 @@ class _Part:
         return {stem: posixpath.join(self.folder, stem) for stem in self.layout.stems()}
 
 
+@dataclass(frozen=True)
+class _Folders:
+    """The folder of each part by its name, or else the reason why the parts cannot have folders."""
+
+    by_part: dict[str, str]
+    obstacle: str | None = None
+
+
 class SentenceLayout(Layout):
-    """Where it has to, it writes one set under the names in memory, as for any module. It reads that too."""
+    """If the folders cannot be written, it writes one set under the names in memory. It reads both forms."""
 
     def __init__(self, skeleton: Any, layout_for: Callable[[Any], Layout]) -> None:
         super().__init__(skeleton)
         self._modules, self._layout_for = Modules(skeleton), layout_for
 
     def obstacle(self) -> str | None:
-        """Why the folder that SentenceTransformer opens cannot be written, if it cannot. Local."""
-        return self._folders if isinstance(self._folders, str) else None
+        """Why the folder that SentenceTransformer opens cannot be written, if it cannot. It is not collective."""
+        return self._folders.obstacle
 
     @functools.cached_property
-    def _folders(self) -> dict[str, str] | str:
-        """The folder of each part by its name, or else the obstacle."""
+    def _folders(self) -> _Folders:
         try:
             for backbone in self._modules.backbones.values():
                 if reason := self._layout_for(backbone).refusal():
-                    return reason
-            return self._modules.find_folders()
+                    return _Folders({}, reason)
+            return _Folders(self._modules.find_folders())
         except LayoutError as error:
-            return error.cause
+            return _Folders({}, error.cause)
 
-    def _parts(self, folders: Mapping[str, str] | str) -> list[_Part]:
-        if isinstance(folders, str):
-            return []
+    def _parts(self, folders: _Folders) -> list[_Part]:
         backbones, stock = self._modules.backbones, self._modules.stock
         return [
             _Part(f"{name}.", folder, self._layout_for(backbones.get(name, stock.get(name))), name in backbones)
-            for name, folder in folders.items()
+            for name, folder in folders.by_part.items()
         ]
 
     def reads(self, tensors: Mapping[str, TensorSpec], options: Options) -> set[str]:
@@ -82,18 +87,20 @@ class SentenceLayout(Layout):
     def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
         given = {tensor.name for tie in ties for tensor in tie}
         absent = [name for name, _ in self.model.named_parameters() if name not in given]
-        if options.for_stock_loader or (options.trainable_only and absent) or not ties:
+        is_partial = not ties or (options.trainable_only and absent)
+        if options.for_stock_loader or is_partial:
             return super().arrange(ties, options, lead)
         folders = lead(lambda: self._folders)
         backbones = tuple(f"{name}." for name in self._modules.backbones)
         if lacking := next((name for name in absent if not name.startswith(backbones)), None):
-            folders = f"The state dict lacks {lacking}"
-        if isinstance(folders, str):
+            folders = _Folders({}, f"The state dict lacks {lacking}")
+        if folders.obstacle:
             name = type(self.model).__name__
-            warn_once(f"This {name} is saved as a plain module, which only load_model opens. {folders}.")
+            warn_once(f"This {name} is saved as a plain module, which only load_model opens. {folders.obstacle}.")
             return super().arrange(ties, options, lead)
+        return self._arrange_in_folders(self._parts(folders), ties, options, lead)
 
-        parts = self._parts(folders)
+    def _arrange_in_folders(self, parts: list[_Part], ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
         sets: list[TensorSet] = []
         inside: dict[str, Arranged] = {}
         left_out: list[str] = []
@@ -117,7 +124,7 @@ class SentenceLayout(Layout):
         return Arranged(sets, left_out, needed_to_resume=needed, inside=inside, whole=whole, write_with=self._write)
 
     def _all_prefixes(self, parts: Sequence[_Part]) -> tuple[str, ...]:
-        """Those of the parts, at every place where the model has them."""
+        """The prefixes of the parts, at every place where the model has them."""
         modules = {id(part.layout.model) for part in parts}
         return tuple(f"{n}." for n, module in self.model.named_modules(remove_duplicate=False) if id(module) in modules)
 

@@ -139,15 +139,15 @@ class TransformersLayout(Layout):
             return True
         stored = {t.name: Stored(t.name, dtype_name(t.dtype), t.shape, "", 0) for t in written}
         sources, _ = self._sources(stored, {**dict.fromkeys(self.model.state_dict()), **tensors})
-        is_sound = len(stored) == len(written) and all(
+        reads_back = len(stored) == len(written) and all(
             (source := sources.get(name)) is not None
             and source.shape == tensor.shape
             and (source.name == renamed.get(name) if isinstance(source, Stored) else name not in renamed)
             for name, tensor in tensors.items()
         )
-        if is_sound:
+        if reads_back:
             _READ_BACK.append(fingerprint)
-        return is_sound
+        return reads_back
 
     def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
         listing = listings["model"]
@@ -163,18 +163,19 @@ class TransformersLayout(Layout):
     def _with_ranges(self, sources: dict[str, Source], live: Mapping[str, TensorSpec]) -> dict[str, Source]:
         """Where a save would only cut a tensor into the very tensors that are stored, a load need not fuse those."""
         fused = {n: s for n, s in sources.items() if isinstance(s, Converted) and s.shape == live[n].shape}
+        if not fused:
+            return sources
         with suppress(*_CONVERTER_ERRORS):
-            for group in rules_of(self.model).to_disk(list(fused)).groups if fused else ():
+            for group in rules_of(self.model).to_disk(list(fused)).groups:
                 name, stored = group.inputs[0], fused[group.inputs[0]].conversion.inputs
                 made, ranges = try_on_meta(group.run, {name: live[name] for name in group.inputs})
                 is_inverse = {n: tuple(t.shape) for n, t in made.items()} == {n: s.shape for n, s in stored.items()}
-                covers = sum(t.numel() for t in made.values()) == live[name].numel
-                if len(group.inputs) == 1 and ranges and is_inverse and covers:
+                is_all_of_one = len(group.inputs) == 1 and sum(t.numel() for t in made.values()) == live[name].numel
+                if ranges and is_inverse and is_all_of_one:
                     sources[name] = replace(fused[name], ranges=tuple((stored[n], at) for n, (_, at) in ranges.items()))
         return sources
 
     def optional(self, live: Collection[str]) -> set[str]:
-        """The names that the class does not need to find in its files."""
         missable = upstream.may_be_missing(self.model)
         unsaved = upstream.not_saved(self.model)
         return {name for name in live if name in unsaved or any(re.search(pattern, name) for pattern in missable)}

@@ -101,9 +101,8 @@ def _by_model_name(base: Examined) -> dict[str, TensorSpec]:
         if isinstance(source, Converted):
             inputs = {part: others[part] for part in source.conversion.inputs}
             conversion = conversions.setdefault(source.conversion, Conversion(inputs, source.conversion.run))
-            tensors[name] = TensorSpec(
-                name, torch_dtype(source.dtype), source.shape, conversion=conversion, output=name
-            )
+            dtype = torch_dtype(source.dtype)
+            tensors[name] = TensorSpec(name, dtype, source.shape, conversion=conversion, output=name)
     return tensors
 
 

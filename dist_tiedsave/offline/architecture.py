@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +79,7 @@ def find_architecture(config: dict[str, Any], tensors: Mapping[str, TensorSpec])
             built.append(_build(name, config))
         except VersionError:
             raise
-        except Exception as error:  # a stranger's config can make a constructor raise anything
+        except Exception as error:  # an untrusted config can make a constructor raise anything
             failure = f"{name} cannot be built from it ({type(error).__name__}: {error})"
     if not built:
         raise NoArchitectureError(failure)
@@ -104,23 +104,24 @@ def _diffusers_architecture(config: dict[str, Any]) -> Architecture:
             model = describe(cls.from_config(_trusted(config)))
     except (NoArchitectureError, VersionError):
         raise
-    except Exception as error:  # a stranger's config can make a constructor raise anything
+    except Exception as error:  # an untrusted config can make a constructor raise anything
         raise NoArchitectureError(f"{name} cannot be built from it ({type(error).__name__}: {error})") from error
     return Architecture(name, DiffusersLayout(model.skeleton()), model.tensors, {})
 
 
-def _classes_of(model_type: str) -> Iterator[str]:
+def _classes_of(model_type: str) -> list[str]:
     from transformers.models.auto import modeling_auto
 
     # Where several fit equally, as a tied language model and its base can, the earlier wins.
     first = ["MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"]
     if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         first = [first[1], "MODEL_FOR_MASKED_LM_MAPPING_NAMES"]
-    tables = first + sorted(
-        name for name in vars(modeling_auto) if name.startswith("MODEL_") and name.endswith("_NAMES")
-    )
-    found = (getattr(modeling_auto, table).get(model_type, ()) for table in tables)
-    yield from dict.fromkeys(name for names in found for name in ([names] if isinstance(names, str) else names))
+    others = [name for name in vars(modeling_auto) if name.startswith("MODEL_") and name.endswith("_NAMES")]
+    classes: list[str] = []
+    for table in first + sorted(others):
+        names = getattr(modeling_auto, table).get(model_type, ())
+        classes += [names] if isinstance(names, str) else names
+    return list(dict.fromkeys(classes))
 
 
 def _build(name: str, config: dict[str, Any]) -> Architecture:

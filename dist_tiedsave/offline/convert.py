@@ -1,4 +1,4 @@
-"""`dist-tiedsave consolidate` and `repair`: any source through the ordinary save path."""
+"""`dist-tiedsave consolidate` and `repair`: read any source, and write it through the ordinary save path."""
 
 from __future__ import annotations
 
@@ -36,14 +36,7 @@ from dist_tiedsave.layouts.plain import Arranged, keep_once
 from dist_tiedsave.offline import submodules
 from dist_tiedsave.offline.examine import LOSSES, Examined, read_config
 from dist_tiedsave.offline.sentence import has_all_modules, sentence_outputs
-from dist_tiedsave.offline.sources import (
-    ADAPTER,
-    OpenSource,
-    Output,
-    examine_part,
-    holds_adapter,
-    open_source,
-)
+from dist_tiedsave.offline.sources import ADAPTER, OpenSource, Output, examine_part, holds_adapter, open_source
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_model_beside_adapter
 from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs, Report
@@ -77,14 +70,14 @@ def convert(
     options: Options,
     config_folder: Path | None = None,
     *,
-    mend: bool,
+    repair: bool,
     submodule: str | None = None,
 ) -> ConvertReport:
-    """Without `mend`, anything lost is an error and nothing is written."""
+    """Writes the weights at `path` to `out`. Without `repair`, a finding of lost values is an error."""
     with unchanged(path) as confirm_unchanged:
         sources = find_sources(path)
-        source = _choose_source(path, sources, mend=mend)
-        _check_folders(path, source, out, config_folder, mend=mend)
+        source = sources[0] if repair else _most_reliable(path, sources)
+        _check_folders(path, source, out, config_folder, repair=repair)
         wide = options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize
         elsewhere = next((str(other.path) for other in sources if other.is_engines and other is not source), "")
         read = replace(open_source(source, wide), elsewhere=elsewhere)
@@ -99,25 +92,14 @@ def convert(
             models, modules = [_one_model(read, sources[0], folders, submodule)], []
         findings = read.findings + [inside_folder(found, m.folder) for m in models for found in m.examined.findings]
         lost = [finding for finding in findings if finding.kind in LOSSES]
-        doubts = lost + [finding for finding in read.findings if finding.kind != "unsettled"]
-        if (doubts and not mend) or not any(model.examined.ties or model.examined.others for model in models):
-            first = doubts[0] if doubts else Finding("", (), "It holds no tensors.", "", "")
-            raise DamagedError(
-                f"{source.path}: {first.problem} ({abbreviate(first.subjects, 3)}) {first.cause} {first.remedy}"
-            )
-
+        _check_worth_writing(read, models, lost, repair=repair)
         if any(model.stem == "model" and model.config and not model.folder for model in models):
             refuse_model_beside_adapter(out)
 
         with begin_save("consolidate", out, options, alone=True) as save:
-            staged, contents = begin_staging(save), Contents()
+            staged = begin_staging(save)
             _copy_module_files(folders[0], staged.folder, modules)
-            for model in models:
-                own = _contents_in_folder(model, options)
-                copy_side_files(
-                    model.side_folders, staged.folder / model.folder, model.config, model.examined, own.sets[0]
-                )
-                contents.add(own)
+            contents = _stage_models(staged.folder, models, options)
             if submodule is not None:
                 _remove_files_of_the_whole(staged.folder, models[0])
             elif not modules:
@@ -125,20 +107,41 @@ def convert(
             written = write_tensors(plan_files(staged, contents))
             confirm_unchanged()
             report = commit(written)
-    mended = [finding for finding in findings if finding not in lost]
-    return ConvertReport(str(source.path), str(out), report, mended, lost, _notes(read, models, modules), elsewhere)
+    repaired = [finding for finding in findings if finding not in lost]
+    return ConvertReport(str(source.path), str(out), report, repaired, lost, _notes(read, models, modules), elsewhere)
 
 
-def _choose_source(path: Path, sources: list[WeightSource], *, mend: bool) -> WeightSource:
-    """What a stock saver wrote beside the engine's files is the very thing that tends to be broken."""
-    if mend or (disk.is_folder(path) and open_folder(path).manifest and not _is_native(path)):
+def _most_reliable(path: Path, sources: list[WeightSource]) -> WeightSource:
+    """Prefers an engine's own files, since the weights that a stock saver wrote beside them are often broken."""
+    is_ours = disk.is_folder(path) and open_folder(path).manifest is not None
+    if is_ours and not _is_native(path):
         return sources[0]
     return next((source for source in sources if source.is_engines), sources[0])
 
 
-def _check_folders(path: Path, source: WeightSource, out: Path, config_folder: Path | None, *, mend: bool) -> None:
+def _check_worth_writing(read: OpenSource, models: Sequence[Output], lost: list[Finding], *, repair: bool) -> None:
+    doubts = lost + [finding for finding in read.findings if finding.kind != "unsettled"]
+    has_tensors = any(model.examined.ties or model.examined.others for model in models)
+    if has_tensors and (repair or not doubts):
+        return
+    first = doubts[0] if doubts else Finding("", (), "It holds no tensors.", "", "")
+    subjects = abbreviate(first.subjects, 3)
+    raise DamagedError(f"{read.source.path}: {first.problem} ({subjects}) {first.cause} {first.remedy}")
+
+
+def _stage_models(folder: Path, models: Sequence[Output], options: Options) -> Contents:
+    """Copies each model's configs and tokenizer into `folder`, and returns the tensors that are still to write."""
+    contents = Contents()
+    for model in models:
+        own = _contents_in_folder(model, options)
+        copy_side_files(model.side_folders, folder / model.folder, model.config, model.examined, own.sets[0])
+        contents.add(own)
+    return contents
+
+
+def _check_folders(path: Path, source: WeightSource, out: Path, config_folder: Path | None, *, repair: bool) -> None:
     target = local.resolved(out)
-    inside = mend and target.is_relative_to(local.resolved(path))
+    inside = repair and target.is_relative_to(local.resolved(path))
     if inside or target in (local.resolved(source.root), local.resolved(source.path)):
         raise UsageError(f"{out} is where the source lies, and the source is never changed. Choose another folder.")
     if config_folder and not any(disk.exists(config_folder / name) for name in ("config.json", MODULES)):
@@ -164,7 +167,7 @@ def _one_model(read: OpenSource, stock: WeightSource, folders: list[Path], submo
 
 
 def _submodule(read: OpenSource, folders: list[Path], prefix: str) -> Output:
-    """Its config is the first of: that of --config, that in a subfolder of its name, and what the whole's tells."""
+    """Its config comes from --config, or else from a subfolder of its name, or else from the whole model's config."""
     if len(folders) == 1:
         own_folder = read.source.root / prefix.rstrip(".")
         if not disk.is_file(own_folder / "config.json"):
@@ -201,7 +204,8 @@ def _notes(read: OpenSource, models: Sequence[Output], modules: Sequence[Sentenc
     notes = [note for model in models for note in model.examined.notes]
     notes += [f"{name} is missing. The weights did not need it." for name in read.checkpoint.absent]
     first = models[0]
-    if first.config is None and first.stem != ADAPTER and not first.examined.partial and not modules:
+    is_whole_model = first.stem != ADAPTER and not first.examined.partial
+    if is_whole_model and first.config is None and not modules:
         notes.append("from_pretrained needs a config: give one with --config.")
     if read.source.stem and (variants := variants_beside(read.source)):
         notes.append(f"These variants were not copied: {abbreviate(variants)}. Give the file or the index of each.")
@@ -326,7 +330,9 @@ def _copy_module_files(root: Path, out: Path, modules: Sequence[SentenceModule])
 def _remove_files_of_the_whole(out: Path, model: Output) -> None:
     """These would have a loader take a submodule for the model that it was part of."""
     stale = [MODULES, "config_sentence_transformers.json", *CONFIGS[ADAPTER]]
-    for name in stale if model.config else (*stale, *CONFIGS["model"]):
+    if not model.config:
+        stale += CONFIGS["model"]
+    for name in stale:
         disk.delete(out / name)
 
 

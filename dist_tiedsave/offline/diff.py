@@ -42,9 +42,13 @@ class Comparison:
     # The largest first.
     differences: list[Difference] = field(default_factory=list)
 
+    @property
+    def is_equal(self) -> bool:
+        return not (self.differences or self.only_in_a or self.only_in_b)
+
 
 def diff(path_a: Path, path_b: Path) -> Comparison:
-    """Both sides are first given the names of stock files, so that any two formats compare."""
+    """Compares two checkpoints. Both first get the names of stock files, so that any formats compare."""
     with unchanged(path_a), unchanged(path_b):
         return _diff(path_a, path_b)
 

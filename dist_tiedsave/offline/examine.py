@@ -1,4 +1,4 @@
-"""Holds a checkpoint's tensors against its config: what is there, what is tied, and what is wrong."""
+"""Compares a checkpoint's tensors with its config: what is there, what is tied, and what is wrong."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from dist_tiedsave.offline.architecture import Architecture, NoArchitectureError
 from dist_tiedsave.storage import disk
 
 _REPAIR = "Run `dist-tiedsave repair`."
+_NO_RESCUE = "The values are not in these files. Use the engine's own checkpoint, or an earlier one."
 # Findings about values that no repair can bring back.
 LOSSES = ("placeholder", "missing", "misshapen")
 
@@ -47,16 +48,13 @@ def read_config(folders: Sequence[Path]) -> dict[str, Any] | None:
 def examine(
     checkpoint: Checkpoint, config: dict[str, Any] | None, *, elsewhere: str = "", never_built: Sequence[str] = ()
 ) -> Examined:
-    """`elsewhere` names another copy of the weights, from which lost ones could be had.
+    """Names and ties the tensors as the config's model would, and lists what is wrong with them.
 
-    `never_built` are tensors of the config's class that this model was made without.
+    `elsewhere` names another copy of the weights, from which lost ones could be recovered. `never_built` are tensors
+    of the config's class that this model was made without.
     """
     result = Examined(partial=checkpoint.partial, is_diffusers=is_diffusers_config(config))
-    rescue = (
-        f"Rebuild the model with `dist-tiedsave consolidate`, from {elsewhere}."
-        if elsewhere
-        else ("The values are not in these files. Use the engine's own checkpoint, or an earlier one.")
-    )
+    rescue = f"Rebuild the model with `dist-tiedsave consolidate`, from {elsewhere}." if elsewhere else _NO_RESCUE
     tensors = _without_prefixes(checkpoint.tensors, result)
     try:
         if config is None:
@@ -65,26 +63,11 @@ def examine(
     except NoArchitectureError as reason:
         result.notes.append(f"Names and shapes were not checked against a model, because {reason}.")
 
-    expected = result.architecture.tensors if result.architecture else {}
-    empty = [
-        n for n, t in tensors.items() if t.shape == (0,) and not t.problem and (n not in expected or expected[n].numel)
-    ]
+    empty = _placeholders(tensors, result.architecture)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in empty}
     if result.architecture:
-        try:
-            sources, unexpected = result.architecture.sources(tensors)
-        except MismatchError as error:
-            result.findings.append(Finding("misshapen", (), str(error), "Parts of a fused tensor are lost.", rescue))
-            result.others = list(tensors.values())
-        else:
-            if unexpected:
-                model = result.architecture.name
-                result.notes.append(f"{model} has no use for {len(unexpected)} tensors, such as {unexpected[0]}.")
-            present = _name_and_tie(result.architecture, tensors, sources, checkpoint.left_out, result)
-            empty = [name for name in empty if name not in present]
-            misfits = list(_misfits(result.architecture, sources, [*empty, *never_built], rescue))
-            result.partial &= any(finding.kind == "missing" for finding in misfits)
-            result.findings += [finding for finding in misfits if not (result.partial and finding.kind == "missing")]
+        present = _fit_to_model(result, tensors, checkpoint.left_out, [*empty, *never_built], rescue)
+        empty = [name for name in empty if name not in present]
     else:
         result.ties = confirm_ties(tensors.values(), {})
         result.checked = [(t.name, tie[0].name, "stored once") for tie in result.ties for t in tie[1:]]
@@ -94,15 +77,42 @@ def examine(
     if result.partial:
         result.notes.append("It was saved without frozen parameters. Load it into its base model with load_model.")
     if empty:
+        problem = f"{len(empty)} tensors are empty."
         cause = "They are ZeRO-3 placeholders: the model was saved without gathering its parameters."
-        result.findings.insert(
-            0, Finding("placeholder", tuple(empty), f"{len(empty)} tensors are empty.", cause, rescue)
-        )
+        result.findings.insert(0, Finding("placeholder", tuple(empty), problem, cause, rescue))
     return result
 
 
+def _placeholders(tensors: dict[str, TensorSpec], architecture: Architecture | None) -> list[str]:
+    """The names of the empty tensors, except for those that are empty in the model too."""
+    expected = architecture.tensors if architecture else {}
+    empty = (name for name, tensor in tensors.items() if tensor.shape == (0,) and not tensor.problem)
+    return [name for name in empty if name not in expected or expected[name].numel]
+
+
+def _fit_to_model(
+    result: Examined, tensors: dict[str, TensorSpec], left_out: set[str], excused: list[str], rescue: str
+) -> set[str]:
+    """Fills in `result`, and returns the model's names that have values. Those in `excused` may be missing."""
+    architecture = result.architecture
+    assert architecture
+    try:
+        sources, unexpected = architecture.sources(tensors)
+    except MismatchError as error:
+        result.findings.append(Finding("misshapen", (), str(error), "Parts of a fused tensor are lost.", rescue))
+        result.others = list(tensors.values())
+        return set()
+    if unexpected:
+        result.notes.append(f"{architecture.name} has no use for {len(unexpected)} tensors, such as {unexpected[0]}.")
+    present = _name_and_tie(architecture, tensors, sources, left_out, result)
+    misfits = list(_misfits(architecture, sources, excused, rescue))
+    result.partial &= any(finding.kind == "missing" for finding in misfits)
+    result.findings += [finding for finding in misfits if not (result.partial and finding.kind == "missing")]
+    return present
+
+
 def plain_names(tensors: Iterable[str]) -> dict[str, str]:
-    """Each name, with what it is without the prefixes of DDP and the like. If two would be the same, none changes.
+    """Maps each name to its form without the prefixes of DDP and the like. If two would be the same, none changes.
 
     A layer can really be called `module`, so that is removed only from the front of every name.
     """
@@ -151,10 +161,16 @@ def _name_and_tie(
         problem = f"{len(dropped)} tensors are stored only under another name, where a loader may not look."
         cause = "The saver kept one name of a shared tensor, and not the one that the config needs."
         result.findings.append(Finding("dropped alias", dropped, problem, cause, _REPAIR))
+    _check_declared_ties(architecture, live, result)
+    return set(live)
 
+
+def _check_declared_ties(architecture: Architecture, live: dict[str, TensorSpec], result: Examined) -> None:
     tie_of = {tensor.name: tie for tie in result.ties for tensor in tie}
     differing: list[str] = []
-    for alias, source in (pair for pair in declared.items() if pair[0] in live and pair[1] in live):
+    for alias, source in architecture.declared.items():
+        if alias not in live or source not in live:
+            continue
         state = "stored once" if identity(live[alias]) == identity(live[source]) else "stored twice, equal"
         if tie_of[alias] is not tie_of[source]:
             state = "different"
@@ -169,7 +185,6 @@ def _name_and_tie(
         problem = "The config says tied, but the weights differ. A reader that ties them loses the head."
         cause = "The head was trained apart from the embedding, or merged from an adapter."
         result.findings.append(Finding("tie flag", tuple(differing), problem, cause, _REPAIR))
-    return set(live)
 
 
 def _misfits(
@@ -186,6 +201,5 @@ def _misfits(
     if wrong := tuple(name for name, source in sources.items() if source.shape != expected[name].shape):
         shapes = f"{wrong[0]} is {sources[wrong[0]].shape}, not {expected[wrong[0]].shape}"
         cause = "The embeddings were resized and the config was not, or these are one rank's shards."
-        yield Finding(
-            "misshapen", wrong, f"{len(wrong)} tensors are misshapen: {shapes}.", cause, "Correct the config."
-        )
+        problem = f"{len(wrong)} tensors are misshapen: {shapes}."
+        yield Finding("misshapen", wrong, problem, cause, "Correct the config.")

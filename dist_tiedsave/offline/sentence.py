@@ -7,12 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import WeightSource
-from dist_tiedsave.foreign.subfolders import (
-    SentenceModule,
-    inside_folder,
-    main_weights,
-)
+from dist_tiedsave.foreign.subfolders import SentenceModule, inside_folder, main_weights
 from dist_tiedsave.offline import submodules
 from dist_tiedsave.offline.examine import plain_names, read_config
 from dist_tiedsave.offline.sources import (
@@ -57,29 +54,41 @@ def sentence_outputs(
             checkpoint, source = own.checkpoint, found
         else:
             continue
-        if not checkpoint.tensors:
-            continue
-        is_adapter = not is_whole and holds_adapter(source) and source.root == home
-        side_folders = [home] if module.folder else folders
-        config, masters = read_config(side_folders), submodules.under(module.prefix, read.masters)
-        if is_adapter or "model_type" not in (config or {}):
-            config = None
-            if is_whole and main_weights(home) is None:
-                # Its files would be copied as they are, and its loader would take the weights in those.
-                raise UnsupportedError(
-                    f"{home} has no weights in a format that can be written for its module.",
-                    remedy="Load the checkpoint into the model with load_model, and save that.",
-                )
-        else:
-            # A Transformer module has its backbone under one more name, which differs between releases.
-            masters = submodules.under(_first_word(masters), masters)
-            if is_whole:
-                checkpoint = submodules.take(checkpoint, _first_word(checkpoint.tensors))
-        examined = examine_part(read, replace(checkpoint, partial=checkpoint.partial and bool(config)), config, masters)
-        if config is None:
-            examined.notes.clear()  # there is no class to check such a module against
-        stem = ADAPTER if is_adapter else "model"
-        yield Output(module.folder, side_folders, config, examined, stem, splittable=config is not None)
+        if checkpoint.tensors:
+            is_adapter = not is_whole and holds_adapter(source) and source.root == home
+            side_folders = [home] if module.folder else folders
+            yield _output(read, module, checkpoint, side_folders, is_whole=is_whole, is_adapter=is_adapter)
+
+
+def _output(
+    read: OpenSource,
+    module: SentenceModule,
+    checkpoint: Checkpoint,
+    side_folders: list[Path],
+    *,
+    is_whole: bool,
+    is_adapter: bool,
+) -> Output:
+    """With `is_whole`, the module's `checkpoint` was taken out of the whole model's."""
+    config, masters = read_config(side_folders), submodules.under(module.prefix, read.masters)
+    if is_adapter or "model_type" not in (config or {}):
+        config = None
+        if is_whole and main_weights(side_folders[0]) is None:
+            # Its files would be copied as they are, and its loader would take the weights in those.
+            raise UnsupportedError(
+                f"{side_folders[0]} has no weights in a format that can be written for its module.",
+                remedy="Load the checkpoint into the model with load_model, and save that.",
+            )
+    else:
+        # A Transformer module has its backbone under one more name, which differs between releases.
+        masters = submodules.under(_first_word(masters), masters)
+        if is_whole:
+            checkpoint = submodules.take(checkpoint, _first_word(checkpoint.tensors))
+    examined = examine_part(read, replace(checkpoint, partial=checkpoint.partial and bool(config)), config, masters)
+    if config is None:
+        examined.notes.clear()  # there is no class to check such a module against
+    stem = ADAPTER if is_adapter else "model"
+    return Output(module.folder, side_folders, config, examined, stem, splittable=config is not None)
 
 
 def _first_word(names: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""A source of `consolidate` or `repair`: opened, held against its checksums, and given its master weights."""
+"""A source of `consolidate` or `repair`: opened, checked against its checksums, and given its master weights."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ class Output:
 
 
 def open_source(source: WeightSource, wide: bool) -> OpenSource:
+    """With `wide`, the output is in fp32 or more, so the master weights are read too."""
     if source.kind == "safetensors":
         shards = survey(source)
         folder, listing = shards.folder, shards.require()
@@ -78,10 +79,10 @@ def examine_part(
 
 
 def require_checksums_inside(root: Path, subfolder: str, checkpoint: Checkpoint) -> None:
-    """For weights in a subfolder, which the manifest at the root lists."""
+    """Checks the weights in a subfolder, which the manifest at the root lists."""
     folder = open_leniently(root)
     if folder.manifest:
-        _require_sound(folder, [s for s in folder.manifest.sets if posixpath.dirname(s) == subfolder], checkpoint)
+        _require_intact(folder, [s for s in folder.manifest.sets if posixpath.dirname(s) == subfolder], checkpoint)
 
 
 def _require_checksums(checkpoint: Checkpoint, source: WeightSource, wide: bool) -> None:
@@ -90,10 +91,10 @@ def _require_checksums(checkpoint: Checkpoint, source: WeightSource, wide: bool)
     if folder.manifest is None or source.file:
         return
     stems = [source.stem, *(master_stems(folder) if wide else ())] if source.stem in folder.manifest.sets else []
-    _require_sound(folder, stems, checkpoint)
+    _require_intact(folder, stems, checkpoint)
 
 
-def _require_sound(folder: Folder, stems: list[str], checkpoint: Checkpoint) -> None:
+def _require_intact(folder: Folder, stems: list[str], checkpoint: Checkpoint) -> None:
     # The weights that stock code wrote into one of our checkpoints are in no set.
     others = [name for name in folder.other_files() if folder.locate(name) in checkpoint.files]
     folder.check_sizes(others)
@@ -103,7 +104,7 @@ def _require_sound(folder: Folder, stems: list[str], checkpoint: Checkpoint) -> 
 
 
 def _with_masters(examined: Examined, masters: dict[str, TensorSpec]) -> Examined:
-    """Masters have the names in memory, so they also stand in for the parts that a fused tensor was split into."""
+    """Puts in the master weights. They have the names in memory, so one may replace the parts of a fused tensor."""
     ties, others = [], examined.others
     for tie in examined.ties:
         master = next((masters[tensor.name] for tensor in tie if tensor.name in masters), None)

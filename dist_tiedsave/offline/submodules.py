@@ -55,7 +55,7 @@ def names_outside(checkpoint: Checkpoint, prefix: str) -> list[str]:
 
 
 def prefix_of(submodule: str, checkpoint: Checkpoint) -> str:
-    """For `--submodule`. It refuses a name under which there is no tensor, and shows those that there are."""
+    """The prefix that `--submodule` stands for. If no tensor has it, the error lists the submodules that exist."""
     given, names = f"{submodule.strip('.')}.", list(_plain(checkpoint))
     for prefix in (given, without_wrappers(given)):
         if prefix and any(name.startswith(prefix) for name in names):

@@ -28,7 +28,7 @@ class Progress:
         note_start_of_training(held(self.accelerator, "models"), once=True)
 
     def loaders(self) -> list[Follower]:
-        """Each is named by its number among the prepared ones."""
+        """Follows each prepared loader, under its number as a name."""
         followers = []
         for index, loader in enumerate(held(self.accelerator, "loaders")):
             if isinstance(loader, DataLoader):
@@ -46,7 +46,7 @@ class Progress:
 
 @dataclass
 class ThenWatch:
-    """One of the Accelerator's prepare methods."""
+    """Runs one of the Accelerator's prepare methods, and then watches what it has prepared."""
 
     stock: Callable[..., Any]
     progress: Progress

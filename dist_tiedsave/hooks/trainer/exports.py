@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
-from dist_tiedsave.compat.sentence_transformers import is_librarys, write_model_card
+from dist_tiedsave.compat.sentence_transformers import is_stock_method, write_model_card
 from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.log import logger
@@ -92,7 +92,7 @@ class ExportMixin(SentenceMixin):
 
     def _tiedsave_export_options(self) -> Options:
         """transformers' Trainer writes any model that is not its own as model.safetensors, by the names in memory."""
-        return replace(self._tiedsave_options(), for_stock_loader=not is_librarys(self, "_load_from_checkpoint"))
+        return replace(self._tiedsave_options(), for_stock_loader=not is_stock_method(self, "_load_from_checkpoint"))
 
     def _tiedsave_export(self, model: Any, path: Path, state_dict: Any) -> None:
         options, leads_node = self._tiedsave_export_options(), self._tiedsave_leads_node()
@@ -176,7 +176,7 @@ class ExportMixin(SentenceMixin):
             processor = getattr(self.data_collator, "tokenizer", None)
         if processor is not None:
             processor.save_pretrained(str(folder))
-        if is_sentence_model(model := unwrap(self.model)) and is_librarys(self, "_save"):
+        if is_sentence_model(model := unwrap(self.model)) and is_stock_method(self, "_save"):
             write_model_card(model, disk.real_path(folder), None, may_run=not is_sharded(self.model_wrapped))
         torch.save(self.args, disk.real_path(folder / "training_args.bin"))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
-from dist_tiedsave.compat.sentence_transformers import is_librarys
+from dist_tiedsave.compat.sentence_transformers import is_stock_method
 from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.modules import unwrap
@@ -20,7 +20,7 @@ from dist_tiedsave.storage.disk import as_path
 class SentenceMixin(TrainerBase):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # Its class comes before our mixins and does not call super(), so only the instance can go before it.
-        is_theirs = is_librarys(self, "_load_from_checkpoint")
+        is_theirs = is_stock_method(self, "_load_from_checkpoint")
         with patched(self, _load_from_checkpoint=self._tiedsave_load_sentence_model) if is_theirs else nullcontext():
             return super().train(*args, **kwargs)
 
@@ -41,7 +41,7 @@ class SentenceMixin(TrainerBase):
     def _tiedsave_writes_sentence_model(self) -> bool:
         """Whether we can write all that the Trainer's own _save would, so that it need not run."""
         model, checkpointing = unwrap(self.model), self._tiedsave.checkpointing
-        if not (is_sentence_model(model) and is_librarys(self, "_save") and uses_safetensors(self.args)):
+        if not (is_sentence_model(model) and is_stock_method(self, "_save") and uses_safetensors(self.args)):
             return False
         if (
             checkpointing
@@ -49,6 +49,6 @@ class SentenceMixin(TrainerBase):
             and checkpointing.save_format.described.run.engine == PLAIN
         ):
             return False  # our weights have the names in memory, and so cannot be the ones at the root
-        if model is not unwrap(self.model_wrapped) or not is_librarys(model, "save_pretrained"):
+        if model is not unwrap(self.model_wrapped) or not is_stock_method(model, "save_pretrained"):
             return False
         return not overrides_save_pretrained(model) and why_only_stock(model) is None
