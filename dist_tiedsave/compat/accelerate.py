@@ -8,9 +8,6 @@ from dist_tiedsave.compat.base import imported, loaded, need
 
 Kind = Literal["models", "optimizers", "schedulers", "loaders", "custom_objects", "save_hooks", "load_hooks"]
 
-# The entry of a random_states file that has the CUDA generators.
-CUDA_RNG_KEY = "torch_cuda_manual_seed"
-
 _ATTRIBUTES: dict[str, str] = {
     "models": "_models",
     "optimizers": "_optimizers",

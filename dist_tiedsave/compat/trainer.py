@@ -8,9 +8,6 @@ from typing import Any, NoReturn
 
 from dist_tiedsave.compat.base import VersionError, check_mentions, loaded, need
 
-# The entry of an rng_state file that has the CUDA generators.
-CUDA_RNG_KEY = "cuda"
-
 # The events at which the callback of enable_jit_checkpoint saves.
 JIT_EVENTS = ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end")
 
@@ -121,10 +118,6 @@ def will_push(trainer: Any) -> bool:
 def uses_safetensors(arguments: Any) -> bool:
     """transformers 5 writes nothing else, and has no such argument."""
     return bool(need(arguments, "save_safetensors", library="transformers")) if is_version_4() else True
-
-
-def rng_file(rank: int, ranks: int) -> str:
-    return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
 
 
 def is_version_4() -> bool:

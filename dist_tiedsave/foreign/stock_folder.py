@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from dist_tiedsave import hosts
 from dist_tiedsave.foreign.detect import find_sources
-from dist_tiedsave.format.run_state import TRAINER_STATE, FrontEnd
+from dist_tiedsave.hosts import FrontEnd
+from dist_tiedsave.hosts.deepspeed import DEEPSPEED
 from dist_tiedsave.storage import disk
 
 # FSDP's are named after its types of state dict.
@@ -47,14 +49,16 @@ def precision_of(config: Mapping[str, Any]) -> str:
 
 
 def front_end_of(path: Path) -> FrontEnd | None:
-    """None if it is no finished checkpoint. Trainer and Accelerate write these files last."""
-    if disk.exists(path / TRAINER_STATE):
-        return "trainer"
-    if disk.exists(path / "random_states_0.pkl"):
-        return "accelerate"
-    if disk.exists(path / "training_args.bin") or disk.is_folder(path / "pytorch_model"):
-        return None
-    return "deepspeed" if deepspeed_tag(path) else None
+    """The front end whose stock save wrote a checkpoint. None if it is no finished checkpoint.
+
+    DeepSpeed's files come last, since the other front ends have its engine write them into their own checkpoints.
+    """
+    for front_end in hosts.FRONT_ENDS:
+        if front_end is not DEEPSPEED and front_end.marker and disk.exists(path / front_end.marker):
+            return front_end
+    if any(disk.exists(path / name) for name in hosts.unread_files()) or disk.is_folder(path / "pytorch_model"):
+        return None  # Trainer or Accelerate began this one, and never finished it
+    return DEEPSPEED if deepspeed_tag(path) else None
 
 
 def deepspeed_tag(path: Path) -> Path | None:
@@ -81,5 +85,7 @@ def kinds_in(path: Path) -> list[Kind]:
 
 
 def ranks_with_rng_files(path: Path, front_end: FrontEnd) -> int:
-    name = "random_states_{}.pkl" if front_end == "accelerate" else "rng_state_{}.pth"
-    return next(rank for rank in itertools.count(1) if not disk.exists(path / name.format(rank)))
+    rng = front_end.rng
+    if rng is None:
+        return 1
+    return next(rank for rank in itertools.count(1) if not disk.exists(path / rng.name(rank, rank + 1)))

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import itertools
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,12 +31,21 @@ from dist_tiedsave.foreign.stock_folder import Kind, deepspeed_tag, ranks_with_r
 from dist_tiedsave.foreign.subfolders import main_weights, sentence_modules
 from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
 from dist_tiedsave.foreign.zero_whole import ZeroCheckpoint
-from dist_tiedsave.format.run_state import PLAIN, FrontEnd
+from dist_tiedsave.format.run_state import PLAIN, EngineName
+from dist_tiedsave.hosts import FrontEnd
+from dist_tiedsave.hosts.accelerate import ACCELERATE
+from dist_tiedsave.hosts.deepspeed import DEEPSPEED
+from dist_tiedsave.hosts.trainer import TRAINER
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.storage.records import read_trainer_progress
+from dist_tiedsave.storage.records import read_progress
 
 ADAPTER = "adapter_model"
+# The weights, the optimizer state and the schedulers, and what only their engine needs.
+_IN_STOCK_RUN = re.compile(
+    r"(pytorch_)?model(_\d+)?([-.].*|/.*)?|(.*/)?adapter_model\..*|pytorch_model_fsdp.*|global_step\d+.*"
+    r"|optimizer(_\d+)?(\.pt|\.bin|/.*)|scheduler(_\d+)?\.(pt|bin)|latest.*|zero_to_\w+\.py|\.?tiedsave.*"
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ class SavedScheduler:
 class StockRun:
     front_end: FrontEnd
     ranks: int
-    engine: str = PLAIN
+    engine: EngineName = PLAIN
     # Each model's weights, by the stem that they would have in one of our checkpoints of that model alone.
     models: list[dict[str, Checkpoint]] = field(default_factory=list)
     # Each optimizer, with the number of the model whose names it has.
@@ -65,32 +75,39 @@ def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -
     if kind == "per rank":
         raise UnsupportedError(f"{path} holds FSDP's per-rank files, which do not record where their pieces belong.")
     run = StockRun(front_end, ranks_with_rng_files(path, front_end))
-    if front_end == "trainer":
-        run.step = read_trainer_progress(path)[0]
-    for file in _series(lambda n: path / f"{numbered('scheduler', n)}.{'pt' if front_end == 'trainer' else 'bin'}"):
-        run.schedulers.append(SavedScheduler(load_pickle(file), is_accelerates=front_end == "accelerate"))
+    if front_end.progress_file:
+        run.step = read_progress(path, front_end)[0]
+    for file in _series(lambda n: path / front_end.scheduler_file(n)):
+        run.schedulers.append(SavedScheduler(load_pickle(file), is_accelerates=front_end is ACCELERATE))
 
     if kind == "deepspeed":
         _read_deepspeed(run, path)
     elif kind == "SHARDED_STATE_DICT":
-        run.engine = "FSDP"
+        run.engine = EngineName.FSDP
         run.models = [{"model": read_dcp(f, lazy=lazy)} for f in _series(lambda n: path / f"pytorch_model_fsdp_{n}")]
         for number, folder in enumerate(_series(lambda n: path / f"optimizer_{n}")):
             values, files = read_dcp_values(folder, lazy=lazy)
             run.optimizers.append((number, from_state_dict(values.get("optimizer"), folder, files)))
     elif kind == "FULL_STATE_DICT":
-        run.engine = "FSDP"
+        run.engine = EngineName.FSDP
         files = list(_series(lambda n: path / f"{numbered('pytorch_model_fsdp', n)}.bin"))
         run.models = [{"model": read_pickles(file)} for file in files]
         run.optimizers = list(enumerate(_pickled_optimizers(path, "bin")))
     else:
         run.models = list(itertools.takewhile(bool, (plain_weights(path, n) for n in itertools.count())))
-        run.optimizers = [(0, saved) for saved in _pickled_optimizers(path, "pt" if front_end == "trainer" else "bin")]
+        run.optimizers = [(0, saved) for saved in _pickled_optimizers(path, "pt" if front_end is TRAINER else "bin")]
 
     scaler = load_pickle(path / "scaler.pt") if disk.exists(path / "scaler.pt") else {}
     if run.optimizers and scaler.get("scale"):
         run.optimizers[0][1].counters["cur_scale"] = scaler["scale"]
     return run
+
+
+def other_files(path: Path, front_end: FrontEnd) -> list[str]:
+    """What a StockRun leaves out: the random states, Trainer's state, registered objects and whatever hooks wrote."""
+    if front_end is DEEPSPEED:
+        return []  # its folder may be a whole run's
+    return [name for name in disk.files_under(path) if not _IN_STOCK_RUN.fullmatch(name)]
 
 
 def plain_weights(path: Path, number: int) -> dict[str, Checkpoint]:
@@ -130,7 +147,7 @@ def _sentence_weights(path: Path) -> dict[str, Checkpoint]:
 def _read_deepspeed(run: StockRun, path: Path) -> None:
     first = deepspeed_tag(path)
     assert first
-    further = _series(lambda n: path / f"pytorch_model_{n + 1}") if run.front_end == "accelerate" else ()
+    further = _series(lambda n: path / f"pytorch_model_{n + 1}") if run.front_end is ACCELERATE else ()
     for number, tag in enumerate([first, *further]):
         files = ZeroFiles(tag)
         checkpoint = ZeroCheckpoint(files)
@@ -138,8 +155,8 @@ def _read_deepspeed(run: StockRun, path: Path) -> None:
         if optimizer := checkpoint.optimizer():
             run.optimizers.append((number, optimizer))
         if number == 0:
-            run.engine, run.ranks = f"DeepSpeed ZeRO-{files.stage}", files.ranks
-            run.client_state = client_state_in(files.state)
+            run.engine, run.ranks = EngineName.of_zero(files.stage), files.ranks
+            run.client_state = client_state_in(files.state) if run.front_end is DEEPSPEED else {}
             run.step = files.state["global_steps"] if run.step is None else run.step
         # Stock Trainer also writes the engine's scheduler to a file, and so does Accelerate if it has wrapped it.
         if (own := files.state.get("lr_scheduler")) is not None and not any(own == s.state for s in run.schedulers):

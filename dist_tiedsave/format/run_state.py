@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import posixpath
 import re
 from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,11 +14,53 @@ from dist_tiedsave.core.names import numbered
 from dist_tiedsave.format.data_record import MOST_OF_A_KIND, Count, DataRecord, PacingRecord, Positive, Ranks
 from dist_tiedsave.format.lineage import Lineage
 
-TRAINER_STATE = "trainer_state.json"
-# The `engine` of a run that has no engine with files of its own: one process, DDP, or bare DTensors.
-PLAIN = "plain"
 
-FrontEnd = Literal["accelerate", "trainer", "checkpointer", "deepspeed"]
+class EngineName(str, enum.Enum):
+    """The engine that has checkpoint files of its own, as the manifest spells it."""
+
+    # No such engine: one process, DDP, or bare DTensors.
+    PLAIN = "plain"
+    ZERO_0 = "DeepSpeed ZeRO-0"
+    ZERO_1 = "DeepSpeed ZeRO-1"
+    ZERO_2 = "DeepSpeed ZeRO-2"
+    ZERO_3 = "DeepSpeed ZeRO-3"
+    FSDP1 = "FSDP1"
+    FSDP2 = "FSDP2"
+    # A stock checkpoint does not tell which version of FSDP wrote it.
+    FSDP = "FSDP"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @classmethod
+    def of_zero(cls, stage: int) -> EngineName:
+        return cls[f"ZERO_{int(stage)}"]
+
+    @property
+    def is_deepspeed(self) -> bool:
+        return self in (EngineName.ZERO_0, EngineName.ZERO_1, EngineName.ZERO_2, EngineName.ZERO_3)
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self in (EngineName.FSDP1, EngineName.FSDP2, EngineName.FSDP)
+
+    @property
+    def may_shard(self) -> bool:
+        return self not in (EngineName.PLAIN, EngineName.ZERO_0)
+
+
+PLAIN = EngineName.PLAIN
+
+
+class StateKind(enum.Enum):
+    """The form in which a checkpoint holds the optimizer state."""
+
+    # Our files, by parameter name. They resume on any engine and number of ranks.
+    PORTABLE = enum.auto()
+    # The files of the framework's stock save, which its stock load reads.
+    STOCK = enum.auto()
+    # Each engine or optimizer wrote its own files, rank by rank, because no stock save would keep them all.
+    PER_RANK = enum.auto()
 
 
 class SchedulerRecord(msgspec.Struct, frozen=True):
@@ -41,10 +84,10 @@ class Names(msgspec.Struct, frozen=True):
 
 
 class RunState(msgspec.Struct, frozen=True):
-    # Such as "DeepSpeed ZeRO-2" or "FSDP2", or PLAIN.
+    # The value of an EngineName. It stays text, since a later release may know more engines.
     engine: str
     ranks: Ranks
-    # Why the optimizer state is in the engine's or the optimizer's own files. None if it is portable.
+    # Why the optimizer state is in the engine's or the optimizer's own files. None if it is portable. See `kind`.
     native: str | None
     # The folder of each model's weights. None where they are not ours.
     models: list[str | None]
@@ -52,7 +95,7 @@ class RunState(msgspec.Struct, frozen=True):
     schedulers: list[SchedulerRecord]
     # Why the weights are those of the stock save. None if they are ours.
     stock_weights: str | None = None
-    # On the lower rungs, each rank wrote files of its own, because no stock save would keep them all.
+    # See `kind`.
     per_rank: bool = False
     # Accelerator.step, its count of batches for gradient accumulation.
     step: Count = 0
@@ -62,8 +105,8 @@ class RunState(msgspec.Struct, frozen=True):
     only_model: bool | None = None
     # The optimizer steps done, where they are known.
     global_step: Count | None = None
-    # None in a checkpoint of release 0.1.0. Use `saved_through`.
-    front_end: FrontEnd | None = None
+    # None in a checkpoint of release 0.1.0. Use `hosts.saved_through`.
+    front_end: str | None = None
     # The names of the other stateful objects. None where Accelerate's own pickles hold them.
     objects: list[str] | None = None
     names: Names | None = None
@@ -81,15 +124,14 @@ class RunState(msgspec.Struct, frozen=True):
         return min(self.data, key=lambda record: not record.is_trained_on, default=None)
 
     @property
-    def saved_through(self) -> FrontEnd:
-        return self.front_end or ("accelerate" if self.only_model is None else "trainer")
-
-    def scheduler_file(self, index: int) -> str:
-        return "scheduler.pt" if self.saved_through == "trainer" else f"{numbered('scheduler', index)}.bin"
+    def kind(self) -> StateKind:
+        if self.native is None:
+            return StateKind.PORTABLE
+        return StateKind.PER_RANK if self.per_rank else StateKind.STOCK
 
     @property
-    def stock_loads_optimizers(self) -> bool:
-        return self.native is not None and not self.per_rank
+    def has_our_weights(self) -> bool:
+        return self.stock_weights is None
 
     def to_json(self) -> dict[str, Any]:
         values: dict[str, Any] = msgspec.to_builtins(self)
@@ -110,7 +152,7 @@ def check_against_sets(state: RunState, sets: Collection[str]) -> None:
     for name in state.objects or ():
         if f"objects/{name}/state" not in sets:
             raise ValueError(f"it has an object {name!r}, for which there are no files")
-    if state.native is None:
+    if state.kind is StateKind.PORTABLE:
         stems = [stem for stem in sets if re.fullmatch(r"optimizer(_\d+)?/state", stem)]
         if len(stems) != state.optimizers or set(stems) != set(map(optimizer_stem, range(len(stems)))):
             raise ValueError(f"it counts {state.optimizers} optimizers, and the files hold {len(stems)}")

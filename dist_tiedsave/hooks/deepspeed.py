@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,15 +16,17 @@ from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import ANY_SIZE
 from dist_tiedsave.foreign.stock_folder import deepspeed_tag, front_end_of
 from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
-from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.format.engine_files import LATEST
+from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
-from dist_tiedsave.hooks.stock_load import deepspeed_setup
+from dist_tiedsave.hooks.stock_load import deepspeed_parts, deepspeed_setup
+from dist_tiedsave.hosts.deepspeed import DEEPSPEED
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_wrong_pair
 from dist_tiedsave.pipeline.export.weights import choose_export, model_contents
 from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock_save, real_folder
 from dist_tiedsave.pipeline.reentry import users_code
-from dist_tiedsave.pipeline.save.after_commit import LATEST, AfterCommit
+from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
 from dist_tiedsave.storage import disk, local
@@ -33,9 +34,10 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
-from dist_tiedsave.training.resume.from_stock import StockLoad, as_portable
-from dist_tiedsave.training.resume.restore import check_native, restore, saved_progress, warn_if_weights_only
-from dist_tiedsave.training.resume.search import Resumable, find
+from dist_tiedsave.training.resume.decisions import Loader
+from dist_tiedsave.training.resume.from_stock import StockLoad
+from dist_tiedsave.training.resume.phases import OwnSteps, Resume
+from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.engine_saves import engines_writing
 from dist_tiedsave.training.save.fallback import choose_format
@@ -47,8 +49,17 @@ from dist_tiedsave.transfer.team import Team
 _WEIGHTS_FILE = "pytorch_model.bin"
 # The tag under which stock save_state has the engine save. Scripts load it to get their client_state.
 _ACCELERATES_TAG = "pytorch_model"
-_STOCK_FILES = re.compile(r".*_(model|optim)_states\.pt")
 _unpickle = functools.partial(torch.load, map_location="cpu", weights_only=False)
+
+
+class _Flags(NamedTuple):
+    """The arguments of load_checkpoint after the tag, in their order."""
+
+    load_module_strict: bool
+    load_optimizer_states: bool
+    load_lr_scheduler_states: bool
+    load_module_only: bool
+    custom_load_fn: Any
 
 
 def take_over(engine: Any, saver: Saver) -> Handle:
@@ -83,9 +94,9 @@ class _Registered:
         with saver.exclusively("save_checkpoint"):
             described = saver.describe_on_all("save_checkpoint", path, self._run({CLIENT_STATE: client}), options)
             if reason := checkpoint_writers.state_of_its_own(engine):
-                described = replace(described, native=described.native or reason)
+                described = replace(described, why_not_portable=described.why_not_portable or reason)
             with saver.begin("save_checkpoint", path, described) as (staged, save_format):
-                if save_format.native:
+                if not save_format.is_portable:
                     staged.team.barrier()  # no rank should enter the engine's collectives unless all will
                     with staged.foreign_writes() as folder, engines_writing([engine], described.run.engine):
                         type(engine).save_checkpoint(
@@ -93,8 +104,8 @@ class _Registered:
                         )
                 leads_node = engine.local_rank == 0 if engine.use_node_local_storage() else None
                 after_commit = AfterCommit(leads_node, latest=(root / LATEST, tag) if save_latest else None)
-                host = FrameworkFiles(stock_names=_STOCK_FILES, global_step=engine.global_steps)
-                saver.finish(staged, save_format, host, after_commit)
+                files = FrameworkFiles(global_step=engine.global_steps)
+                saver.finish(staged, save_format, files, after_commit)
         return True
 
     def load_checkpoint(
@@ -107,54 +118,60 @@ class _Registered:
         load_module_only: bool = False,
         custom_load_fn: Any = None,
     ) -> tuple[str | None, Any]:
-        engine, root = self.engine, as_path(load_dir)
-        flags = (load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn)
+        root = as_path(load_dir)
+        flags = _Flags(
+            load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only, custom_load_fn
+        )
         with self.saver.exclusively("load_checkpoint"), self.saver.loading("load_checkpoint", root) as team:
-            found = self._find(team, root, tag, only_weights=load_module_only, has_own_loader=bool(custom_load_fn))
-            if found is None and not disk.traits(root).has_real_paths:
-                return self._stock_load_from_copy(team, root, tag, flags)
-            if found is None:
-                with team.foreign_reads():
-                    return _stock_load(engine, load_dir, tag, flags)
-            assert found.state
-            client = ClientState(team.lead(lambda: _stock_client_state(found.path)) if found.translated else {})
-            run = self._run({CLIENT_STATE: client} if CLIENT_STATE in (found.state.objects or ()) else {})
-            check_native(found, run, team.size)
-            warn_if_weights_only(team, found)
-            with tempfile.TemporaryDirectory() as scratch:
-                files = found.local_files(team, Path(scratch))
-                if found.stock_loads_weights:
-                    team.barrier()
-                    with team.foreign_reads():
-                        loaded = _stock_load(engine, str(files.parent), files.name, flags)
-                    found.opened.confirm_unchanged(team)
-                    self.saver.begin_run(run, found)
-                    is_copy = not disk.traits(root).has_real_paths
-                    return (str(found.path), loaded[1]) if loaded[0] and is_copy else loaded
-                if custom_load_fn is not None:
-                    raise UsageError(
-                        f"custom_load_fn needs DeepSpeed's own files, and {found.path} is portable. "
-                        "Save with register(engine, native=True), or use load_module_strict=False."
-                    )
-                # Stock takes the master weights also where it leaves out the rest of the optimizer's state.
-                masters_of = [] if load_module_only else run.real_optimizers()
-                if load_module_only or not load_optimizer_states:
-                    run = replace(run, optimizers=None)
-                if load_module_only or not load_lr_scheduler_states:
-                    run = replace(run, schedules=None)
-                restored = restore(team, found, run, files, _unpickle, strict=load_module_strict, masters_of=masters_of)
-                restored.load_objects()
-                steps, samples = saved_progress(found, files)
-                found.opened.confirm_unchanged(team)
-            self.saver.begin_run(run, found)
-            if not load_module_only:  # also where the optimizer state is left out
-                engine.global_steps, engine.global_samples = steps, samples or engine.global_samples
-            return str(found.path), {"global_samples": engine.global_samples, **client.values}
+            resume = self._open(team, root, tag, flags)
+            if resume is None or resume.state is None:
+                return self._leave_to_stock(team, load_dir, tag, flags)
+            with resume:
+                return self._load(team, resume, resume.state, flags)
 
-    def _stock_load_from_copy(
-        self, team: Team, root: Path, tag: object, flags: tuple[Any, ...]
-    ) -> tuple[str | None, Any]:
-        """Where there is no such tag, stock is left to say so in its own way. Collective."""
+    def _open(self, team: Team, root: Path, tag: object, flags: _Flags) -> Resume | None:
+        """None if it is for the stock code to find or miss. Collective."""
+        if self.engine.load_universal_checkpoint():
+            return None
+        name = team.lead(lambda: _checkpoint_in(root, tag, stock_too=not flags.custom_load_fn))
+        if name is None:
+            return None
+        setup = deepspeed_setup(self.engine.config, DEEPSPEED, team.size)
+        stock = StockLoad(setup, only_weights=flags.load_module_only, reads_any_front_end=True)
+        return Resume.open(team, Series(root, DEEPSPEED), root / name, stock)
+
+    def _load(self, team: Team, resume: Resume, state: RunState, flags: _Flags) -> tuple[str | None, Any]:
+        engine, path = self.engine, resume.path
+        client = ClientState(team.lead(lambda: _stock_client_state(path)) if resume.found.translated else {})
+        run = self._run({CLIENT_STATE: client} if CLIENT_STATE in (state.objects or ()) else {})
+        resume.check(team, run)
+        if resume.found.loaders.weights is Loader.STOCK:
+            team.barrier()
+            with team.foreign_reads():
+                loaded, client_state = _stock_load(engine, str(resume.files.parent), resume.files.name, flags)
+            resume.finish(team, run, self.saver, OwnSteps(move_loaders=None))
+            return (loaded if disk.traits(path).has_real_paths else loaded and str(path)), client_state
+        if flags.custom_load_fn is not None:
+            raise UsageError(
+                f"custom_load_fn needs DeepSpeed's own files, and {path} is portable. "
+                "Save with register(engine, native=True), or use load_module_strict=False."
+            )
+
+        def count_from(position: Position) -> None:
+            if not flags.load_module_only:  # also where the optimizer state is left out
+                engine.global_steps = position.step
+                engine.global_samples = resume.steps_and_samples()[1] or engine.global_samples
+
+        resume.fill(team, run, deepspeed_parts(**flags._asdict()), _unpickle)
+        resume.finish(team, run, self.saver, OwnSteps(count_from=count_from, move_loaders=None))
+        return str(path), {"global_samples": engine.global_samples, **client.values}
+
+    def _leave_to_stock(self, team: Team, load_dir: str, tag: object, flags: _Flags) -> tuple[str | None, Any]:
+        """It gets a copy of what it cannot open. Where there is no such tag, it says so in its own way. Collective."""
+        root = as_path(load_dir)
+        if disk.traits(root).has_real_paths:
+            with team.foreign_reads():
+                return _stock_load(self.engine, load_dir, tag, flags)
         latest = root / ("latest_universal" if self.engine.load_universal_checkpoint() else LATEST)
         name = team.lead(lambda: _tag_in(latest) if tag is None else str(tag))
         folder = None if name is None else root / name
@@ -164,19 +181,6 @@ class _Registered:
             with team.foreign_reads():
                 path, client_state = _stock_load(self.engine, scratch, name, flags)
         return path and path.replace(scratch, str(root), 1), client_state
-
-    def _find(
-        self, team: Team, root: Path, tag: object, *, only_weights: bool, has_own_loader: bool
-    ) -> Resumable | None:
-        """None if it is for the stock code to find or miss. Collective."""
-        if self.engine.load_universal_checkpoint():
-            return None
-        name = team.lead(lambda: _checkpoint_in(root, tag, stock_too=not has_own_loader))
-        if name is None:
-            return None
-        stock = StockLoad(deepspeed_setup(self.engine.config, "deepspeed", team.size), only_weights=only_weights)
-        found = as_portable(team, find(team, root / name, Series(root, "global_step", MANIFEST)), stock)
-        return found if found.state else None
 
     def save_16bit_model(
         self, save_dir: str, save_filename: str = _WEIGHTS_FILE, exclude_frozen_parameters: bool = False
@@ -198,7 +202,7 @@ class _Registered:
             options = replace(options, for_stock_loader=True, one_file_up_to=ANY_SIZE)
         described = self.saver.describe(replace(self._run({}), optimizers=None, schedules=None), options)
         with begin_save("save_16bit_model", path, options, alone=False) as save:
-            reason = choose_format(save.team, described).stock_weights
+            reason = choose_format(save.team, described).why_stock_weights
             if reason is None:
                 weights = choose_export(described.models[0], options)
                 contents = model_contents(save.team, weights, options)
@@ -213,7 +217,7 @@ class _Registered:
         return leave_to_stock()
 
     def _run(self, objects: dict[str, Any]) -> Run:
-        return replace(roles.run_of({"model": self.engine}, "deepspeed"), objects=objects, names=None)
+        return replace(roles.run_of({"model": self.engine}, DEEPSPEED), objects=objects, names=None)
 
 
 def _checkpoint_in(root: Path, tag: object, *, stock_too: bool) -> str | None:
@@ -229,7 +233,7 @@ def _checkpoint_in(root: Path, tag: object, *, stock_too: bool) -> str | None:
     if not stock_too:
         return None
     # Trainer and Accelerate keep the scheduler beside the folder of the tag.
-    if front_end_of(root) in ("trainer", "accelerate") and (tag is None or deepspeed_tag(root) == root / name):
+    if front_end_of(root) not in (None, DEEPSPEED) and (tag is None or deepspeed_tag(root) == root / name):
         return "."
     return name if tag is not None and deepspeed_tag(root / name) == root / name else None
 
@@ -247,7 +251,7 @@ def _stock_client_state(path: Path) -> dict[str, Any]:
         return client_state_in(_unpickle(real_path, mmap=True))
 
 
-def _stock_load(engine: Any, load_dir: str, tag: object, flags: tuple[Any, ...]) -> tuple[str | None, Any]:
+def _stock_load(engine: Any, load_dir: str, tag: object, flags: _Flags) -> tuple[str | None, Any]:
     with users_code():
         loaded: tuple[str | None, Any] = type(engine).load_checkpoint(engine, load_dir, tag, *flags)
     return loaded

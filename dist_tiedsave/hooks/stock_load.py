@@ -1,11 +1,12 @@
-"""Describes each host's own load, so that a stock checkpoint is left to it where it fits."""
+"""Describes each framework's own load, so that a stock checkpoint is left to it where it fits."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from dist_tiedsave.foreign.stock_folder import Setup, degrees_of, precision_of
-from dist_tiedsave.format.run_state import FrontEnd
+from dist_tiedsave.hosts import FrontEnd
+from dist_tiedsave.training.resume.restore import Parts
 
 
 def setup_of(accelerator: Any, front_end: FrontEnd) -> Setup:
@@ -22,3 +23,19 @@ def deepspeed_setup(config: Any, front_end: FrontEnd, ranks: int) -> Setup:
     stage = int(config.get("zero_optimization", {}).get("stage", 0))
     is_universal = bool(config.get("checkpoint", {}).get("load_universal"))
     return Setup(front_end, "deepspeed", stage, ranks, precision_of(config), is_universal, degrees_of(config))
+
+
+def deepspeed_parts(
+    load_module_strict: bool = True,
+    load_optimizer_states: bool = True,
+    load_lr_scheduler_states: bool = True,
+    load_module_only: bool = False,
+    **_: object,
+) -> Parts:
+    """What the arguments of DeepSpeed's load_checkpoint ask for. Accelerate's load_state passes them on."""
+    return Parts(
+        optimizers=load_optimizer_states and not load_module_only,
+        schedulers=load_lr_scheduler_states and not load_module_only,
+        masters=not load_module_only,  # stock takes them also where it leaves out the rest of the optimizer's state
+        strict=load_module_strict,
+    )

@@ -31,7 +31,9 @@ from dist_tiedsave.foreign.subfolders import (
     sentence_modules,
     variants_beside,
 )
+from dist_tiedsave.format.run_state import StateKind
 from dist_tiedsave.format.text import json_bytes
+from dist_tiedsave.hosts import progress_files
 from dist_tiedsave.layouts.plain import Arranged, keep_once
 from dist_tiedsave.offline import submodules
 from dist_tiedsave.offline.examine import LOSSES, Examined, read_config
@@ -49,7 +51,7 @@ from dist_tiedsave.storage.stock import CONFIGS
 from dist_tiedsave.transfer.team import Team
 
 _COMES_ALONG = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|py|md)|tokenizer.*")
-_STAYS_BEHIND = re.compile(r"tiedsave.*|trainer_state\.json|zero_to_.*|.*\.index\b.*|\..*")
+_STAYS_BEHIND = re.compile(r"tiedsave.*|zero_to_.*|.*\.index\b.*|\..*")
 
 
 @dataclass
@@ -242,7 +244,7 @@ def _contents_in_folder(model: Output, options: Options) -> Contents:
 def _is_native(path: Path) -> bool:
     with suppress(DamagedError):
         state = parse_run_state(open_folder(path))
-        return state is not None and state.native is not None
+        return state is not None and state.kind is not StateKind.PORTABLE
     return False
 
 
@@ -277,6 +279,7 @@ def _copy_small_files(folder: Path, out: Path) -> None:
             "/" not in name
             and _COMES_ALONG.fullmatch(name)
             and not _STAYS_BEHIND.fullmatch(name)
+            and name not in progress_files()
             and disk.is_file(path)
         ):
             disk.copy(path, out / name)

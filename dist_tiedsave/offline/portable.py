@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,9 @@ from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
-from dist_tiedsave.foreign.stock_run import ADAPTER, StockRun, plain_weights, read_stock_run
+from dist_tiedsave.foreign.stock_run import ADAPTER, StockRun, other_files, plain_weights, read_stock_run
 from dist_tiedsave.format.optimizer_record import GROUPS, is_position
-from dist_tiedsave.format.run_state import FrontEnd
+from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.offline.convert import ConvertReport, adapter_of, contents_of, copy_side_files
 from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
 from dist_tiedsave.offline.unchanged import unchanged
@@ -26,16 +25,10 @@ from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, w
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.training.resume.search import Translated
+from dist_tiedsave.training.resume.resumable import Translated
 from dist_tiedsave.training.resume.translation import translate
 from dist_tiedsave.training.run import model_folders
 from dist_tiedsave.training.state import stateful
-
-# The weights, the optimizer state and the schedulers, which are written anew, and what only their engine needs.
-_REPLACED = re.compile(
-    r"(pytorch_)?model(_\d+)?([-.].*|/.*)?|(.*/)?adapter_model\..*|pytorch_model_fsdp.*|global_step\d+.*"
-    r"|optimizer(_\d+)?(\.pt|\.bin|/.*)|scheduler(_\d+)?\.(pt|bin)|latest.*|zero_to_\w+\.py|\.?tiedsave.*"
-)
 
 
 def make_portable(path: Path, out: Path, options: Options, config_folder: Path | None) -> ConvertReport:
@@ -54,8 +47,9 @@ def make_portable(path: Path, out: Path, options: Options, config_folder: Path |
 
         with begin_save("consolidate", out, options, alone=True) as save:
             staged = begin_staging(save)
-            if front_end != "deepspeed":  # whose folder may be a whole run's
-                _copy_hosts_files(path, staged.folder)
+            for name in other_files(path, front_end):
+                disk.make_folder((staged.folder / name).parent)
+                disk.copy(path / name, staged.folder / name)
             copy_side_files(folders, staged.folder, config, examined, contents.sets[0])
             written = write_tensors(plan_files(staged, contents))
             confirm_unchanged()
@@ -119,17 +113,9 @@ def _add_records(contents: Contents, translated: Translated, run: StockRun) -> N
     for index, record in enumerate(translated.optimizers):
         contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
     for index, scheduler in enumerate(translated.schedulers):
-        contents.files[state.scheduler_file(index)] = stateful.pickled(scheduler)
-    if run.client_state and run.front_end == "deepspeed":
+        contents.files[run.front_end.scheduler_file(index)] = stateful.pickled(scheduler)
+    if run.client_state:
         client = stateful.capture(stateful.CLIENT_STATE, stateful.ClientState(run.client_state), may_pickle=False)
         contents.sets.append(stateful.tensor_set(client))
         contents.files[stateful.frame_file(client.name)] = stateful.frame_of(client, client.tensors.keys())
         contents.state = msgspec.structs.replace(state, objects=[client.name])
-
-
-def _copy_hosts_files(path: Path, out: Path) -> None:
-    """The random states, Trainer's state, the registered objects and whatever hooks wrote."""
-    for name in disk.files_under(path):
-        if not _REPLACED.fullmatch(name):
-            disk.make_folder((out / name).parent)
-            disk.copy(path / name, out / name)

@@ -12,11 +12,10 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.foreign.findings import Finding
-from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.offline.summary import Resumes, summarize
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_leniently
-from dist_tiedsave.storage.series import Series, of_all_front_ends
+from dist_tiedsave.storage.series import Series, all_series_in, of_all_front_ends
 
 if TYPE_CHECKING:
     from dist_tiedsave.offline.verify import Verdict
@@ -48,11 +47,7 @@ def series_at(path: Path) -> Series | None:
     """The numbered checkpoints in `path`, if it has any."""
     if not disk.is_folder(path):
         return None
-    candidates = [
-        Series(path, "checkpoint-", TRAINER_STATE),
-        Series(path, "checkpoint_", "random_states_0.pkl"),
-        Series(path / "checkpoints", "checkpoint_", "random_states_0.pkl"),
-    ]
+    candidates = [series for series in all_series_in(path) if series.front_end.searches]
     return next((series for series in candidates if series.highest_first()), None)
 
 
@@ -88,14 +83,13 @@ def verify_run(path: Path, series: Series) -> RunVerdict:
 
 
 def _would_resume(series: Series) -> str | None:
-    """By the search that a resume makes. The findings already say what it would warn of."""
-    from dist_tiedsave.training.resume.search import find
+    """Asks the resume itself. The findings already say what it would warn of."""
+    from dist_tiedsave.training.resume.from_stock import AS_SAVED
+    from dist_tiedsave.training.resume.phases import Resume
     from dist_tiedsave.transfer.team import Team
 
-    with patched(logger, disabled=True), suppress(TiedSaveError):
-        found = find(Team(), None, series)
-        found.opened.release()
-        return str(found.path)
+    with patched(logger, disabled=True), suppress(TiedSaveError), Resume.open(Team(), series, None, AS_SAVED) as resume:
+        return str(resume.path)
     return None
 
 

@@ -17,11 +17,12 @@ from dist_tiedsave.foreign.shards import survey
 from dist_tiedsave.foreign.subfolders import MODULES, all_weights, title_of
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.hosts import is_optimizer_file
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 from dist_tiedsave.storage.records import parse_run_state, read_optimizer_record
-from dist_tiedsave.storage.series import OPTIMIZER_FILES, optimizer_was_deleted
+from dist_tiedsave.storage.series import optimizer_was_deleted
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def _from_manifest(folder: Folder, summary: Summary) -> None:
 def _resumes(folder: Folder, state: RunState) -> Resumes:
     assert folder.manifest
     present = [name for name in folder.manifest.files if disk.is_file(folder.locate(name))]
-    names = [name for name in present if OPTIMIZER_FILES.fullmatch(name)]
+    names = [name for name in present if is_optimizer_file(name)]
     groups = [f"{numbered('optimizer', index)}/{GROUPS}" for index in range(state.optimizers)]
     classes = [read_optimizer_record(folder.locate(name)).class_name for name in groups if name in names]
     weights_only = None

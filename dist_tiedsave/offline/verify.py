@@ -19,7 +19,7 @@ from dist_tiedsave.foreign.read import read_safetensors, read_source, wrong_chec
 from dist_tiedsave.foreign.shards import Shards, damage, survey
 from dist_tiedsave.foreign.subfolders import all_weights, inside_folder, title_of
 from dist_tiedsave.format.manifest import MANIFEST
-from dist_tiedsave.format.run_state import TRAINER_STATE
+from dist_tiedsave.hosts import is_optimizer_file, progress_files
 from dist_tiedsave.offline.examine import Examined, examine, read_config
 from dist_tiedsave.offline.submodules import find_prefixes, take
 from dist_tiedsave.offline.unchanged import unchanged
@@ -27,7 +27,7 @@ from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 from dist_tiedsave.storage.records import parse_run_state
-from dist_tiedsave.storage.series import OPTIMIZER_FILES, check_run_state
+from dist_tiedsave.storage.series import check_run_state
 
 _NO_MAIN_WEIGHTS = "a folder of several sets of weights"
 _ABOUT_FILES = ("damaged file", "checksum")
@@ -201,7 +201,7 @@ def _bad_run_state(folder: Folder) -> Iterator[Finding]:
     try:
         check_run_state(folder)
     except DamagedError as error:
-        name = TRAINER_STATE if TRAINER_STATE in str(error) else MANIFEST
+        name = next((name for name in progress_files() if name in str(error)), MANIFEST)
         yield replace(damage(name, error), kind="training state")
 
 
@@ -210,7 +210,7 @@ def _bad_optimizer_values(folder: Folder) -> Iterator[Finding]:
     state, bad = parse_run_state(folder), []
     if state is None or folder.manifest is None:
         return
-    for stem in filter(OPTIMIZER_FILES.fullmatch, folder.manifest.sets):
+    for stem in filter(is_optimizer_file, folder.manifest.sets):
         tensors = read_safetensors(folder, folder.listing(stem)).tensors.values()
         with progress_bar("Values", sum(tensor.nbytes for tensor in tensors), None) as progress:
             bad += [t.name for t in tensors if _has_bad_values(t, t.name.startswith("master/"), progress)]

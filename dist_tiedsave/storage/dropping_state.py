@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import uuid
 from contextlib import suppress
 from dataclasses import replace
@@ -12,18 +11,13 @@ import msgspec
 
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.hosts import is_training_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.recovery import taking_turn
 from dist_tiedsave.storage.commit.staging import staging
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import parse_run_state
-from dist_tiedsave.storage.series import OPTIMIZER_FILES, Checkpoint
-
-# Beside the optimizer's files: an engine's own, the schedulers', and each rank's small ones.
-_TRAINING_FILES = re.compile(
-    r"(pytorch_model(_\d+)?|global_step\d+|pytorch_model_fsdp_\d+|rng|loaders)/.*|pytorch_model_fsdp(_\d+)?\.bin"
-    r"|latest|zero_to_\w+\.py|scheduler(_\d+)?\.(bin|pt)|scaler\.pt|rng_state(_\d+)?\.pth|random_states_\d+\.pkl"
-)
+from dist_tiedsave.storage.series import Checkpoint
 
 
 def drop_older_state(own: list[Checkpoint], keep_state: int, timeout: float) -> None:
@@ -34,10 +28,6 @@ def drop_older_state(own: list[Checkpoint], keep_state: int, timeout: float) -> 
     whole = [checkpoint.path for checkpoint in own if _can_resume(checkpoint)]
     for path in whole[keep_state:]:
         _drop_state(path, timeout)
-
-
-def is_training_file(name: str) -> bool:
-    return bool(OPTIMIZER_FILES.fullmatch(name) or _TRAINING_FILES.fullmatch(name))
 
 
 def _can_resume(checkpoint: Checkpoint) -> bool:

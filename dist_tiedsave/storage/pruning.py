@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from dist_tiedsave import hosts
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.lineage import Lineage
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit.staged import IN_PLACE, RANK_FILES, STAGING, files_of_unfinished_save, read_commit
-from dist_tiedsave.storage.series import STOCK_MARKERS, Checkpoint, Series
+from dist_tiedsave.storage.commit.staged import IN_PLACE, STAGING, files_of_unfinished_save, read_commit
+from dist_tiedsave.storage.series import Checkpoint, Series
 
 
 def own_checkpoints(series: Series, lineage: Lineage) -> list[Checkpoint]:
@@ -53,7 +54,7 @@ def _is_debris(path: Path) -> bool:
     names = disk.names_in(path)
     if MANIFEST in names:
         return False
-    only_ours = all(name.startswith(STAGING) or RANK_FILES.fullmatch(name) for name in names)
+    only_ours = all(name.startswith(STAGING) or hosts.is_late_file(name) for name in names)
     with suppress(TiedSaveError):
         return (only_ours or files_of_unfinished_save(path) is not None) and read_commit(path) is None
     return False
@@ -72,8 +73,12 @@ def delete_checkpoint(path: Path, tick: Callable[[], None]) -> None:
 
     names = disk.files_under(path)
     records = [name for name in names if name.endswith(MANIFEST) or name.startswith(f"{STAGING}/{IN_PLACE}")]
-    records = records or [name for name in names if name in STOCK_MARKERS]
+    records = records or [name for name in names if _is_marker(name)]
     disk.for_each(path, delete, [name for name in names if name not in records])
     disk.for_each(path, delete, records)
     # Under DDP a slower rank may still be adding its RNG file. The next save clears that.
     disk.delete_tree(path, ignore_errors=True)
+
+
+def _is_marker(name: str) -> bool:
+    return "/" not in name and any(PurePosixPath(name).match(marker) for marker in hosts.markers())

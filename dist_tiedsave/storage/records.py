@@ -6,12 +6,14 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dist_tiedsave import hosts
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.stored import Stored
 from dist_tiedsave.format import header
 from dist_tiedsave.format.manifest import MANIFEST, Manifest, decode_manifest
 from dist_tiedsave.format.optimizer_record import OptimizerRecord, decode_optimizer_record
-from dist_tiedsave.format.run_state import TRAINER_STATE, RunState
+from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.storage import disk
 
 if TYPE_CHECKING:
@@ -44,30 +46,33 @@ def parse_run_state(folder: Folder) -> RunState | None:
 
 
 def read_run_state(folder: Folder) -> RunState | None:
-    """As `parse_run_state`, and checks that Trainer's own state belongs to it."""
+    """As `parse_run_state`, and checks that the front end's own count of steps belongs to it."""
     state = parse_run_state(folder)
-    if state and state.only_model is not None:
-        check_trainer_state(folder, state.global_step)
+    if state:
+        check_progress_file(folder, hosts.saved_through(state), state.global_step)
     return state
 
 
-def read_trainer_progress(folder: Path) -> tuple[int, float]:
-    """The steps and the epochs that Trainer's own state says are done. `check_trainer_state` has passed it."""
-    state = disk.read_json(folder / TRAINER_STATE)
-    epoch = state.get("epoch")
-    return state["global_step"], epoch if isinstance(epoch, int | float) else 0.0
+def read_progress(folder: Path, front_end: FrontEnd) -> tuple[int, float]:
+    """The steps and the epochs that the front end's own file says are done. `check_progress_file` has passed it."""
+    assert front_end.progress_file
+    progress = disk.read_json(folder / front_end.progress_file)
+    epoch = progress.get("epoch")
+    return progress["global_step"], epoch if isinstance(epoch, int | float) else 0.0
 
 
-def check_trainer_state(folder: Folder, step: int | None) -> None:
+def check_progress_file(folder: Folder, front_end: FrontEnd, step: int | None = None) -> None:
     """People edit this file, so it has no checksum. It must only be of the step that the weights are of.
 
     Where the manifest does not record the step, the name of the folder does.
     """
-    path = folder.locate(TRAINER_STATE)
+    if front_end.progress_file is None:
+        return
+    path = folder.locate(front_end.progress_file)
     found = disk.read_json(path).get("global_step")
     if type(found) is not int:
         raise DamagedError(f"{path} has no global_step. Restore it from a copy, or use an earlier checkpoint.")
-    if step is None and (name := re.fullmatch(r"checkpoint-(\d+)", folder.path.name)):
+    if step is None and (name := re.fullmatch(rf"{re.escape(front_end.prefix)}(\d+)", folder.path.name)):
         step = int(name[1])
     if step is not None and found != step:
         raise DamagedError(

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dist_tiedsave import hosts
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, TiedSaveError, UnsupportedError
 from dist_tiedsave.format.lineage import Lineage
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
-from dist_tiedsave.format.run_state import TRAINER_STATE, RunState
+from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.hosts import FrontEnd, Role, is_optimizer_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_run_state
-
-# Ours, the optimizer's own, FSDP's and DeepSpeed's. People delete these from old checkpoints to get space back.
-OPTIMIZER_FILES = re.compile(r"optimizer(_\d+)?(/.*|\.pt|\.bin)|.*_optim_states\.pt")
-# What stock Trainer and stock Accelerate write last.
-STOCK_MARKERS = (TRAINER_STATE, "random_states_0.pkl")
-# How each front end names its numbered checkpoints, from the folder of the run.
-_NUMBERED = ("checkpoint-", "checkpoint_", "checkpoints/checkpoint_", "global_step")
+from dist_tiedsave.storage.records import check_progress_file, parse_run_state, read_run_state
 
 
 @dataclass(frozen=True)
@@ -63,10 +59,14 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Series:
+    """The numbered checkpoints that one front end keeps in a folder."""
+
     parent: Path
-    prefix: str
-    # The file that a stock save writes last: a folder with no manifest is complete if it has this.
-    stock_marker: str
+    front_end: FrontEnd
+
+    @property
+    def prefix(self) -> str:
+        return self.front_end.prefix
 
     def path(self, number: int) -> Path:
         return self.parent / f"{self.prefix}{number}"
@@ -90,8 +90,7 @@ class Series:
         return last_written_first([checkpoint for checkpoint in found if checkpoint])
 
     def of_other_front_ends(self) -> list[Series]:
-        paths = (self.parent / name for name in _NUMBERED)
-        return [Series(path.parent, path.name, MANIFEST) for path in paths if path != self.parent / self.prefix]
+        return [other for other in all_series_in(self.parent) if other.path(0) != self.path(0)]
 
     def fault(self, path: Path) -> str | None:
         """Why a folder is damaged or unfinished, as far as sizes tell. A new save may take only such a one's place.
@@ -119,9 +118,17 @@ class Series:
         return 0
 
     def _is_stock_export(self, path: Path) -> bool:
-        """Stock Accelerate writes no config into a checkpoint. Trainer does, so there one proves nothing."""
         configs = ("config.json", "adapter_config.json")
-        return self.stock_marker != TRAINER_STATE and any(disk.exists(path / name) for name in configs)
+        return not self.front_end.stock_writes_config and any(disk.exists(path / name) for name in configs)
+
+
+def all_series_in(folder: Path) -> list[Series]:
+    """Each way in which a front end may have numbered the checkpoints in a run's folder."""
+    by_first_path: dict[Path, Series] = {}
+    for front_end in hosts.FRONT_ENDS:
+        for series in (Series(folder, front_end), Series(folder / front_end.subfolder, front_end)):
+            by_first_path.setdefault(series.path(0), series)
+    return list(by_first_path.values())
 
 
 def checkpoint_at(path: Path) -> Checkpoint | None:
@@ -140,7 +147,7 @@ def checkpoint_at(path: Path) -> Checkpoint | None:
         if disk.exists(path / "optimizer" / GROUPS):
             return Checkpoint(path, is_unreadable=True)  # ours, which has lost its manifest
         if _is_stock_checkpoint(path):
-            return Checkpoint(path, has_only_weights=not any(map(OPTIMIZER_FILES.fullmatch, disk.files_under(path))))
+            return Checkpoint(path, has_only_weights=not any(map(is_optimizer_file, disk.files_under(path))))
     return None
 
 
@@ -187,37 +194,41 @@ def _saves_only_weights(checkpoint: Checkpoint) -> bool:
 
 
 def _is_stock_checkpoint(path: Path) -> bool:
-    if any(disk.exists(path / marker) for marker in STOCK_MARKERS):
-        return True
-    return bool(disk.glob(path, "*_model_states.pt"))
+    return any(disk.glob(path, marker) for marker in hosts.markers())
 
 
 def check_intact(folder: Folder) -> None:
     """As far as sizes tell. Optimizer state that was deleted whole is no damage."""
     names = list(folder.manifest.files) if folder.manifest else []
     if optimizer_was_deleted(folder):
-        names = [name for name in names if not OPTIMIZER_FILES.fullmatch(name)]
+        names = [name for name in names if not is_optimizer_file(name)]
     folder.check_sizes(names)
     check_run_state(folder)
 
 
 def check_run_state(folder: Folder) -> None:
-    """Checks what a resume reads beside the tensors, in our checkpoint or in a stock Trainer's."""
-    if read_run_state(folder) is None and disk.glob(folder.path, "rng_state*.pth"):
-        check_trainer_state(folder, None)
+    """Checks what a resume reads beside the tensors, in our checkpoint or in a stock one."""
+    if read_run_state(folder) is not None or not disk.is_folder(folder.path):
+        return
+    names = disk.names_in(folder.path)
+    for front_end in hosts.FRONT_ENDS:
+        # An export has no RNG files, and may have a count of steps that belongs to no checkpoint.
+        if any(front_end.role_of(name) is Role.RNG for name in names):
+            check_progress_file(folder, front_end)
 
 
 def optimizer_was_deleted(folder: Folder) -> bool:
     """Whether all of the optimizer state is gone. The loss of only some of it is damage."""
     listed = folder.manifest.files if folder.manifest else {}
-    names = [name for name in listed if OPTIMIZER_FILES.fullmatch(name)]
+    names = [name for name in listed if is_optimizer_file(name)]
     with disk.cached_listing(folder.path):
         return bool(names) and not any(disk.lexists(folder.locate(name)) for name in names)
 
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:
-    """Our checkpoints in a run's folder, whatever their names. Accelerate keeps them a level down."""
-    manifests = [*disk.glob(folder, f"*/{MANIFEST}"), *disk.glob(folder, f"checkpoints/*/{MANIFEST}")]
+    """Our checkpoints in a run's folder, whatever their names. A front end may keep them a level down."""
+    subfolders = sorted({front_end.subfolder for front_end in hosts.FRONT_ENDS})
+    manifests = [path for name in subfolders for path in disk.glob(folder, posixpath.join(name, "*", MANIFEST))]
     found = (checkpoint_at(path.parent) for path in manifests)
     return [checkpoint for checkpoint in found if checkpoint and checkpoint.state]
 

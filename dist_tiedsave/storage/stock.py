@@ -8,7 +8,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from dist_tiedsave.core.names import DIFFUSION, belongs_to, numbered
+from dist_tiedsave.format.engine_files import IN_ENGINES_FOLDER, LATEST, RECOVERY_SCRIPTS
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
+from dist_tiedsave.hosts import optimizer_entries, stock_rng_files
 from dist_tiedsave.storage import disk
 
 # The stems under which stock code saves weights, each with the configs that tell a loader what those are.
@@ -18,13 +20,6 @@ CONFIGS = {
     DIFFUSION: ("config.json",),
 }
 
-# Stock Accelerate and Trainer write one of these into every checkpoint to resume from, after the optimizer.
-_RNG_FILES = ("random_states_0.pkl", "rng_state.pth", "rng_state_0.pth")
-# One of these leads a stock loader to the optimizer's state. Our portable checkpoints have none of them.
-_OPTIMIZER_FILES = ("optimizer.bin", "optimizer.pt", "optimizer_0/.metadata", "latest")
-# What DeepSpeed and torch.distributed.checkpoint write into a folder of their own.
-_ENGINE_FILES = re.compile(r".*_states\.pt|.*\.distcp|\.metadata")
-_RECOVERY_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 # Stock numbers these from 0 or from no number, with no gaps. Another number is a user's step or epoch.
 _NUMBERED = re.compile(r"(.+)_([1-9]\d*)(\.\w+)")
 _OUR_SIDE_FILES = re.compile(r"optimizer(_\d+)?/groups\.json|tiedsave\.rank\d+\.json")
@@ -67,7 +62,7 @@ def twins(first: Manifest, second: Manifest) -> dict[str, str]:
 
 def has_stock_checkpoint(path: Path, manifest: Manifest | None) -> bool:
     """Whether stock code saved training state into `path`. `manifest` is the one there, if any."""
-    present = [name for name in _RNG_FILES if disk.is_file(path / name)]
+    present = [name for name in stock_rng_files() if disk.is_file(path / name)]
     if manifest is None:
         return bool(present)
     return any(name not in manifest.files for name in present) or saved_over(path, manifest)
@@ -78,9 +73,9 @@ def saved_over(path: Path, manifest: Manifest) -> bool:
 
     It may have written the very same RNG file again, so that no checksum tells.
     """
-    newer = newer_than_manifest(path, (*_RNG_FILES, *_OPTIMIZER_FILES))
-    has_optimizer = any(name in newer and name not in manifest.files for name in _OPTIMIZER_FILES)
-    return has_optimizer and any(name in newer for name in _RNG_FILES)
+    newer = newer_than_manifest(path, (*stock_rng_files(), *optimizer_entries()))
+    has_optimizer = any(name in newer and name not in manifest.files for name in optimizer_entries())
+    return has_optimizer and any(name in newer for name in stock_rng_files())
 
 
 def newer_than_manifest(path: Path, names: Iterable[str]) -> set[str]:
@@ -99,11 +94,11 @@ def written_by_stock(path: Path, entry: str) -> list[str]:
     if disk.is_link(location):
         return []
     if disk.is_folder(location):
-        return [f"{entry}/{name}" for name in disk.names_in(location) if _ENGINE_FILES.fullmatch(name)]
-    if entry == "latest":
+        return [f"{entry}/{name}" for name in disk.names_in(location) if IN_ENGINES_FOLDER.fullmatch(name)]
+    if entry == LATEST:
         is_stock = _has_deepspeed_tag(path)
     elif entry.endswith(".py"):
-        is_stock = entry in _RECOVERY_SCRIPTS and _has_deepspeed_tag(path)
+        is_stock = entry in RECOVERY_SCRIPTS and _has_deepspeed_tag(path)
     elif found := _NUMBERED.fullmatch(entry):
         base, number, suffix = found.groups()
         before = (f"{base}_{int(number) - 1}{suffix}", numbered(base, int(number) - 1) + suffix)
@@ -115,9 +110,9 @@ def written_by_stock(path: Path, entry: str) -> list[str]:
 
 def _has_deepspeed_tag(path: Path) -> bool:
     """Whether the file `latest` names one of DeepSpeed's folders beside it."""
-    if not disk.is_file(path / "latest"):
+    if not disk.is_file(path / LATEST):
         return False
-    with disk.open_file(path / "latest") as file:
+    with disk.open_file(path / LATEST) as file:
         tag = file.read(255).decode(errors="replace").strip()
     return tag in disk.names_in(path) and any(disk.glob(path / tag, "*_states.pt"))
 
@@ -130,7 +125,7 @@ def superseded(manifest: Manifest, written: Collection[str]) -> list[str]:
     weights alone           the set of those weights, and its twin
     anything else           nothing
     """
-    is_training_state = any(name in written for name in (*_RNG_FILES, *_OPTIMIZER_FILES))
+    is_training_state = any(name in written for name in (*stock_rng_files(), *optimizer_entries()))
     stems = {s for s in stems_of(manifest) if is_training_state or any(holds_weights_of(s, name) for name in written)}
     for pair in twins(manifest, manifest).items():
         if stems.intersection(pair):

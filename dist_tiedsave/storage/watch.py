@@ -6,17 +6,18 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.hosts import progress_files
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_leniently
 from dist_tiedsave.storage.stores import mounts
 from dist_tiedsave.storage.stores.protocol import Version
 
 # The endings of the files that savers write. Logs may grow beside them, which is no change to the checkpoint.
-_SAVED = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".metadata", ".index.json", "trainer_state.json")
+_SAVED = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".distcp", ".metadata", ".index.json")
 
 
 def saved_files(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name.endswith(_SAVED)]
+    return [name for name in names if name.endswith((*_SAVED, *progress_files()))]
 
 
 def fingerprint(folder: Path, files: Iterable[Path]) -> Hashable:

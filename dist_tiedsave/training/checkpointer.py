@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat import check_installed
-from dist_tiedsave.core.errors import NoCheckpointError, UsageError
+from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
 from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.format.data_record import MOST_STEPS
-from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.run_state import Names
+from dist_tiedsave.hosts.checkpointer import CHECKPOINTER
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.storage.disk import as_path
@@ -29,19 +25,14 @@ from dist_tiedsave.training import roles
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.steps import StepCounter
 from dist_tiedsave.training.policy import Interval, Signals, checked_policy
-from dist_tiedsave.training.resume.fresh import AsBuilt
-from dist_tiedsave.training.resume.from_stock import as_portable
-from dist_tiedsave.training.resume.position import Position, position_loaders, position_of
-from dist_tiedsave.training.resume.restore import check_native, restore, warn_if_weights_only
-from dist_tiedsave.training.resume.search import Resumable, find_if_any
+from dist_tiedsave.training.resume.phases import OwnSteps, Resume
+from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.live_values import note_infinite_weights, note_start_of_training
 from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
 from dist_tiedsave.training.state import rng
 from dist_tiedsave.transfer.attempt import announce_start
 from dist_tiedsave.transfer.team import Team
-
-_unpickle = functools.partial(torch.load, map_location="cpu", weights_only=True)
 
 
 class Checkpointer:
@@ -75,13 +66,13 @@ class Checkpointer:
             raise UsageError(f"keep={keep!r} is not a number of checkpoints. Give 1 or more, or None to keep all.")
         check_installed()
         announce_start()
-        roles.run_of(state, "checkpointer")
+        roles.run_of(state, CHECKPOINTER)
         options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
         policy = checked_policy(
             every=every, signals=signals, keep_state=keep_state, fresh=fresh, strict=strict, names=list(state)
         )
         self._state, self._keep = state, keep
-        self._series = Series(as_path(folder), "checkpoint-", MANIFEST)
+        self._series = Series(as_path(folder), CHECKPOINTER)
         self._saver = Saver(options, native=False, in_background=background, policy=policy)
         self._counter = StepCounter()
         self._followers: dict[str, Follower] = {}
@@ -98,7 +89,7 @@ class Checkpointer:
             path = self._series.path(step)
             with saver.begin(call, path, saver.describe_on_all(call, path, self._run())) as (staged, save_format):
                 staged.team.agree({"the step": str(step)})
-                staged.write(rng.rng_file(staged.team.rank), rng.rng_states())
+                staged.write(*rng.own_file())
                 after_commit = AfterCommit(series=self._series, limit=self._keep, keep_state=saver.policy.keep_state)
                 report = saver.finish(staged, save_format, FrameworkFiles(global_step=step), after_commit)
         saver.exit_if_signalled()
@@ -112,13 +103,13 @@ class Checkpointer:
         return self._saver.triggers.due(is_accumulating=is_accumulating)
 
     def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
-        """Loads `path`, or the newest valid checkpoint if there is one, and then rehearses a save. Collective."""
+        """Loads `path`, or the newest valid checkpoint if there is one, and makes a dry run of a save. Collective."""
         given, saver, call = None if path is None else as_path(path), self._saver, "Checkpointer.resume"
         with saver.exclusively(call):
             with saver.loading(call, given or self._series.parent) as team:
-                found = self._find(team, given)
-                position = Position() if found is None else self._load(team, found)
-            saver.dry_run(call, self._series.parent, self._for_dry_run(resumed=found is not None))
+                resume = Resume.open_if_any(team, self._series, given)
+                position = self._load(team, resume) if resume else self._start_anew()
+            saver.dry_run(call, self._series.parent, self._for_dry_run(resumed=resume is not None))
         return position
 
     def wait(self) -> None:
@@ -137,7 +128,7 @@ class Checkpointer:
                 self._followers.popitem()[1].stop()
 
     def _run(self, order: Names | None = None) -> Run:
-        run, policy = roles.run_of(self._state, "checkpointer", order), self._saver.policy
+        run, policy = roles.run_of(self._state, CHECKPOINTER, order), self._saver.policy
         self._counter.watch(run.models, run.real_optimizers())
         return replace(run, loaders=self._follow_loaders(), fresh=policy.fresh, strict=policy.strict)
 
@@ -155,36 +146,24 @@ class Checkpointer:
         run = replace(self._run(), loaders=())
         return replace(run, objects={}) if resumed else run
 
-    def _find(self, team: Team, path: Path | None) -> Resumable | None:
-        found = find_if_any(team, path, self._series, "checkpointer")
-        if found is None:
-            for follower in self._follow_loaders():
-                follower.start_anew()
-            note_start_of_training(self._run().models)
-            return None
-        found = as_portable(team, found, None)
-        if found.state is None:
-            raise NoCheckpointError(f"{found.path} holds weights alone, and no training state. Use load_model.")
-        return found
+    def _start_anew(self) -> Position:
+        for follower in self._follow_loaders():
+            follower.start_anew()
+        note_start_of_training(self._run().models)
+        return Position()
 
-    def _load(self, team: Team, found: Resumable) -> Position:
-        assert found.state
-        run = self._run(found.state.names)
-        check_native(found, run, team.size)
-        warn_if_weights_only(team, found)
-        with tempfile.TemporaryDirectory() as scratch:
-            files, built = found.local_files(team, Path(scratch)), AsBuilt(run)
-            restore(team, found, run, files, _unpickle).load_objects()
-            built.put_back(found.path)
-            position = position_of(found, files, run)
+    def _load(self, team: Team, resume: Resume) -> Position:
+        assert resume.state
+        run = self._run(resume.state.names)
+
+        def count_from(position: Position) -> None:
             if run.fresh_optimizers:
                 self._counter.go_to(position.step)
-            position_loaders(found, files, run)
-            if "rng" not in run.fresh:
-                rng.restore_own_states(files, team.rank, found.state.ranks)
-            found.opened.confirm_unchanged(team)
-        self._saver.begin_run(run, found)
-        return position
+
+        with resume:
+            resume.check(team, run)
+            resume.fill(team, run)
+            return resume.finish(team, run, self._saver, OwnSteps(count_from=count_from))
 
 
 def _checked_step(step: Any) -> int:

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 from dist_tiedsave.compat.deepspeed_optimizers import wraps_optimizer
 from dist_tiedsave.core.errors import MismatchError, UsageError, abbreviate
 from dist_tiedsave.core.log import warn_once
-from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
 from dist_tiedsave.engines.zero import engine_classes, find_engines
-from dist_tiedsave.format.run_state import PLAIN, FrontEnd, Names
+from dist_tiedsave.format.run_state import PLAIN, EngineName, Names
+from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.state.schedulers import Schedule
 
@@ -80,8 +80,8 @@ def run_of(state: Mapping[str, Any], front_end: FrontEnd, order: Names | None = 
         front_end,
         list(models.values()),
         list(optimizers.values()),
-        [Schedule(f"{numbered('scheduler', i)}.bin", scheduler) for i, scheduler in enumerate(schedulers.values())],
-        PLAIN if engine is None else f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}",
+        [Schedule(scheduler) for scheduler in schedulers.values()],
+        PLAIN if engine is None else EngineName.of_zero(engine.zero_optimization_stage()),
         objects=objects,
         names=Names(list(models), list(optimizers), list(schedulers)),
     )

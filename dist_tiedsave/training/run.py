@@ -11,11 +11,12 @@ from torch import nn
 
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.optimizer import is_optimizer
-from dist_tiedsave.format.run_state import FrontEnd, Names
+from dist_tiedsave.format.run_state import EngineName, Names
+from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.state.schedulers import Schedule
 
-# Reads one of the host's pickles.
+# Reads one of the front end's pickles.
 Unpickle = Callable[[Path], Any]
 
 
@@ -26,8 +27,7 @@ class Run:
     # None where a load is to leave them as they are.
     optimizers: Sequence[Any] | None
     schedules: Sequence[Schedule] | None
-    # The engine that has files of its own, such as "DeepSpeed ZeRO-2" or "FSDP2"; otherwise PLAIN.
-    engine: str
+    engine: EngineName
     # Samples per optimizer step over all ranks, if the data loaders tell.
     batch_size: int | None = None
     scaler: Any = None
@@ -57,21 +57,6 @@ class Run:
         if kind in self.fresh:
             return set(range(count))
         return {number for number, name in enumerate(names[:count]) if name in self.fresh}
-
-    @property
-    def has_stock_save(self) -> bool:
-        """Whether the front end has a host whose own save the lower rungs can call."""
-        return self.front_end != "checkpointer"
-
-    @property
-    def may_pickle(self) -> bool:
-        """A host pickles whatever it is given, and so must we in its place."""
-        return self.has_stock_save
-
-    @property
-    def unpickles_objects_in_full(self) -> bool:
-        """Accelerate does so for what is given to register_for_checkpointing, and DeepSpeed for its client_state."""
-        return self.front_end in ("accelerate", "deepspeed")
 
     def real_optimizers(self) -> list[Any]:
         return [optimizer for optimizer in self.optimizers or () if is_optimizer(optimizer)]

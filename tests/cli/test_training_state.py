@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from dist_tiedsave.hosts.trainer import TRAINER
 from dist_tiedsave.storage.series import Series
 from tests.hooks.test_trainer import train
 from tests.storage.test_damage import FORMAT_1, edit
@@ -32,7 +33,7 @@ def trained(request, tmp_path_factory):
 )
 def test_a_trainer_state_that_is_missing_empty_or_another_steps(trained, tmp_path, damage, message):
     shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
-    newest, series = tmp_path / "checkpoint-6", Series(tmp_path, "checkpoint-", "trainer_state.json")
+    newest, series = tmp_path / "checkpoint-6", Series(tmp_path, TRAINER)
     edit(newest / "trainer_state.json", lambda state: state.update(max_steps=9, log_history=[]))
     assert not cli("verify", newest)["findings"] and series.fault(newest) is None
 

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.hosts.accelerate import ACCELERATE
 from dist_tiedsave.storage.series import Series
 from tests.storage.test_damage import edit
 from tests.support.models import assert_same, digests, llama, stock_model, weights
@@ -80,7 +81,7 @@ def test_an_intact_folder_that_does_not_resume_keeps_its_number(tmp_path, change
         accelerator.save_state()
         INTACT[change](newest)
         before = digests(newest, "*")
-        series = Series(newest.parent, "checkpoint_", "random_states_0.pkl")
+        series = Series(newest.parent, ACCELERATE)
         assert series.fault(newest) is None and series.next_number([newest]) == 2
         accelerator.load_state(newest.with_name("checkpoint_0"))
         assert accelerator.save_state().name == "checkpoint_2" and digests(newest, "*") == before

@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 from dist_tiedsave.compat.accelerate import check, held, steps_once_per_process
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.names import numbered
 from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.hooks.accelerate.bare import LoadHook, SaveHook
-from dist_tiedsave.hooks.accelerate.rank_files import rng_file
 from dist_tiedsave.hooks.native import engine_name
+from dist_tiedsave.hosts.accelerate import ACCELERATE
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.run import Run
@@ -28,11 +27,7 @@ def series_of(accelerator: Any, folder: Path | None) -> Series | None:
     """None if the script has to name each checkpoint."""
     if folder is None and not accelerator.project_configuration.automatic_checkpoint_naming:
         return None
-    return series_in(folder or as_path(accelerator.project_dir or ".") / "checkpoints")
-
-
-def series_in(folder: Path) -> Series:
-    return Series(folder, "checkpoint_", rng_file(0))
+    return Series(folder or as_path(accelerator.project_dir or ".") / ACCELERATE.subfolder, ACCELERATE)
 
 
 def users_hooks(accelerator: Any, kind: Literal["save_hooks", "load_hooks"]) -> dict[int, Any]:
@@ -48,12 +43,12 @@ def run_of(accelerator: Any) -> Run:
     own = (model.lr_scheduler for model in models if isinstance(model, engine_classes()))
     prepared += [(s, None) for s in own if s is not None and not any(s is other for other, _ in prepared)]
     schedules = []
-    for index, (scheduler, wrapper) in enumerate(prepared):
+    for scheduler, wrapper in prepared:
         paced = wrapper if steps_once_per_process(wrapper) else None
-        schedules.append(Schedule(f"{numbered('scheduler', index)}.bin", scheduler, paced, accelerator.num_processes))
+        schedules.append(Schedule(scheduler, paced, accelerator.num_processes))
     objects = {str(index): custom for index, custom in enumerate(held(accelerator, "custom_objects"))}
     engine, batch_size = engine_name(accelerator), _batch_size(accelerator)
-    return Run("accelerate", models, optimizers, schedules, engine, batch_size, accelerator.scaler, objects)
+    return Run(ACCELERATE, models, optimizers, schedules, engine, batch_size, accelerator.scaler, objects)
 
 
 def _batch_size(accelerator: Any) -> int | None:

@@ -1,99 +1,190 @@
-"""load_state from a folder that has been found and verified."""
+"""Accelerate's part in a resume: the user's hooks, and the files that its own load_state reads."""
 
 from __future__ import annotations
 
 import functools
 import re
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import accelerate.accelerator
 from accelerate.utils import load
 
-from dist_tiedsave.compat.accelerate import CUDA_RNG_KEY, as_attributes, held
+from dist_tiedsave.compat.accelerate import as_attributes, held
 from dist_tiedsave.compat.fsdp_optimizer_files import whole_optimizer_loads
 from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.patches import patched
-from dist_tiedsave.format.rank_stamp import stamp_file
-from dist_tiedsave.format.run_state import PLAIN
+from dist_tiedsave.foreign.stock_folder import ranks_with_rng_files
+from dist_tiedsave.format.run_state import PLAIN, RunState
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import users_hooks
+from dist_tiedsave.hooks.accelerate.progress import Progress
 from dist_tiedsave.hooks.device_rng import restore_own_generator
-from dist_tiedsave.hooks.stock_load import setup_of
+from dist_tiedsave.hooks.stock_load import deepspeed_parts, setup_of
+from dist_tiedsave.hosts import saved_through
+from dist_tiedsave.hosts.accelerate import ACCELERATE, RNG_FILES, rng_file
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.commit.staged import RANK_FILES
-from dist_tiedsave.training.resume.from_stock import StockLoad
-from dist_tiedsave.training.resume.position import Position, position_loaders, position_of
-from dist_tiedsave.training.resume.restore import Restored, check_native, loading_more, restore, warn_if_weights_only
-from dist_tiedsave.training.resume.search import Resumable
+from dist_tiedsave.training.resume.decisions import Loader
+from dist_tiedsave.training.resume.from_stock import StockLoad, rescale_schedules
+from dist_tiedsave.training.resume.loaders import position_loaders
+from dist_tiedsave.training.resume.phases import OwnSteps, Resume
+from dist_tiedsave.training.resume.position import Position
+from dist_tiedsave.training.resume.restore import loading_more
 from dist_tiedsave.training.run import Run
-from dist_tiedsave.training.state.rng import seed_new_rank
+from dist_tiedsave.training.save.saver import Saver
+from dist_tiedsave.training.state import rng
 from dist_tiedsave.training.state.stateful import CLIENT_STATE
 from dist_tiedsave.transfer.team import Team
 
 
 def stock_load(accelerator: Any, run: Run, kwargs: dict[str, Any]) -> StockLoad:
-    model = run.models[0] if run.models else None
-    return StockLoad(setup_of(accelerator, "accelerate"), model, only_weights=bool(kwargs.get("load_module_only")))
+    return StockLoad(
+        setup_of(accelerator, ACCELERATE),
+        model=run.models[0] if run.models else None,
+        only_weights=bool(kwargs.get("load_module_only")),
+        models=len(run.models),
+    )
 
 
-def load_stock(accelerator: Any, found: Resumable, files: Path, kwargs: dict[str, Any]) -> None:
-    """A folder of stock save_state, which `save_hook` may have had a hand in."""
-    hooks = users_hooks(accelerator, "load_hooks") | ({-1: LoadHook(accelerator)} if found.opened.manifest else {})
-    _call_stock(accelerator, files, {"load_hooks": hooks}, kwargs)
+class Load:
+    """One call of load_state, or of the handle's resume(), which also `moves_loaders`."""
 
-
-def load_ours(
-    accelerator: Any, team: Team, found: Resumable, run: Run, kwargs: dict[str, Any], *, moves_loaders: bool
-) -> Position:
-    state = found.state
-    assert state
-    own = (rank_files.rng_file(team.rank), stamp_file(team.rank))
-
-    def is_needed(name: str) -> bool:
-        return name in own or not (found.is_read_by_pieces(name) or RANK_FILES.fullmatch(name))
-
-    check_native(found, run, team.size)
-    with tempfile.TemporaryDirectory() as scratch:
-        files = found.opened.local_files(team, Path(scratch), is_needed)
-        pickles = _count_custom_objects(accelerator, found, files, strict=run.strict)
-        warn_if_weights_only(team, found)
-        if state.objects is None:
+    def __init__(
+        self, resume: Resume, progress: Progress, run: Run, kwargs: dict[str, Any], *, moves_loaders: bool
+    ) -> None:
+        self._resume, self._progress, self._accelerator = resume, progress, progress.accelerator
+        self._kwargs, self._moves_loaders = kwargs, moves_loaders
+        if not moves_loaders:
+            run = replace(run, loaders=())  # load_state leaves them to the stock code
+        if resume.state and resume.state.objects is None:
             run = replace(run, objects={})  # the stock code loads its pickles of them
-        team.barrier()  # a hook may start a collective, which no rank should enter unless all will
-        # load_state leaves the loaders to the stock code, and reads no file of ours for them.
-        restored = _restore(accelerator, team, found, run if moves_loaders else replace(run, loaders=()), files, kwargs)
+        self._run = run
+        # The generators as the stock code has set them from this rank's file.
+        self._generators: dict[str, Any] | None = None
+        self._is_new_rank = False
 
-        hidden: dict[str, Any] = {"load_hooks": users_hooks(accelerator, "load_hooks")}
-        if not found.stock_loads_weights:
-            hidden = {"load_hooks": {}, "models": []}
-        if found.weights_only or not state.stock_loads_optimizers:
-            hidden |= {"optimizers": [], "schedulers": []}
+    def check_and_fill(self, team: Team) -> None:
+        """Collective."""
+        resume, kwargs = self._resume, self._kwargs
+        resume.check(team, self._run)
+        if resume.state is None:
+            return
+        self._check_custom_objects(resume.state)
+        team.barrier()  # a hook may start a collective, which no rank should enter unless all will
+        taken = self._run_hooks(team) if resume.found.loaders.weights is Loader.OURS else []
+        parts = deepspeed_parts(**kwargs)
+        parts = replace(parts, strict=parts.strict and kwargs.get("strict", True), skipped_models=taken)
+        unpickle = functools.partial(load, **{"map_location": "cpu", **(kwargs.get("load_kwargs") or {})})
+        resume.fill(team, self._run, parts, unpickle)
+
+    def load_stock_checkpoint(self) -> None:
+        """Loads a folder of stock save_state, which `save_hook` may have had a hand in."""
+        hooks = users_hooks(self._accelerator, "load_hooks")
+        if self._resume.found.opened.manifest:
+            hooks[-1] = LoadHook(self._accelerator)
+        self._call_stock({"load_hooks": hooks})
+        self._generators = rng.all_states()
+
+    def finish(self, team: Team, saver: Saver) -> Position:
+        """Collective."""
+        resume = self._resume
+        own = OwnSteps(
+            load_stock_files=functools.partial(self._load_stock_files if resume.state else self._rescale, team),
+            count_from=self._count_from,
+            move_loaders=position_loaders if self._moves_loaders else None,
+            set_generators=functools.partial(self._set_generators, team.rank),
+        )
+        steps_in_stock = 0 if resume.state else self._progress.counter.own_steps()
+        position = resume.finish(team, self._run, saver, own, steps_in_stock=steps_in_stock)
+        if resume.state:
+            self._accelerator.step = resume.state.step
+        return position
+
+    def _stock_pickles(self) -> int:
+        """How many of the objects from register_for_checkpointing have a pickle of Accelerate's."""
+        names = disk.names_in(self._resume.files)
+        return sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", name)) for name in names)
+
+    def _check_custom_objects(self, state: RunState) -> None:
+        """Stock compares the counts only after it has changed everything else."""
+        saved = self._stock_pickles() if state.objects is None else len(set(state.objects) - {CLIENT_STATE})
+        live = len(held(self._accelerator, "custom_objects"))
+        if saved == live or saved_through(state) is not ACCELERATE:
+            return
+        if self._run.strict or state.objects is None:
+            raise MismatchError(
+                f"{self._resume.path} has {saved} objects from register_for_checkpointing, and this run has "
+                f"{live}. Nothing was loaded. Register the same ones."
+            )
+
+    def _run_hooks(self, team: Team) -> list[int]:
+        """Stock gives hooks the models only where it would load them itself. Returns the numbers of those they take."""
+        offered = list(self._run.models) if self._run.engine == PLAIN else []
+        left = list(offered)
+        with team.foreign_reads(), users_code():
+            for hook in users_hooks(self._accelerator, "load_hooks").values():
+                hook(left, str(self._resume.files))
+        return [index for index, model in enumerate(offered) if not any(model is other for other in left)]
+
+    def _load_stock_files(self, team: Team) -> None:
+        resume = self._resume
+        self._is_new_rank = not rank_files.make_ready(resume.found, resume.files, team.rank)
+        team.barrier()
+        with team.foreign_reads(), loading_more("Accelerate's own files", f"some or all of {resume.loaded_so_far()}"):
+            self._call_stock(self._lists_for_stock())
+        own_file = resume.files / rng_file(team.rank)
+        if not self._is_new_rank and disk.exists(own_file):
+            restore_own_generator(own_file, RNG_FILES.cuda_key, team.rank)
+            self._generators = rng.all_states()
+
+    def _lists_for_stock(self) -> dict[str, Any]:
+        """What the stock code finds in place of the Accelerator's lists, so that it loads only what we do not."""
+        accelerator, resume = self._accelerator, self._resume
+        state, loaders, pickles = resume.state, resume.found.loaders, self._stock_pickles()
+        assert state
+        lists: dict[str, Any] = {"load_hooks": users_hooks(accelerator, "load_hooks")}
+        if loaders.weights is not Loader.STOCK:
+            lists = {"load_hooks": {}, "models": []}
+        if loaders.optimizers is not Loader.STOCK:
+            lists |= {"optimizers": [], "schedulers": []}
         # The stock code wants as many objects as there are pickles, whether or not we have use for them.
         customs = held(accelerator, "custom_objects") if state.objects is None else [None] * pickles
-        hidden["custom_objects"] = [_StandIn(custom, restored.loaded) for custom in customs[:pickles]]
-        if moves_loaders:
-            position_loaders(found, files, run)
-        if (moves_loaders and state.data) or "data" in run.fresh:
-            hidden["loaders"] = []  # or stock would give a stateful loader one rank's state
-        has_rng = rank_files.make_ready(found, files, team.rank)
-        team.barrier()
-        with team.foreign_reads(), loading_more("Accelerate's own files", f"some or all of {restored.loaded}"):
-            _call_stock(accelerator, files, hidden, kwargs)
-        if has_rng:
-            restore_own_generator(files / rank_files.rng_file(team.rank), CUDA_RNG_KEY, team.rank)
-        else:
-            seed_new_rank(files / rank_files.rng_file(0), team.rank)
-        restored.load_objects()
-        position = position_of(found, files, run)
-        found.opened.confirm_unchanged(team)
-    accelerator.step = state.step
-    return position
+        lists["custom_objects"] = [_StandIn(custom, resume.loaded_so_far()) for custom in customs[:pickles]]
+        if (self._moves_loaders and state.data) or "data" in self._run.fresh:
+            lists["loaders"] = []  # or stock would give a stateful loader one rank's state
+        return lists
+
+    def _call_stock(self, lists: dict[str, Any]) -> None:
+        accelerator, folder = self._accelerator, self._resume.files
+        # A run in fp16 has a scaler, and stock would fail on a checkpoint from one that had none.
+        scaler = accelerator.scaler if disk.exists(folder / "scaler.pt") else None
+        with (
+            patched(accelerator, scaler=scaler, **as_attributes(**lists)),
+            users_code(),
+            arrays_of_either_release(),
+            whole_optimizer_loads(accelerate.accelerator),
+        ):
+            type(accelerator).load_state(accelerator, str(folder), **self._kwargs)
+
+    def _rescale(self, team: Team) -> None:
+        saved_ranks = team.lead(lambda: ranks_with_rng_files(self._resume.path, ACCELERATE))
+        rescale_schedules(self._run, self._progress.counter.own_steps(), saved_ranks, say=team.rank == 0)
+
+    def _count_from(self, position: Position) -> None:
+        took_only_weights = self._resume.found.weights_only or self._kwargs.get("load_module_only")
+        if self._moves_loaders or not took_only_weights:
+            self._progress.counter.go_to(position.step)
+            self._progress.knows_place = self._moves_loaders or position.step == 0 or "data" in self._run.fresh
+
+    def _set_generators(self, rank: int) -> None:
+        """Stock has set them along with its other files, and the steps since then may have drawn from them."""
+        if self._is_new_rank:
+            rng.seed_new_rank(self._resume.files / rng_file(0), rank)
+        elif self._generators:
+            rng.set_all_states(self._generators)
 
 
 @dataclass(frozen=True)
@@ -107,56 +198,3 @@ class _StandIn:
         if self.custom is not None:
             with loading_more(type(self.custom).__name__, self.loaded):
                 self.custom.load_state_dict(state)
-
-
-def _restore(accelerator: Any, team: Team, found: Resumable, run: Run, files: Path, kwargs: dict[str, Any]) -> Restored:
-    taken = [] if found.stock_loads_weights else _run_hooks(accelerator, team, run, files)
-    # The arguments of torch's load_state_dict and of DeepSpeed's load_checkpoint.
-    strict = kwargs.get("strict", True) and kwargs.get("load_module_strict", True)
-    masters_of = [] if kwargs.get("load_module_only") else run.real_optimizers()
-    if kwargs.get("load_module_only") or not kwargs.get("load_optimizer_states", True):
-        run = replace(run, optimizers=None)
-    if kwargs.get("load_module_only") or not kwargs.get("load_lr_scheduler_states", True):
-        run = replace(run, schedules=None)
-    return restore(team, found, run, files, _unpickler(kwargs), skip=taken, strict=strict, masters_of=masters_of)
-
-
-def _run_hooks(accelerator: Any, team: Team, run: Run, files: Path) -> list[int]:
-    """Stock gives hooks the models only where it would load them itself. Returns the numbers of those they take."""
-    offered = list(run.models) if run.engine == PLAIN else []
-    left = list(offered)
-    with team.foreign_reads(), users_code():
-        for hook in users_hooks(accelerator, "load_hooks").values():
-            hook(left, str(files))
-    return [index for index, model in enumerate(offered) if not any(model is other for other in left)]
-
-
-def _unpickler(kwargs: dict[str, Any]) -> Any:
-    return functools.partial(load, **{"map_location": "cpu", **(kwargs.get("load_kwargs") or {})})
-
-
-def _count_custom_objects(accelerator: Any, found: Resumable, files: Path, *, strict: bool) -> int:
-    """Returns the number of stock pickles. Stock compares the counts only after it has changed everything else."""
-    state = found.state
-    assert state
-    pickles = sum(bool(re.fullmatch(r"custom_checkpoint_\d+\.pkl", name)) for name in disk.names_in(files))
-    saved = pickles if state.objects is None else len(set(state.objects) - {CLIENT_STATE})
-    live = len(held(accelerator, "custom_objects"))
-    if saved != live and state.saved_through == "accelerate" and (strict or state.objects is None):
-        raise MismatchError(
-            f"{found.path} has {saved} objects from register_for_checkpointing, and this run has "
-            f"{live}. Nothing was loaded. Register the same ones."
-        )
-    return pickles
-
-
-def _call_stock(accelerator: Any, folder: Path, hidden: dict[str, Any], kwargs: dict[str, Any]) -> None:
-    # A run in fp16 has a scaler, and stock would fail on a checkpoint from one that had none.
-    scaler = accelerator.scaler if disk.exists(folder / "scaler.pt") else None
-    with (
-        patched(accelerator, scaler=scaler, **as_attributes(**hidden)),
-        users_code(),
-        arrays_of_either_release(),
-        whole_optimizer_loads(accelerate.accelerator),
-    ):
-        type(accelerator).load_state(accelerator, str(folder), **kwargs)

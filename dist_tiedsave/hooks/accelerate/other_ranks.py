@@ -17,6 +17,7 @@ from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import ALL_STATE, call_stock, weights_for_hooks
+from dist_tiedsave.hosts.accelerate import rng_file
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.commit.staging import StagingFolder
@@ -47,7 +48,7 @@ def signature(accelerator: Any, path: Path, described: DescribedRun, *, in_backg
 
     Hooks and the fallback formats run other people's code, which may count on rank 0's being alone.
     """
-    if users_hooks(accelerator, "save_hooks") or described.native or described.stock_weights:
+    if users_hooks(accelerator, "save_hooks") or described.why_not_portable or described.why_stock_weights:
         return None
     run = described.run
     models = [
@@ -85,7 +86,7 @@ def rng_state(accelerator: Any, timeout: float) -> bytes:
     RETRY_DEADLINE.begin(timeout)
     with tempfile.TemporaryDirectory() as scratch:
         call_stock(accelerator, Path(scratch), ALL_STATE, {})
-        return disk.read_bytes(Path(scratch, rank_files.rng_file(accelerator.process_index)))
+        return disk.read_bytes(Path(scratch, rng_file(accelerator.process_index)))
 
 
 def contribute(
@@ -102,7 +103,7 @@ def contribute(
         except BaseException as error:
             contributor.fail(str(as_ours(error)))
             raise
-        contributor.deliver(msgspec.msgpack.encode({**files, rank_files.rng_file(rank): rng}))
+        contributor.deliver(msgspec.msgpack.encode({**files, rng_file(rank): rng}))
         return
     # A checkpoint that is there and is not this save's must stay as it is.
     may_add = contributor.was_committed() if contributor.status is Status.LATE else not disk.exists(path / MANIFEST)

@@ -1,7 +1,6 @@
 """The RNG files that ranks other than 0 add after the commit, when they come too late for a save of rank 0's.
 
-Each file gets a stamp that all of them can work out from
-the training state. A load compares it with the one in the manifest.
+Each file gets a stamp that all ranks can work out from the training state. A load compares it with the manifest's.
 """
 
 from __future__ import annotations
@@ -15,16 +14,13 @@ from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.views import copy_out
 from dist_tiedsave.format.rank_stamp import RankStamp, stamp_file
+from dist_tiedsave.hosts.accelerate import rng_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
-from dist_tiedsave.training.resume.search import Resumable
+from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run
 
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 256
-
-
-def rng_file(rank: int) -> str:
-    return f"random_states_{rank}.pkl"
 
 
 def stamp(run: Run) -> int:

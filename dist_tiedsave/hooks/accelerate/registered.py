@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,26 +18,25 @@ from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import ANY_SIZE, Options, parse_size
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.zero import find_engines, parallelism
-from dist_tiedsave.foreign.stock_folder import ranks_with_rng_files
 from dist_tiedsave.format.run_state import PLAIN
-from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_in, series_of, users_hooks
-from dist_tiedsave.hooks.accelerate.loading import load_ours, load_stock, stock_load
+from dist_tiedsave.hooks.accelerate.live import check_supported, run_of, series_of, users_hooks
+from dist_tiedsave.hooks.accelerate.loading import Load, stock_load
 from dist_tiedsave.hooks.accelerate.progress import Progress, ThenWatch
 from dist_tiedsave.hooks.accelerate.saving import Request, describe_for_save, save_state
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.prepare import watch_prepare
+from dist_tiedsave.hosts.accelerate import ACCELERATE
 from dist_tiedsave.pipeline.export.one_model import export
 from dist_tiedsave.pipeline.export.stock_weights import fall_back_to_stock
-from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock, folder_for_stock_save
+from dist_tiedsave.pipeline.open.stand_in_folders import folder_for_stock_save
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
-from dist_tiedsave.training.resume.fresh import AsBuilt
-from dist_tiedsave.training.resume.from_stock import as_portable, rescale_schedules
-from dist_tiedsave.training.resume.position import Position, position_loaders
-from dist_tiedsave.training.resume.search import Resumable, find, find_if_any
+from dist_tiedsave.training.resume.phases import Resume
+from dist_tiedsave.training.resume.position import Position
+from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.fallback import needs_all_ranks
 from dist_tiedsave.training.save.saver import Saver
@@ -133,13 +131,13 @@ class _Methods:
         run, options = self._run(), self._options()
         if kwargs.get("exclude_frozen_parameters"):
             options = replace(options, trainable_only=True)
-        if kwargs.get("client_state") and run.engine.startswith("DeepSpeed"):
+        if kwargs.get("client_state") and run.engine.is_deepspeed:
             run = replace(run, objects={**run.objects, CLIENT_STATE: ClientState(kwargs["client_state"])})
         if not self.progress.knows_place:
             run = replace(run, loaders=())
         each_node = project.save_on_each_node and accelerator.num_processes > 1
         # A save that fails uses up its number too: it may have been committed, and other ranks have counted it.
-        counts, together = True, each_node or run.engine not in (PLAIN, "DeepSpeed ZeRO-0")
+        counts, together = True, each_node or run.engine.may_shard
         try:
             described = describe_for_save(saver, accelerator, path, run, options)
             together, steps = each_node or needs_all_ranks(described), self.progress.counter.steps()
@@ -156,7 +154,7 @@ class _Methods:
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
         path = None if input_dir is None and self._series(None) else _given(input_dir, "load_state")
         with self.saver.exclusively("load_state"):
-            self._load("load_state", path, find, {**kwargs, "load_kwargs": load_kwargs}, moves_loaders=False)
+            self._load("load_state", path, {**kwargs, "load_kwargs": load_kwargs}, is_resume=False)
 
     def resume(self, path: Path | None) -> Position:
         accelerator, saver, series = self.accelerator, self.saver, self._series(None)
@@ -164,13 +162,7 @@ class _Methods:
             raise UsageError("resume() found no model to load. Call it after accelerator.prepare().")
         folder = series.parent if series else _given(path, "resume").parent
         with saver.exclusively("resume"):
-            position = self._load(
-                "resume",
-                path,
-                functools.partial(find_if_any, front_end="accelerate"),
-                {"load_kwargs": None},
-                moves_loaders=True,
-            )
+            position = self._load("resume", path, {"load_kwargs": None}, is_resume=True)
             if position is None:
                 self.progress.knows_place = True
                 for follower in self.progress.loaders():
@@ -184,35 +176,33 @@ class _Methods:
         saver.triggers.restart_clock()
         return position or Position()
 
-    def _load(
-        self,
-        call: str,
-        path: Path | None,
-        finder: Callable[[Team, Path | None, Series], Resumable | None],
-        kwargs: dict[str, Any],
-        *,
-        moves_loaders: bool,
-    ) -> Position | None:
-        accelerator, numbered, run = self.accelerator, self._series(None), self._run()
-        series, built = numbered or series_in(Path()), AsBuilt(run)
-        with rng.kept() if "rng" in run.fresh else nullcontext():
-            with self.saver.loading(call, path or series.parent) as team:
-                found = finder(team, path, series)
-                if found is None:
+    def _load(self, call: str, path: Path | None, kwargs: dict[str, Any], *, is_resume: bool) -> Position | None:
+        """Unlike load_state, resume() moves the data loaders, and returns None where there is no checkpoint."""
+        saver, numbered, run = self.saver, self._series(None), self._run()
+        series, stock = numbered or Series(Path(), ACCELERATE), stock_load(self.accelerator, run, kwargs)
+
+        def finish(team: Team, load: Load, found: Resumable) -> Position:
+            position = load.finish(team, saver)
+            self._go_on_numbering(team, numbered, found)
+            return position
+
+        with ExitStack() as stack:
+            if "rng" in run.fresh:
+                stack.enter_context(rng.kept())  # the stock code sets the generators whatever we want
+            with saver.loading(call, path or series.parent) as team:
+                resume = (Resume.open_if_any if is_resume else Resume.open)(team, series, path, stock)
+                if resume is None:
                     self._go_on_numbering(team, numbered, None)
                     return None
-                found = as_portable(team, found, stock_load(accelerator, run, kwargs), models=len(run.models))
-                if found.state is not None:
-                    position = load_ours(accelerator, team, found, run, kwargs, moves_loaders=moves_loaders)
-                self._go_on_numbering(team, numbered, found)
-            if found.state is None:
-                position = self._load_stock(call, found, run, kwargs, moves_loaders=moves_loaders)
-        built.put_back(found.path)
-        self.saver.begin_run(run, found)
-        if moves_loaders or not (found.weights_only or kwargs.get("load_module_only")):
-            self.progress.counter.go_to(position.step)
-            self.progress.knows_place = moves_loaders or position.step == 0 or "data" in run.fresh
-        return position
+                load = Load(stack.enter_context(resume), self.progress, run, kwargs, moves_loaders=is_resume)
+                load.check_and_fill(team)
+                if resume.state:
+                    return finish(team, load, resume.found)
+            # Outside the team, so that the stock code's errors reach the script as they are.
+            with team_of_one(saver.options.timeout).foreign_reads():
+                load.load_stock_checkpoint()
+            with saver.loading(call, resume.path) as team:
+                return finish(team, load, resume.found)
 
     def _go_on_numbering(self, team: Team, series: Series | None, found: Resumable | None) -> None:
         """After a load from elsewhere, automatic naming counts on from where the script has it, as in stock."""
@@ -224,23 +214,6 @@ class _Methods:
         elif team.lead(lambda: self.folder is not None or found.path.parent == series.parent):
             self.skipped = set(found.skipped)
             project.iteration = team.lead(lambda: series.next_number(found.skipped))
-
-    def _load_stock(
-        self, call: str, found: Resumable, run: Run, kwargs: dict[str, Any], *, moves_loaders: bool
-    ) -> Position:
-        with (
-            folder_for_stock(call, found.path, self.saver.options.timeout) as files,
-            team_of_one(self.saver.options.timeout).foreign_reads(),
-        ):
-            load_stock(self.accelerator, found, files, kwargs)
-        steps = self.progress.counter.own_steps()
-        with self.saver.loading(call, found.path) as team:
-            found.opened.confirm_unchanged(team)
-            saved_ranks = team.lead(lambda: ranks_with_rng_files(found.path, "accelerate"))
-            rescale_schedules(run, steps, saved_ranks, say=team.rank == 0)
-        if moves_loaders:
-            position_loaders(found, found.path, run)
-        return Position(steps, path=found.path)
 
     def save_model(
         self,

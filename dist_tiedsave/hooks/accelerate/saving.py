@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from dist_tiedsave.core.errors import StateDictError, TiedSaveError, UsageError,
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.model import DescribedModel, is_sharded
-from dist_tiedsave.format.run_state import PLAIN
+from dist_tiedsave.format.run_state import PLAIN, StateKind
 from dist_tiedsave.hooks.accelerate import other_ranks, rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.stock import Hooks, call_stock, weights_for_hooks
@@ -38,11 +37,6 @@ from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
 from dist_tiedsave.training.state.stateful import CLIENT_STATE
 from dist_tiedsave.transfer.arrival import Collector, Participants, ReplicatedSave, Who, deferred_exports, who_saves
 
-_STOCK_FILES = re.compile(
-    r"(optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin|model_\d+\.safetensors|scaler\.pt|latest|zero_to_\w+\.py"
-    r"|pytorch_model(_fsdp)?(_\d+)?|pytorch_model_fsdp(_\d+)?\.bin|optimizer_\d+"
-    r"|(custom_checkpoint|random_states)_\d+\.pkl|tiedsave\.rank\d+\.json"
-)
 # Scripts read Accelerate's pickles of their objects by name, so those are written too where they are small.
 _SMALL_OBJECTS = 1 << 20
 
@@ -67,7 +61,7 @@ def describe_for_save(saver: Saver, accelerator: Any, path: Path, run: Run, opti
     try:
         return saver.describe(run, options)
     except TiedSaveError as error:
-        is_whole = run.engine in (PLAIN, "DeepSpeed ZeRO-0") and not any(map(is_sharded, run.models))
+        is_whole = not run.engine.may_shard and not any(map(is_sharded, run.models))
         each_node = accelerator.project_configuration.save_on_each_node
         if not is_whole or accelerator.num_processes == 1 or each_node:
             saver.fail_on_all(error, "save_state", path, options)
@@ -123,7 +117,6 @@ def _save(saver: Saver, request: Request, participants: Participants, *, reports
         files = FrameworkFiles(
             hooks.folders,
             hooks.changed,
-            _STOCK_FILES,
             keeps_export=keeps_export,
             step=accelerator.step,
             stamp=stamp,
@@ -137,7 +130,7 @@ def _stock_keeps_export(path: Path, save_format: SaveFormat) -> bool:
     export = export_in(open_leniently(path))
     if save_format.described.run.engine != PLAIN:
         return bool(export)
-    return bool(export) and not save_format.native and not any(holds_weights_of("model", name) for name in export)
+    return bool(export) and save_format.is_portable and not any(holds_weights_of("model", name) for name in export)
 
 
 def _after_commit(saver: Saver, accelerator: Any, series: Series | None) -> AfterCommit:
@@ -172,21 +165,21 @@ def _write_framework_files(
     if staged.team.rank > 0:
         hidden = (*hidden, "loaders")  # stock has every rank write a stateful loader's state to one and the same file
     with staged.foreign_writes() as folder:
-        if save_format.stock_weights and run.engine == PLAIN:
+        if not save_format.has_our_weights and run.engine == PLAIN:
             # Stock takes the weights that it writes from the hooks' hands, so they run in the middle of its call.
             call_stock(accelerator, folder, hidden, {}, hook=hooks.call)
         else:
-            with engines_writing(run.models, run.engine) if save_format.native else nullcontext():
+            with nullcontext() if save_format.is_portable else engines_writing(run.models, run.engine):
                 call_stock(accelerator, folder, hidden, request.engine_kwargs)
             with _exports_by_all_ranks(accelerator, staged):
                 hooks.call(held(accelerator, "models"), weights_for_hooks(accelerator, run), str(folder))
         if staged.team.rank == 0:
             _write_stock_pickles(save_format, folder)
-    if save_format.stock_weights:
+    if save_format.why_stock_weights:
         models: Sequence[DescribedModel | None] = request.described.models or [None for _ in run.models]
         kept = [model for model, place in zip(models, hooks.folders, strict=True) if place is not None]
         check_stock_weights(
-            staged, {numbered("model", i): model for i, model in enumerate(kept)}, save_format.stock_weights
+            staged, {numbered("model", i): model for i, model in enumerate(kept)}, save_format.why_stock_weights
         )
     return hooks
 
@@ -210,15 +203,13 @@ def _write_stock_pickles(save_format: SaveFormat, folder: Path) -> None:
     """All or none, since the stock load counts them. In the engine's own format it has to work without this package."""
     objects = [captured for captured in save_format.described.objects if captured.name != CLIENT_STATE]
     is_small = sum(tensor.nbytes for captured in objects for tensor in captured.tensors.values()) <= _SMALL_OBJECTS
-    if save_format.native or (is_small and not any(captured.is_sharded for captured in objects)):
+    if not save_format.is_portable or (is_small and not any(captured.is_sharded for captured in objects)):
         for captured in objects:
             torch.save(captured.state, disk.real_path(folder / f"custom_checkpoint_{captured.name}.pkl"))
 
 
 def _hidden(save_format: SaveFormat) -> tuple[str, ...]:
     """The Accelerator's lists that the stock method must find empty, because we save what is in them."""
-    stock_saves_weights = save_format.stock_weights or (
-        save_format.native and save_format.described.run.engine != PLAIN
-    )
-    models = () if stock_saves_weights else ("models",)
-    return models if save_format.stock_saves_optimizers else (*models, "optimizers", "schedulers")
+    engine_saves_weights = not save_format.is_portable and save_format.described.run.engine != PLAIN
+    models = ("models",) if save_format.has_our_weights and not engine_saves_weights else ()
+    return models if save_format.kind is StateKind.STOCK else (*models, "optimizers", "schedulers")

@@ -9,9 +9,9 @@ from typing import Any
 from dist_tiedsave.compat.accelerate import as_attributes
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN
-from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.device_rng import note_device
+from dist_tiedsave.hosts.accelerate import rng_file
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.run import Run, model_folders
@@ -35,7 +35,7 @@ def call_stock(accelerator: Any, folder: Path, hidden: tuple[str, ...], kwargs: 
         patched(project, automatic_checkpoint_naming=False, save_on_each_node=False, iteration=project.iteration),
     ):
         type(accelerator).save_state(accelerator, str(disk.real_path(folder)), **kwargs)
-    note_device(folder / rank_files.rng_file(accelerator.process_index))
+    note_device(folder / rng_file(accelerator.process_index))
 
 
 class Hooks:

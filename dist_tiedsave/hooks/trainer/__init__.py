@@ -1,5 +1,5 @@
 """Takes over the checkpoints of one transformers Trainer, which never calls save_state.
 
-The instance gets a class with our mixins between its own class and Trainer. A subclass's overrides
+The instance gets a class with our subclass between its own class and Trainer. A subclass's overrides
 therefore run as before, and their calls to super() reach us.
 """

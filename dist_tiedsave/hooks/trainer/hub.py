@@ -22,7 +22,7 @@ SAVING_METHODS = ("save_model", "_save", "_save_checkpoint", "_push_from_checkpo
 _PUSHED = ("model", "adapter_model")
 
 
-def _pickled_without_token(arguments: Any) -> AbstractContextManager[None]:
+def pickled_without_token(arguments: Any) -> AbstractContextManager[None]:
     """Inside, a pickle of the TrainingArguments has no token, whoever makes it. The live ones keep theirs."""
     stock_state = getattr(arguments, "__getstate__", lambda: vars(arguments))
 
@@ -38,7 +38,7 @@ def without_token(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def wrapped(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with _pickled_without_token(trainer.args):
+        with pickled_without_token(trainer.args):
             return method(trainer, *args, **kwargs)
 
     return wrapped

@@ -18,6 +18,8 @@ from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.engines.model import DescribedModel, describe, is_sharded
+from dist_tiedsave.format.engine_files import ENGINES_WEIGHTS
+from dist_tiedsave.hosts import is_other_state
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Contents
@@ -28,9 +30,7 @@ from dist_tiedsave.storage.folder import Folder
 
 Shape = tuple[int, ...]
 
-_ENGINE_FILES = re.compile(r".*_model_states\.pt|.*\.distcp|pytorch_model_fsdp.*\.bin")
 _WEIGHT_FILES = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)")
-_OTHER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state).*")
 _ADAPTER = "adapter_model"
 
 
@@ -84,7 +84,7 @@ def check_stock_weights(staged: StagedSave, models: Mapping[str, DescribedModel 
 
     def check() -> None:
         names = disk.files_under(staged.folder)
-        has_engines_files = any(_ENGINE_FILES.fullmatch(name) for name in names)
+        has_engines_files = any(ENGINES_WEIGHTS.fullmatch(name) for name in names)
         for stem, model in models.items():
             needed = list(dict.fromkeys(need for needs in needed_by_rank for need in needs[stem]))
             files = [name for name in names if _holds(stem, name)]
@@ -177,7 +177,7 @@ def _converted_or_optional(shapes: Mapping[str, Shape], model: DescribedModel) -
 
 def _fault_of_own_format(folder: Path, names: list[str]) -> str | None:
     """A subclass or a hook may write the weights in its own way. All that can be told is whether there are any."""
-    files = [n for n in names if _WEIGHT_FILES.fullmatch(n) and not _OTHER_STATE.fullmatch(n)]
+    files = [n for n in names if _WEIGHT_FILES.fullmatch(n) and not is_other_state(n)]
     if not files:
         return "it wrote none"
     for name in (name for name in files if name.endswith(".safetensors")):

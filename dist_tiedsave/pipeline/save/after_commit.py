@@ -20,8 +20,6 @@ from dist_tiedsave.storage.series import Series, checkpoint_at
 from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
 
-LATEST = "latest"
-
 
 @dataclass(frozen=True)
 class AfterCommit:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -42,8 +41,6 @@ class Contents:
     files: dict[str, bytes] = field(default_factory=dict)
     # A checkpoint to resume from has it, and replaces the whole of an earlier one.
     state: RunState | None = None
-    # The names in a stock checkpoint. Such files in the target go, where they can be proved to be one's.
-    replaces: re.Pattern[str] | None = None
     # The export at the target's root stays, because the first model's weights go elsewhere.
     keeps_export: bool = False
     # This rank's trained weights that were not finite from the start, as a learned mask may be.

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from dist_tiedsave.core.plan import Entry, File
 from dist_tiedsave.core.tensors import TensorSpec
+from dist_tiedsave.hosts import is_optimizer_file
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.storage.finite import NonFinite, non_finite_in
-from dist_tiedsave.storage.series import OPTIMIZER_FILES
 from dist_tiedsave.transfer.team import Team
 
 # How many names a manifest records.
@@ -55,7 +55,7 @@ def _diverged(ranks: list[tuple[_Found, Mapping[str, NonFinite], list[str]]], co
     if found:
         trained = {(s.stem, t.name) for s in contents.sets for t in s.tensors if _is_trained(t)}
     weights = {name: kind for (stem, name), kind in found.items() if (stem, name) in trained}
-    state = {name: kind for (stem, name), kind in found.items() if OPTIMIZER_FILES.fullmatch(stem)}
+    state = {name: kind for (stem, name), kind in found.items() if is_optimizer_file(stem)}
     masters = {name: state.pop(name) for name in list(state) if name.startswith("master/")}
     names = [name for group in (weights, masters) if have_spread(group, at_start) for name in sorted(group)]
     names += sorted({*state, *(name for _, _, of_rank in ranks for name in of_rank)})

@@ -14,7 +14,8 @@ from dist_tiedsave.core.errors import DamagedError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
 from dist_tiedsave.format.manifest import Manifest, Provenance
-from dist_tiedsave.format.run_state import PLAIN, RunState
+from dist_tiedsave.format.run_state import PLAIN, RunState, StateKind
+from dist_tiedsave.hosts import saved_through
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.commit.obsolete import obsolete_files
@@ -70,7 +71,8 @@ def reconcile(contents: Contents, is_non_finite: bool, new: Manifest, staging: S
     if contents.keeps_export:
         new = _with_export(new, earlier)
     partial = [tensor_set.stem for tensor_set in contents.sets if tensor_set.partial]
-    obsolete = obsolete_files(earlier, new, contents.replaces, partial) - new.files.keys()
+    front_end = saved_through(contents.state) if contents.state else None
+    obsolete = obsolete_files(earlier, new, front_end, partial) - new.files.keys()
     _refuse_obstacles(new, target, obsolete)
     _warn_of_other_weights(new, target, obsolete)
     if earlier.manifest and new.state is None:
@@ -143,7 +145,7 @@ def _with_earlier_files(export: Manifest, earlier: Folder, obsolete: Collection[
 
 def _has_weights_elsewhere(state: RunState) -> bool:
     """Whether a resume does without those at the root. An engine's own files hold them too."""
-    return state.models[:1] not in ([""], [None]) or (state.native is not None and state.engine != PLAIN)
+    return state.models[:1] not in ([""], [None]) or (state.kind is not StateKind.PORTABLE and state.engine != PLAIN)
 
 
 def _joined(old: Manifest, new: Manifest, state: object | None) -> Manifest:

@@ -7,24 +7,26 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
+from dist_tiedsave import hosts
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
+from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.folder import Folder
 
 _RANK_STAMP = re.compile(r"tiedsave\.rank(\d+)\.json")
 
 
-def obsolete_files(
-    earlier: Folder, new: Manifest, stock_names: re.Pattern[str] | None, partial: Collection[str]
-) -> set[str]:
+def obsolete_files(earlier: Folder, new: Manifest, front_end: FrontEnd | None, partial: Collection[str]) -> set[str]:
     """What must not stay beside `new`. That includes files of the same name, which `new` overwrites.
+
+    `front_end` is the one that saves training state, and None for an export.
 
     new is          what is obsolete
     any save        safetensors shards and indexes of the weights that it writes, and our earlier twin of them
     `partial`       the configs of the full weights that it replaces
-    training state  the checkpoint before: ours by its manifest, and stock's by `stock_names`
+    training state  the checkpoint before: ours by its manifest, and stock's by the names of the same front end
     """
     path = earlier.path
     names = {name for stem in stock.stems_of(new) for name in _beside(path, stem) if belongs_to(stem, name)}
@@ -33,10 +35,10 @@ def obsolete_files(
     for stem in partial:
         if _has_full_weights(earlier, stem):
             names |= _configs_of(stem)
-    if new.state is not None:
-        names |= _our_checkpoint(earlier, stock_names)
-        if stock_names and stock.has_stock_checkpoint(path, earlier.manifest):
-            names |= _stock_checkpoint(path, stock_names)
+    if front_end:
+        names |= _our_checkpoint(earlier, front_end)
+        if front_end.has_stock_save and stock.has_stock_checkpoint(path, earlier.manifest):
+            names |= _stock_checkpoint(path, front_end)
         # A config that outlived its weights would send from_pretrained looking for them.
         for stem in stock.CONFIGS.keys() - stock.stems_of(new):
             if any(stock.holds_weights_of(stem, name) for name in names):
@@ -45,25 +47,25 @@ def obsolete_files(
     return {name for name in names if _may_delete(path, name, written_into)}
 
 
-def _our_checkpoint(earlier: Folder, stock_names: re.Pattern[str] | None) -> set[str]:
+def _our_checkpoint(earlier: Folder, front_end: FrontEnd) -> set[str]:
     names = set()
     if earlier.manifest:
         # Text that people edit stays, unless it is the engine's.
         for name, record in earlier.manifest.files.items():
             is_index = any(stock.holds_weights_of(stem, name) for stem in stock.CONFIGS)
-            if record or is_index or (stock_names and stock_names.fullmatch(name)):
+            if record or is_index or front_end.stock_writes(name):
                 names.add(name)
     # Ranks add these outside the commit, so no manifest lists them.
     for entry in disk.names_in(earlier.path):
         if found := _RANK_STAMP.fullmatch(entry):
-            names |= {entry, f"random_states_{found[1]}.pkl"}
+            names.update(hosts.late_files(int(found[1])))
     return names
 
 
-def _stock_checkpoint(path: Path, stock_names: re.Pattern[str]) -> set[str]:
+def _stock_checkpoint(path: Path, front_end: FrontEnd) -> set[str]:
     names = set()
     for entry in disk.names_in(path):
-        if stock_names.fullmatch(entry) or any(stock.holds_weights_of(stem, entry) for stem in stock.CONFIGS):
+        if front_end.stock_writes(entry) or any(stock.holds_weights_of(stem, entry) for stem in stock.CONFIGS):
             names.update(stock.written_by_stock(path, entry))
     return names
 

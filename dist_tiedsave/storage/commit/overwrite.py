@@ -10,11 +10,11 @@ from pathlib import Path
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.options import DEFAULT_TIMEOUT
 from dist_tiedsave.format.manifest import MANIFEST
+from dist_tiedsave.hosts import is_training_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.recovery import remove, taking_turn
 from dist_tiedsave.storage.commit.staged import read_commit
 from dist_tiedsave.storage.commit.staging import staging
-from dist_tiedsave.storage.dropping_state import is_training_file
 from dist_tiedsave.storage.folder import Folder, open_leniently
 from dist_tiedsave.storage.records import parse_run_state
 from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_models_stems, set_aside

@@ -10,7 +10,6 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,14 +17,13 @@ from typing import NamedTuple
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.format.text import checked_name
+from dist_tiedsave.hosts import is_late_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.records import read_manifest
 from dist_tiedsave.storage.stores.protocol import Version
 
 STAGING = ".tiedsave"
 IN_PLACE = "in-place-"
-# What ranks other than 0 add to a folder outside its commit.
-RANK_FILES = re.compile(r"random_states_[1-9]\d*\.pkl|tiedsave\.rank[1-9]\d*\.json")
 
 
 class Commit(NamedTuple):
@@ -75,5 +73,5 @@ def files_of_unfinished_save(path: Path) -> list[str] | None:
             listed |= {checked_name(name, record) for name in disk.read_json(record)["files"]}
     if not listed:
         return None
-    found = [name for name in disk.files_under(path) if not (name.startswith(STAGING) or RANK_FILES.fullmatch(name))]
+    found = [name for name in disk.files_under(path) if not (name.startswith(STAGING) or is_late_file(name))]
     return found if listed.issuperset(found) else None

@@ -13,6 +13,7 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.format.malformed import decoding
 from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.hosts import saved_through
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.data import rank_file
 from dist_tiedsave.training.data.follower import Follower
@@ -28,7 +29,7 @@ def rank_files(places: Sequence[Place], run: Run) -> dict[str, bytes]:
     states = {place.record.name: place.state for place in places if place.state}
     if not states:
         return {}
-    return {rank_file.name_of(world()[0]): rank_file.encode(states, refuses_objects=not run.has_stock_save)}
+    return {rank_file.name_of(world()[0]): rank_file.encode(states, refuses_objects=not run.front_end.has_stock_save)}
 
 
 def saved_places(state: RunState, files: Path, run: Run) -> dict[Follower, Place]:
@@ -86,7 +87,7 @@ def _records(state: RunState, run: Run) -> dict[Follower, DataRecord]:
 
 def _record_for(follower: Follower, state: RunState, run: Run) -> DataRecord | None:
     """Each front end has its own names for loaders. Across them, the first loader gets the place of the training."""
-    if state.saved_through == run.front_end:
+    if saved_through(state) is run.front_end:
         return next((record for record in state.data if record.name == follower.name), None)
     return state.training_data if follower is run.loaders[0] else None
 

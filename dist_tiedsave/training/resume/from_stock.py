@@ -1,4 +1,4 @@
-"""Opens a stock checkpoint as one of ours, where the host's own load would not take it."""
+"""Opens a stock checkpoint as one of ours, where the framework's own load would not take it."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ from dist_tiedsave.foreign.stock_folder import (
 from dist_tiedsave.foreign.stock_run import ADAPTER, SavedScheduler, plain_weights, read_stock_run
 from dist_tiedsave.foreign.zero import ZeroFiles
 from dist_tiedsave.format.manifest import MANIFEST
-from dist_tiedsave.format.run_state import FrontEnd
+from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.pipeline.open.pieces_reader import Pieces, open_pieces, tensor_set
 from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint
 from dist_tiedsave.storage import disk
-from dist_tiedsave.training.resume.search import Resumable, Translated
+from dist_tiedsave.training.resume.decisions import leaves_to_stock
+from dist_tiedsave.training.resume.resumable import Resumable, Translated
 from dist_tiedsave.training.resume.translation import scheduler_record, translate
 from dist_tiedsave.training.run import Run, model_folders
 from dist_tiedsave.training.state import schedulers
@@ -39,17 +40,28 @@ from dist_tiedsave.transfer.team import Team
 
 @dataclass(frozen=True)
 class StockLoad:
-    """The host's own load, as it is set up in this run."""
+    """The framework's own load, as it is set up in this run."""
 
-    setup: Setup
+    # None stands for the set-up that saved the checkpoint, whichever that was.
+    setup: Setup | None
     # Given where the files have the names of the prepared model, such as DDP's `module.`.
     model: nn.Module | None = None
     only_weights: bool = False
     # Where its own engine's files are absent, it takes the weights at the root and goes on without the rest.
     settles_for_weights: bool = False
+    # It looks only at the engine's own folder, whichever front end had that written.
+    reads_any_front_end: bool = False
+    # How many models the run has. A hook may load those that the checkpoint has no weights for.
+    models: int = 1
+
+    def reads(self, front_end: FrontEnd) -> bool:
+        return self.setup is None or self.reads_any_front_end or self.setup.front_end is front_end
 
 
-def as_portable(team: Team, found: Resumable, stock: StockLoad | None, *, models: int = 1) -> Resumable:
+AS_SAVED = StockLoad(None)
+
+
+def as_portable(team: Team, found: Resumable, stock: StockLoad | None) -> Resumable:
     """`found` itself if it is ours, or if it is for `stock` to load. Collective.
 
     | the folder                              | is loaded by                                            |
@@ -69,19 +81,22 @@ def as_portable(team: Team, found: Resumable, stock: StockLoad | None, *, models
         open_checkpoint(team, path, lambda _: list(manifest.sets))  # verifies what our bare hook wrote
     result = open_pieces(team, path, lambda: _read(path, *origin))
     if isinstance(result, Unusable):
-        is_its_own = stock is not None and stock.setup.front_end in (origin[0], "deepspeed")
-        if not (stock and is_its_own and (isinstance(result.error, UnsupportedError) or stock.settles_for_weights)):
+        if stock is None or not leaves_to_stock(
+            is_its_own=stock.reads(origin[0]),
+            is_unsupported=isinstance(result.error, UnsupportedError),
+            settles_for_weights=stock.settles_for_weights,
+        ):
             raise result.error
         if team.rank == 0:
             logger.warning("%s is left to the stock code, which may not take it here: %s", path, result.error)
         return found
 
     opened, translated = result
-    saved = translated.state.models
+    saved, models = translated.state.models, stock.models if stock else 1
     state = msgspec.structs.replace(translated.state, models=[*saved, *[None] * (models - len(saved))])
     if not saved and stock is None:
         raise UnsupportedError(f"{path} holds no weights under a name that stock code gives them.")
-    was_deleted = state.saved_through != "accelerate" and not state.optimizers and not state.only_model
+    was_deleted = origin[0].needs_optimizer and not state.optimizers and not state.only_model
     return replace(found, opened=opened, state=state, optimizer_deleted=was_deleted, translated=translated)
 
 
@@ -100,21 +115,26 @@ def rescale_schedules(run: Run, steps: int, saved_ranks: int, *, say: bool) -> N
 
 
 def _origin_if_ours_to_load(path: Path, stock: StockLoad | None) -> tuple[FrontEnd, Kind] | None:
+    """The front end and the kind of files that we are to read. None if the stock load takes the folder."""
     front_end, kinds = front_end_of(path), kinds_in(path)
-    if front_end is None or (stock and stock.setup.is_universal):
+    if front_end is None:
         return None
-    # An engine's load looks only at its own folder, whoever had it written.
-    if stock and stock.setup.front_end in (front_end, "deepspeed") and stock.setup.kind in kinds:
-        with suppress(TiedSaveError):  # what we cannot read, stock may
-            if not _fits(path, stock):
-                return front_end, stock.setup.kind
+    if stock is None:
+        return front_end, kinds[0]
+    if stock.setup is None or stock.setup.is_universal:
         return None
-    return front_end, kinds[0]
+    if not stock.reads(front_end) or stock.setup.kind not in kinds:
+        return front_end, kinds[0]
+    with suppress(TiedSaveError):  # what we cannot read, stock may
+        if not _fits(path, stock):
+            return front_end, stock.setup.kind
+    return None
 
 
 def _fits(path: Path, stock: StockLoad) -> bool:
     """Whether the stock load takes files of its own kind as they were saved."""
     live = stock.setup
+    assert live
     if live.kind == "plain" and stock.model is not None:
         saved = None if disk.exists(path / MANIFEST) else plain_weights(path, 0).get("model")  # else a hook loads it
         names = [name for name, _ in (*stock.model.named_parameters(), *stock.model.named_buffers())]

@@ -1,9 +1,10 @@
-"""Restores a run from a checkpoint that has been found and verified."""
+"""Matches a checkpoint's tensors and records against a run, and fills the run with them."""
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,19 +20,19 @@ from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
 from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
-from dist_tiedsave.format.run_state import optimizer_stem
+from dist_tiedsave.format.run_state import StateKind, optimizer_stem
+from dist_tiedsave.hosts import saved_through
 from dist_tiedsave.layouts import layout_for
 from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.load.load_plan import LoadPlan, match_model
 from dist_tiedsave.pipeline.load.warm_start import initialize_missing
 from dist_tiedsave.pipeline.reentry import users_code
-from dist_tiedsave.training.data.saved_places import rank_states
 from dist_tiedsave.training.resume.by_position import with_names
 from dist_tiedsave.training.resume.checks.frame import check_frame
 from dist_tiedsave.training.resume.checks.optimizer import check_optimizer_record
-from dist_tiedsave.training.resume.checks.random_states import check_rng_file
 from dist_tiedsave.training.resume.checks.scheduler import check_scheduler_state
-from dist_tiedsave.training.resume.search import Resumable
+from dist_tiedsave.training.resume.decisions import Count, Loader, compare_counts
+from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.training.state import optimizers, schedulers, stateful
 from dist_tiedsave.training.state.optimizers import ParameterNames
@@ -39,23 +40,25 @@ from dist_tiedsave.training.state.own_files import read_own_files
 from dist_tiedsave.training.state.pickles import read_with
 from dist_tiedsave.training.state.schedulers import SavedGroups
 from dist_tiedsave.training.state.tagged_json import decode
-from dist_tiedsave.transfer.job_store import world
 from dist_tiedsave.transfer.team import Team
 
 
 @dataclass(frozen=True)
-class Restored:
-    """The stateful objects come last, after the host's own files, since one of them may set a generator."""
+class Parts:
+    """What the caller wants loaded. The defaults take everything."""
 
-    # Each object, with what gives its state dict.
-    objects: list[tuple[Any, Callable[[], Any]]]
-    # What has been loaded so far, for a message.
-    loaded: str
+    optimizers: bool = True
+    schedulers: bool = True
+    # Whether the optimizers get their master weights, even if the rest of their state is left out.
+    masters: bool = True
+    # Whether the checkpoint and a model must have the same tensors.
+    strict: bool = True
+    # The numbers of the models that other code has loaded.
+    skipped_models: Collection[int] = ()
 
-    def load_objects(self) -> None:
-        for target, state_dict in self.objects:
-            with loading_more(type(target).__name__, self.loaded):
-                target.load_state_dict(state_dict())
+
+# Each stateful object, with what gives its state dict.
+MatchedObjects = list[tuple[Any, Callable[[], Any]]]
 
 
 @dataclass(frozen=True)
@@ -71,74 +74,39 @@ class _SavedOptimizer:
     source: Path
 
 
-def check_native(found: Resumable, run: Run, ranks: int) -> None:
-    """Refuses an engine's own files where they do not fit."""
-    state = found.state
-    assert state
-    if state.native is None or (found.weights_only and None not in state.models):
-        return
-    needs_same_ranks = state.per_rank or run.engine.startswith("DeepSpeed")
-    if state.engine != run.engine or (needs_same_ranks and state.ranks != ranks):
-        difference = f"from {state.engine} on {state.ranks} ranks, and this is {run.engine} on {ranks}"
-    elif state.saved_through != run.front_end:
-        difference = f"laid out for {state.saved_through}, and this is {run.front_end}"
-    else:
-        return
-    raise MismatchError(
-        f"{found.path} holds the engine's own files, because {state.native}. They are {difference}. "
-        "Resume as it was saved, or take the weights alone with load_model."
-    )
+def restore(team: Team, found: Resumable, run: Run, files: Path, unpickle: Unpickle, parts: Parts) -> MatchedObjects:
+    """Loads the weights, the optimizers and the schedulers, as far as the stock code does not. Collective.
 
-
-def warn_if_weights_only(team: Team, found: Resumable) -> None:
-    if team.rank == 0 and found.weights_only:
-        cause = "has had its optimizer state deleted" if found.optimizer_deleted else "was saved with save_only_model"
-        if found.state and found.state.thinned:
-            cause = "has had its optimizer state taken out by keep_state"
-        logger.warning("%s %s: the optimizer and scheduler start anew.", found.path, cause)
-
-
-def restore(
-    team: Team,
-    found: Resumable,
-    run: Run,
-    files: Path,
-    unpickle: Unpickle,
-    *,
-    skip: Collection[int] = (),
-    strict: bool = True,
-    masters_of: Sequence[Any] = (),
-) -> Restored:
-    """Loads all that the stock code does not. Collective.
-
-    Everything is checked against the run first, and only then is anything filled. `files` has the small files. The
-    models whose numbers are in `skip` are left as they are. The optimizers in `masters_of` get their saved master
-    weights, but no other state. Of what is fresh, `AsBuilt` puts back whatever cannot be left out here.
+    Everything is matched against the run first, and only then is anything filled. `files` has the small files. Of what
+    is fresh, `AsBuilt` puts back whatever cannot be left out here.
     """
     state = found.state
     assert state
-    if found.weights_only or state.stock_loads_optimizers:
-        run = replace(run, optimizers=None, schedules=None)
+    masters_of = run.real_optimizers() if parts.masters else []
+    is_ours = found.loaders.optimizers is Loader.OURS
+    run = replace(
+        run,
+        optimizers=run.optimizers if is_ours and parts.optimizers else None,
+        schedules=run.schedules if is_ours and parts.schedulers else None,
+    )
     _check_counts(team, found, run)
-    check_files_read_later(found, run, files)
     models = []
-    if state.stock_weights is None and not found.stock_loads_weights:
+    if state.has_our_weights and found.loaders.weights is Loader.OURS:
         models = [joining.to_fill(team, describe(model, to_fill=True)) for model in run.models]
     own_loads, saved_optimizers = [], []
-    if state.per_rank:
-        with_weights = state.stock_weights is not None and not run.has_stock_save
+    if state.kind is StateKind.PER_RANK:
+        with_weights = not (state.has_our_weights or run.front_end.has_stock_save)
         with team.foreign_reads():
             own_loads = read_own_files(team, run, files, unpickle, with_weights=with_weights)
     else:
         saved_optimizers = _saved_optimizers(found, run, models, files)
-
-    if not saved_optimizers and _has_portable_optimizer(found):
-        found.optimizer_record(0, files)  # `saved_progress` reads it after the load
     with_masters = saved_optimizers or _saved_for_masters(found, replace(run, optimizers=masters_of), models, files)
 
     load_plan = LoadPlan()
-    skip = {*skip, *run.fresh_models}
-    _match_models(team, found, load_plan, models, with_masters, skip=skip, strict=strict, may_resize=not run.strict)
+    skip = {*parts.skipped_models, *run.fresh_models}
+    _match_models(
+        team, found, load_plan, models, with_masters, skip=skip, strict=parts.strict, may_resize=not run.strict
+    )
     saved_groups = _match_optimizers(team, run, load_plan, saved_optimizers)
     schedules = _match_schedulers(found, run, files, unpickle, saved_groups)
     objects = _match_objects(team, found, run, load_plan, files)
@@ -154,48 +122,12 @@ def restore(
     scale = decode(saved_optimizers[0].record.counters).get("cur_scale") if saved_optimizers else None
     if run.scaler is not None and scale:
         run.scaler.load_state_dict({**run.scaler.state_dict(), "scale": float(scale)})
-    loaded = "the weights" if found.weights_only else "the weights, the optimizer state and the schedulers"
-    return Restored(objects, loaded)
-
-
-def check_files_read_later(found: Resumable, run: Run, files: Path) -> None:
-    """Refuses this rank's RNG and loader files now, since a front end loads them after the weights. Local."""
-    state, manifest = found.state, found.opened.manifest
-    assert state
-    # Trainer also calls `restore` for the best model, of which it loads nothing but the weights.
-    if manifest is None or found.translated or (run.front_end == "trainer" and found.weights_only):
-        return
-    rank_states(state, files, run)
-    if "rng" not in run.fresh:
-        check_rng_file(files, run.front_end, world()[0], state.ranks, manifest.files)
-
-
-def saved_progress(found: Resumable, files: Path) -> tuple[int, int]:
-    """The optimizer steps and the samples that were done, or 0 where the checkpoint does not tell."""
-    state, steps, samples = found.state, 0, 0
-    assert state
-    if _has_portable_optimizer(found):
-        record = found.optimizer_record(0, files)
-        counters = optimizers.saved_counters(record)
-        steps, samples = counters["global_steps"], counters.get("global_samples", 0)
-    if state.global_step is not None:
-        return state.global_step, samples
-    # Release 0.1.0 counted no steps under Accelerate, and nor does an optimizer such as SGD.
-    if not steps and state.schedulers:
-        steps = state.schedulers[0].position // state.schedulers[0].pace
-    elif not steps and world()[0] == 0:
-        logger.warning("%s does not tell how many steps were done, so they are counted from 0.", found.path)
-    return steps, samples
-
-
-def _has_portable_optimizer(found: Resumable) -> bool:
-    assert found.state
-    return found.state.optimizers > 0 and found.state.native is None and not found.weights_only
+    return objects
 
 
 @contextmanager
 def loading_more(what: str, loaded: str) -> Iterator[None]:
-    """Around the user's or the host's own loading code, which can fail when it is too late to change nothing."""
+    """Around the user's or the framework's own loading code, which can fail when it is too late to change nothing."""
     try:
         with users_code():
             yield
@@ -215,24 +147,21 @@ class _PartlyLoadedError(TiedSaveError):
 def _check_counts(team: Team, found: Resumable, run: Run) -> None:
     state = found.state
     assert state
-    for what, live, saved, fresh in (
-        ("models", run.models, len(state.models), run.fresh_models),
-        (
-            "optimizers",
-            None if run.optimizers is None else run.real_optimizers(),
-            state.optimizers,
-            run.fresh_optimizers,
-        ),
-        ("schedulers", run.schedules, len(state.schedulers), run.fresh_schedulers),
-    ):
-        if live is None or len(live) == saved:
-            continue
+
+    def check(what: str, saved: int, live: int, fresh: set[int], *, may_lack_state: bool = False) -> None:
+        count = compare_counts(saved, live, fresh, may_lack_state=may_lack_state or not run.strict)
+        if count is Count.REFUSED:
+            raise MismatchError(f"{found.path} has {saved} {what}, and this run has {live}. Prepare the same.")
+        if count is Count.TOLERATED and team.rank == 0:
+            logger.warning("%s has %d %s, and %d are prepared to take them.", found.path, saved, what, live)
+
+    check("models", len(state.models), len(run.models), run.fresh_models)
+    if run.optimizers is not None:
+        check("optimizers", state.optimizers, len(run.real_optimizers()), run.fresh_optimizers)
+    if run.schedules is not None:
         # Trainer always has a scheduler, and a script of another front end may have had none.
-        is_optional = not run.strict or (what == "schedulers" and state.saved_through != run.front_end)
-        if set(range(saved, len(live))) - fresh and not is_optional:
-            raise MismatchError(f"{found.path} has {saved} {what}, and this run has {len(live)}. Prepare the same.")
-        if team.rank == 0:
-            logger.warning("%s has %d %s, and %d are prepared to take them.", found.path, saved, what, len(live))
+        is_others = saved_through(state) is not run.front_end
+        check("schedulers", len(state.schedulers), len(run.schedules), run.fresh_schedulers, may_lack_state=is_others)
 
 
 def _saved_optimizers(found: Resumable, run: Run, models: list[DescribedModel], files: Path) -> list[_SavedOptimizer]:
@@ -263,7 +192,7 @@ def _saved_for_masters(found: Resumable, run: Run, models: list[DescribedModel],
     """People leave the state out because their optimizer is another one, so one that does not fit is no error."""
     state = found.state
     assert state
-    if state.native is None and not found.weights_only and state.optimizers == len(run.real_optimizers()):
+    if found.has_portable_optimizer and state.optimizers == len(run.real_optimizers()):
         with suppress(MismatchError):
             return _saved_optimizers(found, run, models, files)
     return []
@@ -323,36 +252,35 @@ def _match_schedulers(
             continue
         source = found.path
         if found.translated:
-            values = found.scheduler_state(index, files, unpickle)
+            values = copy.deepcopy(found.translated.schedulers[index])
         else:
-            source = found.path / found.state.scheduler_file(index)
-            values = read_with(unpickle, files / found.state.scheduler_file(index))
+            name = saved_through(found.state).scheduler_file(index)
+            source = found.path / name
+            values = read_with(unpickle, files / name)
             check_scheduler_state(values, saved, schedule.scheduler, source)
         is_rebuilt = "lr" in run.fresh or bool(run.fresh_optimizers)
         matched.append(schedulers.match(schedule, values, saved, saved_groups, source=source, is_rebuilt=is_rebuilt))
     return matched
 
 
-def _match_objects(
-    team: Team, found: Resumable, run: Run, load_plan: LoadPlan, files: Path
-) -> list[tuple[Any, Callable[[], Any]]]:
+def _match_objects(team: Team, found: Resumable, run: Run, load_plan: LoadPlan, files: Path) -> MatchedObjects:
     state, manifest = found.state, found.opened.manifest
     assert state
     saved = state.objects or []
     wanted = [name for name in run.objects if name not in run.fresh]
     absent = [name for name in wanted if name not in saved]
-    if absent and run.strict and state.saved_through == run.front_end:
+    if absent and run.strict and saved_through(state) is run.front_end:
         raise MismatchError(
             f"{found.path} has no state for {abbreviate(absent)}. Nothing was loaded. "
             "Name it in fresh=, or resume without it and add it afterwards."
         )
     if absent and team.rank == 0:
         logger.warning("%s has no state for %s, which is left as the script built it.", found.path, abbreviate(absent))
-    if team.rank == 0 and run.front_end == "checkpointer" and (unused := [n for n in saved if n not in run.objects]):
+    if team.rank == 0 and run.front_end.names_objects and (unused := [n for n in saved if n not in run.objects]):
         logger.warning("%s has state for %s, which state= lacks. It is not loaded.", found.path, abbreviate(unused))
 
     by_shape = stateful.dtensors_by_shape(run.models) if saved else {}
-    load = functools.partial(torch.load, map_location="cpu", weights_only=not run.unpickles_objects_in_full)
+    load = functools.partial(torch.load, map_location="cpu", weights_only=not run.front_end.unpickles_objects_in_full)
     matched = []
     for name in (name for name in wanted if name in saved):
         assert manifest
@@ -367,7 +295,9 @@ def _match_objects(
         file = stateful.frame_file(name, team.rank if team.rank in own_frames else 0)
         frame, listing = read_with(load, files / file), found.opened.listings[stateful.stem_of(name)]
         check_frame(frame, run.objects[name], listing, found.path / file, is_rank_0s=team.rank not in own_frames)
-        # Stock Accelerate and DeepSpeed hand an object its tensors on the host.
-        state_dict = stateful.match(load_plan, run.objects[name], frame, listing, by_shape, on_cpu=run.has_stock_save)
+        # Stock Accelerate and DeepSpeed hand an object its tensors on the CPU.
+        state_dict = stateful.match(
+            load_plan, run.objects[name], frame, listing, by_shape, on_cpu=run.front_end.has_stock_save
+        )
         matched.append((run.objects[name], state_dict))
     return matched

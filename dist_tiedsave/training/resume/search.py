@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, UsageError, abbreviate
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.core.names import numbered
 from dist_tiedsave.foreign.stock_folder import front_end_of
 from dist_tiedsave.format.manifest import MANIFEST
-from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
-from dist_tiedsave.format.run_state import PLAIN, FrontEnd, RunState
-from dist_tiedsave.pipeline.open.reader import CheckpointReader, Unusable, open_checkpoint, open_if_intact
+from dist_tiedsave.format.optimizer_record import GROUPS
+from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.hosts import is_optimizer_file, saved_through
+from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint, open_if_intact
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.records import check_trainer_state, parse_run_state, read_optimizer_record, read_run_state
+from dist_tiedsave.storage.records import check_progress_file, parse_run_state, read_run_state
 from dist_tiedsave.storage.series import (
-    OPTIMIZER_FILES,
     Checkpoint,
     Series,
     checkpoints_in,
@@ -32,100 +27,25 @@ from dist_tiedsave.storage.series import (
     optimizer_was_deleted,
 )
 from dist_tiedsave.training.history import Origin, origin_of
+from dist_tiedsave.training.resume.decisions import Forgiven, forgive
+from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.transfer.team import Team
 
-_TRAINERS_OPTIONAL = re.compile(r"scheduler\.pt|rng_state(_\d+)?\.pth")
-_STOCK_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|.*_states\.pt")
 
-
-@dataclass(frozen=True)
-class Translated:
-    """What a stock checkpoint would have in its small files, if it were ours."""
-
-    state: RunState
-    optimizers: list[OptimizerRecord]
-    schedulers: list[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Resumable:
-    path: Path
-    opened: CheckpointReader
-    # None for a folder that stock code wrote, unless it has been `translated`.
-    state: RunState | None
-    optimizer_deleted: bool = False
-    # Newer checkpoints that are damaged or unfinished.
-    skipped: tuple[Path, ...] = ()
-    translated: Translated | None = None
-    origin: Origin = field(default_factory=Origin)
-
-    @property
-    def weights_only(self) -> bool:
-        return self.optimizer_deleted or bool(self.state and (self.state.only_model or self.state.thinned))
-
-    @property
-    def stock_loads_weights(self) -> bool:
-        """An engine's own files hold the weights too, and it loads them along with the optimizer state."""
-        state = self.state
-        if state is None:
-            return True
-        if state.saved_through == "checkpointer":
-            return False
-        if state.stock_weights is not None:
-            return True
-        if state.native is None or state.engine == PLAIN:
-            return False
-        return not self.weights_only or None in state.models
-
-    def local_files(self, team: Team, scratch: Path) -> Path:
-        """A folder in which this rank finds all files that are read whole. Collective."""
-        return self.opened.local_files(team, scratch, lambda name: not self.is_read_by_pieces(name))
-
-    def is_read_by_pieces(self, name: str) -> bool:
-        """Whether this is one of the files that no rank needs a copy of."""
-        if self.state and self.state.stock_weights:
-            return False
-        if self.translated and _STOCK_WEIGHTS.fullmatch(name):
-            return True  # a second copy, beside the engine's
-        return any(name in listing.files for listing in self.opened.listings.values())
-
-    def optimizer_record(self, index: int, files: Path) -> OptimizerRecord:
-        if self.translated:
-            return self.translated.optimizers[index]
-        return read_optimizer_record(files / numbered("optimizer", index) / GROUPS)
-
-    def scheduler_state(self, index: int, files: Path, unpickle: Callable[[Path], Any]) -> Any:
-        assert self.state
-        if self.translated:
-            return copy.deepcopy(self.translated.schedulers[index])
-        return unpickle(disk.real_path(files) / self.state.scheduler_file(index))
-
-
-def find(team: Team, path: Path | None, series: Series) -> Resumable:
-    """Opens and verifies `path`, or else the newest checkpoint in the folder of `series` that is valid. Collective.
+def find(team: Team, series: Series, path: Path | None) -> Resumable | None:
+    """Opens and verifies `path`, or else the newest valid checkpoint in the folder of `series`. Collective.
 
     The newest is the one that was written last. One whose optimizer state was deleted is taken only by name, or if no
-    other is left. One that is thinned or not finite is taken only by name.
+    other is left. One that `keep_state` has cut down to its weights, or that is not finite, is taken only by name.
+    The result is None if the run has no checkpoint at all.
     """
-    found = _by_name(team, path, series) if path else _newest(team, series)
-    if found is None:
-        raise NoCheckpointError(f"There is no complete checkpoint in {series.parent}. Start the run without resuming.")
-    return found
-
-
-def find_if_any(team: Team, path: Path | None, series: Series, front_end: FrontEnd) -> Resumable | None:
-    """As `find`, but None if the run has no checkpoint at all. Collective."""
-    found = _by_name(team, path, series) if path else _newest(team, series)
-    if found is None:
-        unnumbered = team.lead(lambda: checkpoints_in(series.parent))
-        _check_start_from_0(team, unnumbered, series, front_end)
-    return found
+    return _by_name(team, path, series) if path else _newest(team, series)
 
 
 def _by_name(team: Team, path: Path, series: Series) -> Resumable:
     found = _open(team, path, series, by_name=True)
-    if isinstance(found, DamagedError):
-        raise found
+    if isinstance(found, Unusable):
+        raise found.error
     if team.rank == 0 and found.state and found.state.non_finite:
         logger.warning("%s has NaN or infinity in %s.", path, abbreviate(found.state.non_finite, 3))
     return found
@@ -142,15 +62,15 @@ def _newest(team: Team, series: Series) -> Resumable | None:
             if team.rank == 0:
                 _warn_of_newer(checkpoints[: checkpoints.index(candidate)], series)
             return replace(found, skipped=tuple(faults))
-        faults[path] = found
+        faults[path] = found.error
         if team.rank == 0:
-            logger.warning("Skipping %s: %s", path, found)
+            logger.warning("Skipping %s: %s", path, found.error)
     if damage := next((fault for fault in faults.values() if not isinstance(fault, NoCheckpointError)), None):
         raise DamagedError(f"There is no complete checkpoint in {series.parent}. {damage}")
-    if thinned := [series.parent / checkpoint.path for checkpoint in checkpoints if checkpoint.is_state_dropped]:
+    if weights_only := [series.parent / checkpoint.path for checkpoint in checkpoints if checkpoint.is_state_dropped]:
         raise DamagedError(
             f"No checkpoint in {series.parent} has optimizer state: keep_state took it out of those that are left. "
-            f"To go on from the weights alone, give the path of one, such as {thinned[0]}."
+            f"To go on from the weights alone, give the path of one, such as {weights_only[0]}."
         )
     if diverged := [series.parent / checkpoint.path for checkpoint in checkpoints if checkpoint.is_non_finite]:
         raise DamagedError(
@@ -177,13 +97,17 @@ def _warn_of_newer(newer: list[Checkpoint], series: Series) -> None:
             logger.warning("Skipping %s: its optimizer state was deleted.", series.parent / checkpoint.path)
 
 
-def _check_start_from_0(team: Team, unnumbered: list[Checkpoint], series: Series, front_end: FrontEnd) -> None:
-    """A script may keep a checkpoint such as `best` there. Another front end's shows that the script has changed."""
+def check_start_from_0(team: Team, series: Series) -> None:
+    """Where a search has found nothing. Collective.
+
+    A script may keep a checkpoint such as `best` in the folder. Another front end's shows that the script has changed.
+    """
+    unnumbered = team.lead(lambda: checkpoints_in(series.parent))
     for checkpoint in unnumbered:
-        if checkpoint.state and checkpoint.state.saved_through != front_end:
+        if checkpoint.state and (saved_by := saved_through(checkpoint.state)) is not series.front_end:
             raise UsageError(
                 f"{series.parent} has no numbered checkpoint, but {checkpoint.path} was saved through "
-                f"{checkpoint.state.saved_through}. To go on from it, give resume() its path. To start from step 0, "
+                f"{saved_by.name}. To go on from it, give resume() its path. To start from step 0, "
                 "move it away or choose another folder."
             )
     if unnumbered and team.rank == 0:
@@ -204,51 +128,45 @@ def find_weights(team: Team, path: Path) -> Resumable | None:
     return Resumable(path, opened, state, optimizer_deleted=True)
 
 
-def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable | DamagedError:
-    """Damage is returned and not raised, so that the team can go on to another checkpoint."""
+@dataclass(frozen=True)
+class _Survey:
+    """What rank 0 reads of a checkpoint before any tensor is verified."""
 
-    def survey() -> tuple[RunState | None, Origin, bool, list[str]] | DamagedError:
-        try:
-            if not disk.lexists(path):
-                raise NoCheckpointError(f"{path} does not exist. Check the path.")
-            folder = open_folder(path)
-            state = read_run_state(folder)
-            if state is None:
-                _check_stock_folder(folder, series)
-            origin = origin_of(path, state.lineage if state else None, series)
-            return state, origin, *_deleted_on_purpose(folder, state, by_name=by_name)
-        except DamagedError as error:
-            return error
-
-    surveyed = team.lead(survey)
-    if isinstance(surveyed, DamagedError):
-        return surveyed
-    state, origin, deleted, gone = surveyed
-    opened = open_if_intact(team, path, functools.partial(_stems_to_resume, deleted), whole=True, gone=gone)
-    return opened.error if isinstance(opened, Unusable) else Resumable(path, opened, state, deleted, origin=origin)
+    state: RunState | None
+    origin: Origin
+    forgiven: Forgiven
 
 
-def _deleted_on_purpose(folder: Folder, state: RunState | None, *, by_name: bool) -> tuple[bool, list[str]]:
-    """Whether the optimizer starts anew, and the files whose absence is no damage. Stock resumes without these:
+def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable | Unusable[DamagedError]:
+    """Damage is a result that all ranks agree on, so that they can go on to another checkpoint together."""
+    survey = team.lead(lambda: _survey(path, series, by_name=by_name))
+    if isinstance(survey, Unusable):
+        return survey
+    deleted = survey.forgiven.optimizer_deleted
+    stems = functools.partial(_stems_to_resume, deleted)
+    opened = open_if_intact(team, path, stems, whole=True, gone=survey.forgiven.files)
+    if isinstance(opened, Unusable):
+        return opened
+    return Resumable(path, opened, survey.state, deleted, origin=survey.origin)
 
-    absent                          is forgiven                    and then
-    all of the optimizer state      always, with any small file    the optimizer and the scheduler start anew
-    training_args.bin               always                         nothing: no resume reads it
-    Trainer's scheduler.pt          in a checkpoint given by name  as without the optimizer state, as in stock
-    Trainer's RNG files             in a checkpoint given by name  the generators stay as they are
 
-    Where we choose the checkpoint, the last two more likely mean a copy that was cut short.
-    """
-    with disk.cached_listing(folder.path):
-        absent = [name for name in folder.other_files() if not disk.lexists(folder.locate(name))]
-    if optimizer_was_deleted(folder):
-        return True, absent
-    gone = [name for name in absent if name == "training_args.bin"]
-    deleted = [name for name in absent if _TRAINERS_OPTIONAL.fullmatch(name)]
-    if deleted and by_name and state and state.saved_through == "trainer":
-        logger.warning("%s lacks %s, so this resume is not exact.", folder.path, abbreviate(deleted))
-        gone += deleted
-    return "scheduler.pt" in gone, gone
+def _survey(path: Path, series: Series, *, by_name: bool) -> _Survey | Unusable[DamagedError]:
+    try:
+        if not disk.lexists(path):
+            raise NoCheckpointError(f"{path} does not exist. Check the path.")
+        folder = open_folder(path)
+        state = read_run_state(folder)
+        if state is None:
+            _check_stock_folder(folder, series)
+        origin = origin_of(path, state.lineage if state else None, series)
+        with disk.cached_listing(path):
+            absent = [name for name in folder.other_files() if not disk.lexists(folder.locate(name))]
+        forgiven = forgive(absent, state, has_lost_optimizer=optimizer_was_deleted(folder), by_name=by_name)
+    except DamagedError as error:
+        return Unusable(error)
+    if forgiven.missed:
+        logger.warning("%s lacks %s, so this resume is not exact.", path, abbreviate(forgiven.missed))
+    return _Survey(state, origin, forgiven)
 
 
 def _check_stock_folder(folder: Folder, series: Series) -> None:
@@ -263,15 +181,14 @@ def _check_stock_folder(folder: Folder, series: Series) -> None:
             names = abbreviate(checkpoint.path.relative_to(folder.path) for checkpoint in inside)
             raise NoCheckpointError(f"{folder.path} is the folder of a run. Give one of its checkpoints: {names}.")
         held = "holds weights alone: use load_model" if folder.has_set("model") else "was never finished"
-        lacking = "training state" if series.stock_marker == MANIFEST else series.stock_marker
-        raise NoCheckpointError(f"{folder.path} has no {lacking} to resume from. It {held}.")
-    if front_end == "trainer":
-        check_trainer_state(folder, None)
+        lacking = series.front_end.marker if series.front_end.searches else None
+        raise NoCheckpointError(f"{folder.path} has no {lacking or 'training state'} to resume from. It {held}.")
+    check_progress_file(folder, front_end)
 
 
 def _model_stems(folder: Folder) -> list[str]:
     assert folder.manifest
-    return [stem for stem in folder.manifest.sets if not OPTIMIZER_FILES.fullmatch(stem)]
+    return [stem for stem in folder.manifest.sets if not is_optimizer_file(stem)]
 
 
 def _stems_to_resume(optimizer_deleted: bool, folder: Folder) -> list[str]:

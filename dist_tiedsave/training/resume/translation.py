@@ -22,7 +22,7 @@ from dist_tiedsave.format.optimizer_record import (
     is_position,
 )
 from dist_tiedsave.format.run_state import RunState, SchedulerRecord, optimizer_stem
-from dist_tiedsave.training.resume.search import Translated
+from dist_tiedsave.training.resume.resumable import Translated
 from dist_tiedsave.training.run import model_folders
 from dist_tiedsave.training.state.optimizers import MASTER, NOT_SAVED, saved_counters
 from dist_tiedsave.training.state.stateful import with_python_numbers
@@ -46,16 +46,16 @@ def translate(run: StockRun, path: Path) -> tuple[Translated, list[TensorSet]]:
     # With no optimizer to take it, a schedule would start the new one at a late rate.
     schedulers = run.schedulers if records else []
     state = RunState(
-        engine=run.engine,
+        engine=run.engine.value,
         ranks=run.ranks,
         native=None,
         models=[*model_folders(len(run.models))],
         optimizers=len(records),
         schedulers=[scheduler_record(scheduler, steps, run.ranks) for scheduler in schedulers],
-        only_model=not records if run.front_end == "trainer" else None,
+        only_model=not records if run.front_end.can_save_only_model else None,
         global_step=steps,
-        front_end=run.front_end,
-        objects=None if run.front_end == "accelerate" else [],
+        front_end=run.front_end.name,
+        objects=None if run.front_end.stock_saves_objects else [],
     )
     return Translated(state, records, [with_python_numbers(scheduler.state) for scheduler in schedulers]), sets
 

@@ -13,10 +13,11 @@ import torch
 from dist_tiedsave.compat.checkpoint_writers import finish_writing, writing_methods
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.zero import engine_classes
+from dist_tiedsave.format.run_state import EngineName
 
 
 @contextmanager
-def engines_writing(models: Sequence[Any], engine_name: str) -> Iterator[None]:
+def engines_writing(models: Sequence[Any], engine_name: EngineName) -> Iterator[None]:
     """Around an engine's own save. It ends when the files are written, and raises a write's failure only then.
 
     Engines write between collectives of their own. A rank that left at a full disk would leave the
@@ -35,7 +36,7 @@ def engines_writing(models: Sequence[Any], engine_name: str) -> Iterator[None]:
 
     engines = [model for model in models if isinstance(model, engine_classes())]
     writes = [method for engine in engines for method in writing_methods(engine)]
-    if engine_name.startswith("FSDP"):
+    if engine_name.is_fsdp:
         writes.append((torch, "save"))  # Accelerate's FSDP code calls it directly, and has no object to patch
     with ExitStack() as stack:
         for owner, name in writes:

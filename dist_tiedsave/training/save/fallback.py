@@ -1,9 +1,9 @@
-"""Chooses how a run is saved. There are three rungs, and the first that works is taken.
+"""Chooses the format of a checkpoint. Of these three, the first that works on all ranks is taken.
 
-rung   weights        optimizer state
-1      ours           ours, by parameter name
-2      ours           the engine's or the optimizer's own files     `native` says why
-3      stock's own    the same                                      `stock_weights` says why
+weights            optimizer state                              the reason is in
+ours               ours, by parameter name
+ours               the engine's or the optimizer's own files    `why_not_portable`
+the stock save's   the same                                     `why_stock_weights`
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
 from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.format.run_state import PLAIN
+from dist_tiedsave.format.run_state import PLAIN, StateKind
 from dist_tiedsave.layouts import has_adapters
 from dist_tiedsave.pipeline.export import frozen
 from dist_tiedsave.pipeline.export.weights import ModelFiles, arrange_files, choose_weights
@@ -33,7 +33,7 @@ from dist_tiedsave.training.state.stateful import Captured, capture
 from dist_tiedsave.transfer.team import Team
 
 ASKED = "native=True was given"
-# These are no reason to step down: the stock code would meet them too, or nothing can be trusted after them.
+# These are no reason to fall back: the stock code would meet them too, or nothing can be trusted after them.
 _FATAL = (MemoryError, RankError, UsageError, VersionError)
 
 
@@ -46,8 +46,8 @@ class DescribedRun:
     # Empty if a model cannot be described.
     models: list[DescribedModel]
     optimizers: list[PortableOptimizer]
-    native: str | None
-    stock_weights: str | None
+    why_not_portable: str | None
+    why_stock_weights: str | None
     # Rank 0 lacks some of the weights or the optimizer state.
     is_sharded: bool
     objects: Sequence[Captured] = ()
@@ -59,31 +59,35 @@ class SaveFormat:
     """What all ranks have agreed on."""
 
     described: DescribedRun
-    native: str | None
-    stock_weights: str | None
-    # Empty on rung 3, and on rungs 2 and 3.
+    why_not_portable: str | None
+    why_stock_weights: str | None
+    # Each is empty where other code writes that part.
     weights: list[ModelFiles]
     optimizers: list[PortableOptimizer]
 
     @property
-    def has_own_files(self) -> bool:
-        """Without an engine, a stock save would write rank 0's optimizer alone, and that is only a shard."""
+    def kind(self) -> StateKind:
         run = self.described.run
-        stock_will_do = run.has_stock_save and (run.engine != PLAIN or not self.described.is_sharded)
-        return self.native is not None and not stock_will_do
+        if self.why_not_portable is None:
+            return StateKind.PORTABLE
+        # Without an engine, a stock save writes rank 0's optimizer alone, which may be only a shard.
+        stock_would_lose_shards = run.engine == PLAIN and self.described.is_sharded
+        return StateKind.STOCK if run.front_end.has_stock_save and not stock_would_lose_shards else StateKind.PER_RANK
 
     @property
-    def has_own_weights(self) -> bool:
-        return self.stock_weights is not None and not self.described.run.has_stock_save
+    def is_portable(self) -> bool:
+        return self.kind is StateKind.PORTABLE
 
     @property
-    def stock_saves_optimizers(self) -> bool:
-        return self.native is not None and not self.has_own_files
+    def has_our_weights(self) -> bool:
+        return self.why_stock_weights is None
 
 
 def describe_run(run: Run, options: Options, *, native: bool) -> DescribedRun:
     """Local: nothing is written, and no collective starts."""
-    objects = [capture(name, value, run.models, may_pickle=run.may_pickle) for name, value in run.objects.items()]
+    objects = [
+        capture(name, value, run.models, may_pickle=run.front_end.has_stock_save) for name, value in run.objects.items()
+    ]
     refuse_copied_models(run.models)
     described = _describe_models_and_optimizers(run, options, native=native)
     sharded = described.is_sharded or any(captured.is_sharded for captured in objects)
@@ -118,7 +122,7 @@ def needs_all_ranks(described: DescribedRun) -> bool:
     """Local. An engine's own save is collective, even where every rank holds everything, as under ZeRO-0."""
     if described.is_sharded:
         return True
-    return described.run.engine != PLAIN and choose_format(Team(), described).native is not None
+    return described.run.engine != PLAIN and not choose_format(Team(), described).is_portable
 
 
 def choose_format(team: Team, described: DescribedRun) -> SaveFormat:
@@ -126,48 +130,48 @@ def choose_format(team: Team, described: DescribedRun) -> SaveFormat:
     run = described.run
     counts = len(run.models), len(run.real_optimizers()), len(run.schedules or ())
     team.agree({"the number of models, optimizers and schedulers": str(counts)})
-    reasons = team.decide((described.native, described.stock_weights), _first_of_each)
-    native, stock_weights = reasons
-    if native is not None and run.engine == PLAIN and run.has_stock_save:
+    reasons = (described.why_not_portable, described.why_stock_weights)
+    why_not_portable, why_stock_weights = team.decide(reasons, _first_of_each)
+    if why_not_portable and run.engine == PLAIN and run.front_end.has_stock_save:
         # Stock code can resume from such a checkpoint, and then reads our weights.
         described = replace(described, options=replace(described.options, for_stock_loader=True))
 
     weights: list[ModelFiles] = []
-    if stock_weights is None:
+    if why_stock_weights is None:
         try:
             weights = [model_files(team, described, model) for model in described.models]
         except _FATAL:
             raise
         except Exception as error:
-            stock_weights = _reason(error)
-        (stock_weights,) = team.decide((stock_weights,), _first_of_each)
-    if stock_weights is not None:
-        return SaveFormat(described, native or stock_weights, stock_weights, [], [])
-    if native is not None:
-        return SaveFormat(described, native, None, weights, [])
+            why_stock_weights = _reason(error)
+        (why_stock_weights,) = team.decide((why_stock_weights,), _first_of_each)
+    if why_stock_weights is not None:
+        return SaveFormat(described, why_not_portable or why_stock_weights, why_stock_weights, [], [])
+    if why_not_portable is not None:
+        return SaveFormat(described, why_not_portable, None, weights, [])
 
     optimizers = []
     for portable in described.optimizers:
         merged = merge_ranks(team, portable)
         if merged is None:
-            native = f"{type(portable.optimizer.basic).__name__}'s state differs from rank to rank"
-            return SaveFormat(described, native, None, weights, [])
+            reason = f"{type(portable.optimizer.basic).__name__}'s state differs from rank to rank"
+            return SaveFormat(described, reason, None, weights, [])
         optimizers.append(merged)
     return SaveFormat(described, None, None, weights, optimizers)
 
 
 def announce(team: Team, save_format: SaveFormat) -> None:
-    """Says once, on rank 0, why a run has stepped down."""
+    """Says once, on rank 0, why a run falls back to other files than ours."""
     if team.rank > 0:
         return
-    if save_format.stock_weights:
+    if save_format.why_stock_weights:
         warn_once(
             f"Checkpoints of this run keep the weights and the optimizer state in their own formats, because "
-            f"{save_format.stock_weights}. They resume only as they were saved."
+            f"{save_format.why_stock_weights}. They resume only as they were saved."
         )
-    elif save_format.native and save_format.native != ASKED:
+    elif save_format.why_not_portable not in (None, ASKED):
         warn_once(
-            f"Checkpoints of this run keep the engine's own files, because {save_format.native}. "
+            f"Checkpoints of this run keep the engine's own files, because {save_format.why_not_portable}. "
             "They resume only under the same engine."
         )
 
@@ -221,7 +225,7 @@ def _first_of_each(rows: list[Any]) -> tuple[str | None, ...]:
 
 def _reason(error: Exception) -> str:
     """Words that end the sentence "because ..."."""
-    logger.debug("Stepping down a rung.", exc_info=error)
+    logger.debug("Falling back to the stock format.", exc_info=error)
     if isinstance(error, NotPortableError):
         return str(error)
     if isinstance(error, UnsupportedError):

@@ -11,12 +11,12 @@ from pathlib import Path
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.foreign.read import wrong_checksums
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
+from dist_tiedsave.hosts import is_training_file
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.phases import finish, plan_files
 from dist_tiedsave.pipeline.save.staged_save import Save, begin_staging
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.dropping_state import is_training_file
 from dist_tiedsave.storage.folder import Folder, open_leniently
 from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_models_stems, with_first_model_in
 from dist_tiedsave.storage.stores.protocol import Version
@@ -58,7 +58,7 @@ def mending_for(path: Path, committed: AsCommitted) -> Mending | None:
     if not rewritten and current.has_run_state:
         return None
     stems = first_models_stems(manifest, state)
-    if state.stock_weights or state.models == [None]:
+    if not state.has_our_weights or state.models == [None]:
         return None  # we have no weights of our own to add
     needs_weights = any(name in rewritten for name in files_of(manifest, stems))
     dropped = {stem for stem, record in manifest.sets.items() if set(record.files) & set(rewritten)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ from dist_tiedsave.core.tensors import TensorSet
 from dist_tiedsave.format.data_record import PacingRecord
 from dist_tiedsave.format.lineage import Lineage
 from dist_tiedsave.format.optimizer_record import GROUPS
-from dist_tiedsave.format.run_state import RunState, optimizer_stem
+from dist_tiedsave.format.run_state import RunState, StateKind, optimizer_stem
 from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
@@ -30,14 +29,12 @@ from dist_tiedsave.transfer.job_store import world
 
 @dataclass(frozen=True)
 class FrameworkFiles:
-    """What a front end tells, after it has written its host's own files into the draft."""
+    """What a front end tells, after it has written its framework's own files into the staging folder."""
 
     # The folder of each model, or None to leave it out. By default the first model is at the root.
     folders: Sequence[str | None] | None = None
     # Values that a hook has put in place of a model's own, by the model's number.
     state_dicts: Mapping[int, Any] = field(default_factory=dict)
-    # The names of what the host's stock save writes. Left beside a newer checkpoint, a stock load would mix the two.
-    stock_names: re.Pattern[str] | None = None
     # The target holds an export that the stock save would leave, so the first model goes into RESUME_COPY.
     keeps_export: bool = False
     # These go into the RunState.
@@ -49,18 +46,18 @@ class FrameworkFiles:
 
 
 def contents_of(
-    staged: StagedSave, save_format: SaveFormat, host: FrameworkFiles, lineage: Lineage | None = None
+    staged: StagedSave, save_format: SaveFormat, framework: FrameworkFiles, lineage: Lineage | None = None
 ) -> Contents:
     """Collective."""
     described, run = save_format.described, save_format.described.run
-    folders = model_folders(len(run.models)) if host.folders is None else host.folders
-    contents = Contents(replaces=host.stock_names, keeps_export=host.keeps_export)
+    folders = model_folders(len(run.models)) if framework.folders is None else framework.folders
+    contents = Contents(keeps_export=framework.keeps_export)
     contents.began_non_finite = began_non_finite(run.models)
-    if save_format.native and lineage:
-        contents.non_finite = non_finite_state(run, with_weights=save_format.stock_weights is not None)
+    if not save_format.is_portable and lineage:
+        contents.non_finite = non_finite_state(run, with_weights=not save_format.has_our_weights)
     for index, (files, folder) in enumerate(zip(save_format.weights, folders, strict=False)):
-        if index in host.state_dicts:
-            files = model_files(staged.team, described, described.models[index], host.state_dicts[index])
+        if index in framework.state_dicts:
+            files = model_files(staged.team, described, described.models[index], framework.state_dicts[index])
         if folder == RESUME_COPY:
             contents.sets += files.contents(folder).sets
         elif folder is not None:
@@ -73,29 +70,30 @@ def contents_of(
         record = optimizer_record(portable, run.scaler)
         contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
     schedules = run.schedules or ()
-    if not save_format.stock_saves_optimizers:
-        contents.files |= {schedule.file: _scheduler_file(schedule, run) for schedule in schedules}
+    if save_format.kind is not StateKind.STOCK:
+        for index, schedule in enumerate(schedules):
+            contents.files[run.front_end.scheduler_file(index)] = _scheduler_file(schedule, run)
     staged.team.agree({"the other stateful objects": str(list(run.objects))})
     for captured in described.objects:
         _add_object(staged, captured, contents)
     contents.state = RunState(
-        engine=run.engine,
+        engine=run.engine.value,
         ranks=world()[1],
-        native=save_format.native,
-        models=[None] * len(run.models) if save_format.stock_weights else list(folders),
+        native=save_format.why_not_portable,
+        models=list(folders) if save_format.has_our_weights else [None] * len(run.models),
         optimizers=len(run.real_optimizers()),
         schedulers=[schedule.record(run.batch_size) for schedule in schedules],
-        stock_weights=save_format.stock_weights,
-        per_rank=save_format.has_own_files,
-        step=host.step,
-        stamp=host.stamp,
-        only_model=host.only_model,
-        global_step=host.global_step,
-        front_end=run.front_end,
+        stock_weights=save_format.why_stock_weights,
+        per_rank=save_format.kind is StateKind.PER_RANK,
+        step=framework.step,
+        stamp=framework.stamp,
+        only_model=framework.only_model,
+        global_step=framework.global_step,
+        front_end=run.front_end.name,
         objects=list(run.objects),
         names=run.names,
         data=[place.record for place in described.places],
-        pacing=host.pacing,
+        pacing=framework.pacing,
         lineage=lineage,
     )
     return contents
@@ -103,7 +101,7 @@ def contents_of(
 
 def _scheduler_file(schedule: Schedule, run: Run) -> bytes:
     state = schedule.scheduler.state_dict()
-    if run.may_pickle:
+    if run.front_end.has_stock_save:
         return stateful.pickled(state)
     return stateful.safely_pickled(stateful.with_python_numbers(state), type(schedule.scheduler).__name__)
 

@@ -1,9 +1,9 @@
-"""The core that every front end saves through. A front end gives it the live objects, and writes its host's files.
+"""The core that every front end saves through. A front end gives it the live objects, and writes its own files.
 
 described = saver.describe(run)
-with saver.begin(call, path, described) as (draft, rung):
-    ...                                       the host's own files go into draft.folder
-    saver.finish(draft, rung, host_files, aftercare)
+with saver.begin(call, path, described) as (staged, save_format):
+    ...                                       the framework's own files go into staged.folder
+    saver.finish(staged, save_format, framework_files, after_commit)
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.format.lineage import Lineage
+from dist_tiedsave.format.run_state import RunState, StateKind
 from dist_tiedsave.pipeline.load.load_plan import loading
 from dist_tiedsave.pipeline.reentry import refuse_interruption
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
@@ -33,7 +34,6 @@ from dist_tiedsave.pipeline.save.staged_save import StagedSave, begin_staging
 from dist_tiedsave.training.data.saved_places import rank_files
 from dist_tiedsave.training.history import History, Origin, history_of
 from dist_tiedsave.training.policy import Policy
-from dist_tiedsave.training.resume.search import Resumable
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.fallback import DescribedRun, SaveFormat, announce, choose_format, describe_run
 from dist_tiedsave.training.save.live_values import note_start_of_training
@@ -65,7 +65,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 class Saver:
-    """Owns one front end's save in flight, with its host memory, and the triggers that say when to save."""
+    """Owns one front end's save in flight, with its CPU memory, and the triggers that say when to save."""
 
     def __init__(self, options: Options, native: bool, in_background: bool, policy: Policy | None = None) -> None:
         self.options, self.native, self.in_background = options, native, in_background
@@ -90,7 +90,7 @@ class Saver:
         return self._background.has_succeeded()
 
     def close(self) -> None:
-        """Waits, and frees the host memory and the signal handlers."""
+        """Waits, and frees the CPU memory and the signal handlers."""
         try:
             self.wait()
         except Exception:  # after Ctrl-C the save is still in flight, and reading that memory
@@ -122,7 +122,7 @@ class Saver:
     def exclusively(self, call: str) -> Iterator[None]:
         """Around a whole save or load. Other threads wait their turn, and a signal handler is refused.
 
-        A front end hides the models from its host for part of a call, so a second call would find none.
+        A front end hides the models from its framework for part of a call, so a second call would find none.
         """
         with self._turn:
             if self._running:
@@ -156,11 +156,11 @@ class Saver:
         with meet(call, path.name, options.timeout, alone=False, facts=options.shared()):
             raise error
 
-    def begin_run(self, run: Run, found: Resumable | None) -> None:
-        """Once `found` has been loaded into `run`, or where training starts anew."""
-        self._history_of(run).begin(found.origin if found else Origin())
-        self.lineage = found.state.lineage if found and found.state else None
-        if not (found and found.state and found.state.non_finite):
+    def begin_run(self, run: Run, origin: Origin | None = None, saved: RunState | None = None) -> None:
+        """Once a checkpoint has been loaded into `run`, or without arguments where training starts anew."""
+        self._history_of(run).begin(origin or Origin())
+        self.lineage = saved.lineage if saved else None
+        if not (saved and saved.non_finite):
             note_start_of_training(run.models)
 
     def _history_of(self, run: Run) -> History:
@@ -179,7 +179,7 @@ class Saver:
         within: AbstractContextManager[object] | None = None,
         neighbours: Path | None = None,
     ) -> Iterator[tuple[StagedSave, SaveFormat]]:
-        """Meets, agrees on a rung, and opens a draft. Collective unless `alone`."""
+        """Meets the other ranks, agrees on a format, and makes the staging folder. Collective unless `alone`."""
         self._has_saved_alone = alone
         with begin_save(call, path, described.options, alone=alone, owner=self._background, within=within) as save:
             save_format = choose_format(save.team, described)
@@ -190,28 +190,28 @@ class Saver:
         self,
         staged: StagedSave,
         save_format: SaveFormat,
-        host: FrameworkFiles,
+        framework: FrameworkFiles,
         after_commit: AfterCommit,
         *,
         reports: bool = True,
         waits: bool = False,
     ) -> Report:
-        """Adds the run's state to what the host has written, and commits it. Collective.
+        """Adds the run's state to what the framework has written, and commits it. Collective.
 
         Unless this rank `reports`, it leaves it to the others to raise a failure in the background. A save that
         `waits` is not made in the background.
         """
-        if save_format.has_own_files:
+        run = save_format.described.run
+        if save_format.kind is StateKind.PER_RANK:
+            with_weights = not (save_format.has_our_weights or run.front_end.has_stock_save)
             with staged.foreign_writes() as folder:
-                write_own_files(
-                    staged.team, save_format.described.run, folder, with_weights=save_format.has_own_weights
-                )
-        for name, data in rank_files(save_format.described.places, save_format.described.run).items():
+                write_own_files(staged.team, run, folder, with_weights=with_weights)
+        for name, data in rank_files(save_format.described.places, run).items():
             staged.write(name, data)
-        history = self._history_of(save_format.described.run)
+        history = self._history_of(run)
         with staged.team.waiting_for_disk():
             self.lineage = staged.team.lead(lambda: history.next_lineage(staged.path, after_commit.series, self._id))
-        planned = plan_files(staged, contents_of(staged, save_format, host, self.lineage), self._plan)
+        planned = plan_files(staged, contents_of(staged, save_format, framework, self.lineage), self._plan)
         report = Report()
         if self.in_background and not waits:
             finish_in_background(planned, after_commit, self._background, reports=reports)
@@ -221,7 +221,7 @@ class Saver:
         return report
 
     def dry_run(self, call: str, folder: Path, run: Run, options: Options | None = None) -> SaveFormat:
-        """Does all of a save into `folder` but write its tensors and the host's files. Collective."""
+        """Does all of a save into `folder` but write its tensors and the framework's files. Collective."""
         described = self.describe_on_all(call, folder / _DRY_RUN, run, options)
         with begin_dry_run(call, folder / _DRY_RUN, described.options) as save:
             save_format = choose_format(save.team, described)

@@ -1,8 +1,8 @@
-"""The lower rungs where no stock save will do: each engine, optimizer or model keeps its own state, rank by rank.
+"""The fallback where no stock save will do: each engine, optimizer or model keeps its own state, rank by rank.
 
 pytorch_model/, pytorch_model_1/    a DeepSpeed engine's own checkpoint
 optimizer/rank0.pt                  any other optimizer's state_dict()
-model/rank0.pt                      any other model's state_dict(), on rung 3
+model/rank0.pt                      any other model's state_dict(), if we cannot write its weights
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def write_own_files(team: Team, run: Run, root: Path, *, with_weights: bool) -> 
     for name, owner in _others(run, team.rank, with_weights=with_weights):
         disk.make_folder((root / name).parent)
         torch.save(_local(owner).state_dict(), disk.real_path(root / name))
-        if run.may_pickle:
+        if run.front_end.has_stock_save:
             continue
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(disk.real_path(root / name)):
             raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""Random number generators: saved for a front end whose host does not do it, and borrowed to draw an order again."""
+"""Random number generators: saved where the framework does not do it, and borrowed to draw an order again."""
 
 from __future__ import annotations
 
@@ -11,14 +11,12 @@ from typing import Any, TypedDict
 import numpy
 import torch
 
+from dist_tiedsave.hosts import OUR_RNG_FILES
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
 from dist_tiedsave.training.state.pickles import load_safely
 from dist_tiedsave.training.state.stateful import pickled
-
-
-def rng_file(rank: int) -> str:
-    return f"rng/rank{rank}.pt"
+from dist_tiedsave.transfer.job_store import world
 
 
 class CpuStates(TypedDict):
@@ -45,7 +43,7 @@ def _set_cpu_states(states: CpuStates) -> None:
 
 @contextmanager
 def borrowed(states: CpuStates) -> Iterator[None]:
-    """Inside, the host's generators have these states. Afterwards they have their own again."""
+    """Inside, the CPU's generators have these states. Afterwards they have their own again."""
     own = cpu_states()
     _set_cpu_states(states)
     try:
@@ -62,22 +60,32 @@ def kept() -> Iterator[None]:
         yield
 
 
-def rng_states() -> bytes:
-    """This rank's."""
+def all_states() -> dict[str, Any]:
+    """This rank's generators, with that of its GPU."""
     states: dict[str, Any] = {**cpu_states()}
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
-    return pickled(states)
+    return states
 
 
-def restore_own_states(files: Path, rank: int, saved_ranks: int) -> None:
-    if rank >= saved_ranks or not disk.exists(files / rng_file(rank)):
-        seed_new_rank(files / rng_file(0), rank)
-        return
-    states = load_safely(files / rng_file(rank))
+def set_all_states(states: Any) -> None:
     _set_cpu_states(states)
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])
+
+
+def own_file() -> tuple[str, bytes]:
+    """The name and the contents of this rank's file, for a front end whose framework writes none."""
+    return OUR_RNG_FILES.name(*world()), pickled(all_states())
+
+
+def restore_own_states(files: Path, saved_ranks: int) -> None:
+    rank = world()[0]
+    path = files / OUR_RNG_FILES.name(rank, saved_ranks)
+    if rank < saved_ranks and disk.exists(path):
+        set_all_states(load_safely(path))
+    else:
+        seed_new_rank(files / OUR_RNG_FILES.name(0, saved_ranks), rank)
 
 
 def seed_new_rank(rank_0_file: Path, rank: int) -> None:

@@ -40,7 +40,6 @@ _MOST_STEPS_AGAIN = 10**7
 
 @dataclass(frozen=True)
 class Schedule:
-    file: str
     scheduler: Any
     # Accelerate's wrapper, where that steps the scheduler once per process, and the number of processes.
     wrapper: Any = None

@@ -10,39 +10,30 @@ from typing import Any
 import numpy
 import torch
 
-from dist_tiedsave.compat import trainer
 from dist_tiedsave.format.malformed import decoding, require, require_count
-from dist_tiedsave.format.run_state import FrontEnd
+from dist_tiedsave.hosts import OUR_RNG_FILES, RngFiles
 from dist_tiedsave.storage import disk
-from dist_tiedsave.training.state import rng
 from dist_tiedsave.training.state.pickles import load_safely
 
-# The keys of Python's, numpy's and torch's states.
-_OUR_KEYS = ("python", "numpy", "torch")
-_TRAINERS_KEYS = ("python", "numpy", "cpu")
-_ACCELERATES_KEYS = ("random_state", "numpy_random_seed", "torch_manual_seed")
 # The length of the Mersenne Twister's state. numpy reads beyond it if the saved position says so.
 _TWISTER_WORDS = 624
 
 
-def check_rng_file(files: Path, front_end: FrontEnd, rank: int, saved_ranks: int, listed: Collection[str]) -> None:
-    """The file that `front_end` will load on this rank, if the manifest has `listed` it."""
-    name, keys = {
-        "trainer": (trainer.rng_file(rank, saved_ranks), _TRAINERS_KEYS),
-        "accelerate": (f"random_states_{rank}.pkl", _ACCELERATES_KEYS),
-    }.get(front_end, (rng.rng_file(rank), _OUR_KEYS))
+def check_rng_file(files: Path, layout: RngFiles, rank: int, saved_ranks: int, listed: Collection[str]) -> None:
+    """The file that this rank will load, if the manifest has `listed` it."""
+    name = layout.name(rank, saved_ranks)
     if rank >= saved_ranks or name not in listed or not disk.exists(files / name):
         return
     states = load_safely(files / name)
     with decoding(files / name):
-        check_cpu_states(states, keys)
-        if front_end == "checkpointer" and "cuda" in states:
+        check_cpu_states(states, layout.keys)
+        if layout is OUR_RNG_FILES and "cuda" in states:
             check_generator_state(states["cuda"], "'cuda'")
             if torch.cuda.is_available():
                 torch.Generator("cuda").set_state(states["cuda"])
 
 
-def check_cpu_states(states: Any, keys: tuple[str, str, str] = _OUR_KEYS) -> None:
+def check_cpu_states(states: Any, keys: tuple[str, str, str] = OUR_RNG_FILES.keys) -> None:
     require(isinstance(states, dict) and set(keys) <= states.keys(), "it", states, f"a dict with {', '.join(keys)}")
     pythons, numpys, torchs = (states[key] for key in keys)
     random.Random().setstate(pythons)

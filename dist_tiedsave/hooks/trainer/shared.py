@@ -1,23 +1,21 @@
-"""What the mixins share."""
+"""What we keep for one Trainer between its calls, and how our functions reach it."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import transformers
+from typing import Any
 
 from dist_tiedsave.core.options import ANY_SIZE, Options
 from dist_tiedsave.engines.modules import unwrap
-from dist_tiedsave.format.run_state import TRAINER_STATE
 from dist_tiedsave.hooks.deferred import DeferredExport
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.native import engine_name
 from dist_tiedsave.hooks.overrides import stock_file_size
 from dist_tiedsave.hooks.trainer.course import Course
 from dist_tiedsave.hooks.trainer.on_save import LateCallbacks
+from dist_tiedsave.hosts.trainer import TRAINER
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
@@ -26,18 +24,13 @@ from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.data.follower import Follower, follower_of
 from dist_tiedsave.training.data.place import Place
-from dist_tiedsave.training.resume.fresh import AsBuilt
-from dist_tiedsave.training.resume.search import Resumable
+from dist_tiedsave.training.resume.decisions import Loader
+from dist_tiedsave.training.resume.phases import Resume
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.fallback import SaveFormat
 from dist_tiedsave.training.save.rewritten import AsCommitted
 from dist_tiedsave.training.save.saver import Saver
 from dist_tiedsave.training.state.schedulers import Schedule
-
-if TYPE_CHECKING:
-    Trainer = Any
-else:
-    Trainer = transformers.Trainer
 
 
 @dataclass
@@ -64,14 +57,22 @@ class Exposed:
 
 @dataclass
 class Resuming:
-    found: Resumable
-    # The folder that the stock methods are given.
-    files: str
-    is_restored: bool = False
-    # The optimizer and the scheduler before anything was loaded into them.
-    built: AsBuilt | None = None
+    """The resume that one call of train() makes."""
+
+    resume: Resume
+    is_filled: bool = False
     # Holds our stand-in for transformers' deepspeed_load_checkpoint, from the start of train() until its call.
     patch: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def folder(self) -> str:
+        """What the stock methods are given as the checkpoint."""
+        return str(self.resume.files)
+
+    @property
+    def weights_are_ours(self) -> bool:
+        """If so, they are loaded along with all the rest, once the optimizer exists."""
+        return self.resume.found.loaders.weights is Loader.OURS
 
 
 @dataclass
@@ -93,14 +94,16 @@ class Following:
 
 
 @dataclass
-class Settings:
+class Shared:
+    """Kept on the Trainer as `_tiedsave`."""
+
     handle: Handle
     saver: Saver
     folder: Path | None
     # What the handle's resume() and due() go to.
     loop: object
-    # What resume() has found, for the next train().
-    found: Resumable | None = None
+    # What resume() has opened, for the next train().
+    opened: Resume | None = None
     # From a checkpoint to the end of its `on_save`, or to the commit in the background.
     exposed: Exposed | None = None
     was_withheld: bool = False
@@ -115,41 +118,62 @@ class Settings:
     stock_saves_weights: bool = False
 
 
-class TrainerBase(Trainer):
-    """Our names start with _tiedsave, so that they cannot meet a subclass's."""
+@dataclass(frozen=True)
+class Hooked:
+    """A registered Trainer, as our functions see it for the length of one call."""
 
-    _tiedsave: Settings
+    trainer: Any
+    # Our class among its bases.
+    subclass: Any
 
-    def _get_output_dir(self, trial: Any) -> Any:
-        """A search for hyperparameters has a folder inside it for each trial."""
-        stock, folder = super()._get_output_dir(trial), self._tiedsave.folder
+    @property
+    def stock(self) -> Any:
+        """transformers' own methods, bound to the Trainer."""
+        return super(self.subclass, self.trainer)
+
+    @property
+    def shared(self) -> Shared:
+        shared: Shared = self.trainer._tiedsave
+        return shared
+
+    @property
+    def saver(self) -> Saver:
+        return self.shared.saver
+
+    @property
+    def args(self) -> Any:
+        return self.trainer.args
+
+    def output_dir(self, trial: Any) -> Any:
+        """Where the checkpoints go. A search for hyperparameters has a folder inside it for each trial."""
+        stock, folder = self.stock._get_output_dir(trial), self.shared.folder
         return stock if folder is None else str(folder / Path(stock).relative_to(self.args.output_dir))
 
-    def _tiedsave_stock_output_dir(self, trial: Any) -> Path:
+    def stock_output_dir(self, trial: Any) -> Path:
         """Where stock would keep the checkpoints, whatever `folder` says."""
-        return as_path(super()._get_output_dir(trial))
+        return as_path(self.stock._get_output_dir(trial))
 
-    def _tiedsave_options(self) -> Options:
+    def options(self) -> Options:
         """Trainer writes any model but transformers' own as one file. A push leaves out names with an underscore."""
-        model = unwrap(self.model)
+        model = unwrap(self.trainer.model)
         one_file_up_to = stock_file_size(model) if is_transformers(model) else ANY_SIZE
         prefix = "_" if self.args.push_to_hub else "."
-        return replace(self._tiedsave.saver.options, one_file_up_to=one_file_up_to, staging_prefix=prefix)
+        return replace(self.saver.options, one_file_up_to=one_file_up_to, staging_prefix=prefix)
 
-    def _tiedsave_series(self, trial: Any = None) -> Series:
-        return Series(as_path(self._get_output_dir(trial=trial)), "checkpoint-", TRAINER_STATE)
+    def series(self, trial: Any = None) -> Series:
+        return Series(as_path(self.trainer._get_output_dir(trial=trial)), TRAINER)
 
-    def _tiedsave_run(self, *, weights_only: bool = False) -> Run:
-        policy, following = self._tiedsave.saver.policy, self._tiedsave.following
-        run = Run("trainer", [self.model_wrapped], None, None, engine_name(self.accelerator))
+    def run(self, *, weights_only: bool = False) -> Run:
+        trainer, policy, following = self.trainer, self.saver.policy, self.shared.following
+        run = Run(TRAINER, [trainer.model_wrapped], None, None, engine_name(trainer.accelerator))
         run = replace(run, fresh=policy.fresh, strict=policy.strict)
         if following and follower_of(following.follower.loader):
             run = replace(run, loaders=[following.follower])
         if weights_only:
             return run
-        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
-        schedules = [] if scheduler is None else [Schedule("scheduler.pt", scheduler)]
-        return replace(run, optimizers=[self.optimizer], schedules=schedules, scaler=self.accelerator.scaler)
+        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+        schedules = [] if scheduler is None else [Schedule(scheduler)]
+        return replace(run, optimizers=[trainer.optimizer], schedules=schedules, scaler=trainer.accelerator.scaler)
 
-    def _tiedsave_leads_node(self) -> bool | None:
+    def leads_node(self) -> bool | None:
         return bool(self.args.should_save) if self.args.save_on_each_node else None

@@ -1,0 +1,224 @@
+"""The one resume, as four phases. They are separate calls because Trainer makes them from different places.
+
+open      finds a checkpoint, verifies it, and translates it if it is a stock one that the stock load would not take
+check     fetches the small files, and refuses what does not fit. Nothing live has changed so far
+fill      loads the weights, the optimizers and the schedulers
+finish    restores all the rest, in one order for every front end
+"""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dist_tiedsave import hosts
+from dist_tiedsave.core.errors import MismatchError, NoCheckpointError
+from dist_tiedsave.core.log import logger
+from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.pipeline.open.stand_in_folders import real_folder
+from dist_tiedsave.storage.records import read_progress
+from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training.data.saved_places import rank_states
+from dist_tiedsave.training.resume import decisions, search
+from dist_tiedsave.training.resume.checks.random_states import check_rng_file
+from dist_tiedsave.training.resume.fresh import AsBuilt
+from dist_tiedsave.training.resume.from_stock import StockLoad, as_portable
+from dist_tiedsave.training.resume.loaders import position_loaders
+from dist_tiedsave.training.resume.position import Position
+from dist_tiedsave.training.resume.restore import MatchedObjects, Parts, loading_more, restore
+from dist_tiedsave.training.resume.resumable import Resumable
+from dist_tiedsave.training.run import Run, Unpickle
+from dist_tiedsave.training.save.saver import Saver
+from dist_tiedsave.training.state import rng
+from dist_tiedsave.transfer.team import Team
+
+_EVERYTHING = Parts()
+_unpickle_safely = functools.partial(torch.load, map_location="cpu", weights_only=True)
+
+
+@dataclass(frozen=True)
+class OwnSteps:
+    """The steps of `finish` that a front end takes in its own way, in their order."""
+
+    # Has the stock code load the files that are its own.
+    load_stock_files: Callable[[], None] | None = None
+    # Tells the front end how many steps were done.
+    count_from: Callable[[Position], None] | None = None
+    # Is given the checkpoint, its small files and the run. None leaves the loaders where they are.
+    move_loaders: Callable[[Resumable, Path, Run], None] | None = position_loaders
+    # Without this step, the generators are set from our own RNG files, if the front end uses those.
+    set_generators: Callable[[], None] | None = None
+
+
+class Resume:
+    """One resume from one checkpoint. As a context manager it removes its temporary files at the end."""
+
+    def __init__(self, found: Resumable) -> None:
+        self.found = found
+        # From `check` on, a real folder in which this rank has all files that are read whole.
+        self.files = found.path
+        self._scratch = ExitStack()
+        self._built: AsBuilt | None = None
+        self._objects: MatchedObjects = []
+        self._progress: tuple[int, int] | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.found.path
+
+    @property
+    def state(self) -> RunState | None:
+        """None if the checkpoint is a stock one that is left to the stock load."""
+        return self.found.state
+
+    @classmethod
+    def open(cls, team: Team, series: Series, path: Path | None, stock: StockLoad | None = None) -> Resume:
+        """Opens `path`, or else the newest valid checkpoint. `stock` is the front end's stock load. Collective."""
+        found = search.find(team, series, path)
+        if found is None:
+            raise NoCheckpointError(
+                f"There is no complete checkpoint in {series.parent}. Start the run without resuming."
+            )
+        return cls._of(team, found, stock)
+
+    @classmethod
+    def open_if_any(
+        cls, team: Team, series: Series, path: Path | None, stock: StockLoad | None = None
+    ) -> Resume | None:
+        """As `open`, but None if the run has no checkpoint at all, and so starts from step 0. Collective."""
+        found = search.find(team, series, path)
+        if found is None:
+            search.check_start_from_0(team, series)
+            return None
+        return cls._of(team, found, stock)
+
+    @classmethod
+    def open_weights(cls, team: Team, path: Path) -> Resume | None:
+        """Opens only the weights, which `fill` then loads. None if they are not ours. Collective."""
+        found = search.find_weights(team, path)
+        return cls(found) if found else None
+
+    @classmethod
+    def _of(cls, team: Team, found: Resumable, stock: StockLoad | None) -> Resume:
+        found = as_portable(team, found, stock)
+        if found.state is None and stock is None:
+            raise NoCheckpointError(f"{found.path} holds weights alone, and no training state. Use load_model.")
+        return cls(found)
+
+    def check(self, team: Team, run: Run) -> None:
+        """Collective."""
+        found, state = self.found, self.state
+        if run.optimizers is not None:
+            self.note_as_built(run)
+        if state is None:
+            self.files = real_folder(team, found.path, self.scratch_folder())
+            return
+
+        misfit = decisions.misfit_of_own_files(
+            state, run.front_end, run.engine, team.size, weights_only=found.weights_only
+        )
+        if misfit:
+            raise MismatchError(
+                f"{found.path} holds the engine's own files, because {state.native}. They are {misfit}. "
+                "Resume as it was saved, or take the weights alone with load_model."
+            )
+        cause = decisions.why_weights_only(state, optimizer_deleted=found.optimizer_deleted)
+        if cause and team.rank == 0:
+            logger.warning("%s %s: the optimizer and scheduler start anew.", found.path, cause)
+
+        def is_needed(name: str) -> bool:
+            if hosts.is_late_file(name):
+                return name in hosts.late_files(team.rank)
+            return not found.is_read_by_pieces(name)
+
+        self.files = found.opened.local_files(team, self.scratch_folder(), is_needed)
+        self._check_files_read_later(team.rank, state, run)
+
+    def _check_files_read_later(self, rank: int, state: RunState, run: Run) -> None:
+        """These are read when it is too late to change nothing."""
+        manifest = self.found.opened.manifest
+        self.steps_and_samples()
+        if manifest is None or self.found.translated:
+            return
+        rank_states(state, self.files, run)
+        if run.front_end.rng and "rng" not in run.fresh:
+            check_rng_file(self.files, run.front_end.rng, rank, state.ranks, manifest.files)
+
+    def note_as_built(self, run: Run) -> None:
+        """Remembers the optimizers and schedulers for `fresh=`. Call it if they did not yet exist at `check`."""
+        if self._built is None and run.front_end.takes_fresh:
+            self._built = AsBuilt(run)
+
+    def fill(self, team: Team, run: Run, parts: Parts = _EVERYTHING, unpickle: Unpickle = _unpickle_safely) -> None:
+        """Loads what is ours to load. `unpickle` reads the files of schedulers and of each rank. Collective."""
+        if self.state:
+            self._objects = restore(team, self.found, run, self.files, unpickle, parts)
+
+    def finish(self, team: Team, run: Run, saver: Saver, own: OwnSteps, *, steps_in_stock: int = 0) -> Position:
+        """Collective. `steps_in_stock` are the steps done, if only the stock load could tell them.
+
+        The objects come before `fresh` is put back, since one of them may set a learning rate. The generators come
+        last, since any other step may draw from them.
+        """
+        if own.load_stock_files:
+            own.load_stock_files()
+        for target, state_dict in self._objects:
+            with loading_more(type(target).__name__, self.loaded_so_far()):
+                target.load_state_dict(state_dict())
+        if self._built:
+            self._built.put_back(self.path)
+        self._objects, self._built = [], None
+
+        position = self.position(run, steps_in_stock)
+        if own.count_from:
+            own.count_from(position)
+        if own.move_loaders:
+            own.move_loaders(self.found, self.files, run)
+        if "rng" not in run.fresh:
+            self._set_generators(run, own)
+
+        self.found.opened.confirm_unchanged(team)
+        saver.begin_run(run, self.found.origin, self.state)
+        return position
+
+    def _set_generators(self, run: Run, own: OwnSteps) -> None:
+        if own.set_generators:
+            own.set_generators()
+        elif self.state and run.front_end.rng is hosts.OUR_RNG_FILES:
+            rng.restore_own_states(self.files, self.state.ranks)
+
+    def position(self, run: Run, steps_in_stock: int = 0) -> Position:
+        """Where the run will stand. Before `check`, only a rank that sees the folder can tell."""
+        if self.state:
+            step, samples = self.steps_and_samples()
+            return decisions.position_of(self.state, run.front_end, run.fresh, self.path, step=step, samples=samples)
+        if run.front_end.progress_file:
+            step, epochs = read_progress(self.files, run.front_end)
+            return Position(step, int(epochs), path=self.path)
+        return Position(steps_in_stock, path=self.path)
+
+    def steps_and_samples(self) -> tuple[int, int]:
+        """As the checkpoint counts them, whatever its data loaders recorded."""
+        self._progress = self._progress or self.found.steps_and_samples(self.files)
+        return self._progress
+
+    def loaded_so_far(self) -> str:
+        """What `fill` has loaded, in words for a message."""
+        return "the weights" if self.found.weights_only else "the weights, the optimizer state and the schedulers"
+
+    def scratch_folder(self) -> Path:
+        """A new temporary folder that lasts as long as this resume."""
+        return Path(self._scratch.enter_context(tempfile.TemporaryDirectory()))
+
+    def __enter__(self) -> Resume:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.found.opened.release()
+        self._scratch.close()
