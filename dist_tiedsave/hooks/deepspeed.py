@@ -20,7 +20,7 @@ from dist_tiedsave.format.engine_files import LATEST
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
-from dist_tiedsave.hooks.stock_load import deepspeed_parts, deepspeed_setup
+from dist_tiedsave.hooks.setup import deepspeed_parts, deepspeed_setup
 from dist_tiedsave.hosts.deepspeed import DEEPSPEED
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_wrong_pair
 from dist_tiedsave.pipeline.export.weights import choose_export, model_contents

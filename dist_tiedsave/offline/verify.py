@@ -177,24 +177,24 @@ def _against_manifest(folder: Folder) -> Iterator[Finding]:
         problem, cause = f"{folder.path} holds two checkpoints.", "Stock code saved over ours."
         yield Finding("stale files", (MANIFEST,), problem, cause, folder.advice())
         return
-    sound = []
+    intact = []
     for name in folder.manifest.files:
         try:
             folder.check_sizes([name])
-            sound.append(name)
+            intact.append(name)
         except DamagedError as error:
             yield damage(name, error)
     stems = []
     for stem, record in folder.manifest.sets.items():
         try:
-            if set(record.files) - {index_file(stem)} <= set(sound):
+            if set(record.files) - {index_file(stem)} <= set(intact):
                 folder.listing(stem)
                 stems.append(stem)
         except DamagedError as error:
             yield damage(record.files[0], error)
-    total = sum(file.size for name in sound if (file := folder.manifest.files[name]))
+    total = sum(file.size for name in intact if (file := folder.manifest.files[name]))
     with progress_bar("Checksums", total, None) as progress:
-        yield from wrong_checksums(folder, stems, [name for name in folder.other_files() if name in sound], progress)
+        yield from wrong_checksums(folder, stems, [name for name in folder.other_files() if name in intact], progress)
 
 
 def _bad_run_state(folder: Folder) -> Iterator[Finding]:

@@ -22,7 +22,7 @@ from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.progress import Progress
 from dist_tiedsave.hooks.device_rng import restore_own_generator
-from dist_tiedsave.hooks.stock_load import deepspeed_parts, setup_of
+from dist_tiedsave.hooks.setup import deepspeed_parts, setup_of
 from dist_tiedsave.hosts import saved_through
 from dist_tiedsave.hosts.accelerate import ACCELERATE, RNG_FILES, rng_file
 from dist_tiedsave.pipeline.reentry import users_code

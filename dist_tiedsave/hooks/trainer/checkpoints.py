@@ -29,7 +29,7 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.save.engine_saves import engines_writing
 from dist_tiedsave.training.save.fallback import SaveFormat
-from dist_tiedsave.training.save.rewritten import AsCommitted, mend, mending_for
+from dist_tiedsave.training.save.rewritten import AsCommitted, apply_repair, repair_for
 from dist_tiedsave.training.save.saver import FrameworkFiles
 from dist_tiedsave.transfer.team import Team
 
@@ -126,7 +126,7 @@ def on_save(ours: Hooked, stock: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 
 def _after_callbacks(ours: Hooked) -> None:
-    """Mends the checkpoint if they have rewritten it, and then ends the pruning. Collective."""
+    """Repairs the checkpoint if they have rewritten it, and then ends the pruning. Collective."""
     saver, exposed = ours.saver, ours.shared.exposed
     ours.shared.exposed = None
     if exposed is None or exposed.step != ours.trainer.state.global_step:
@@ -134,9 +134,9 @@ def _after_callbacks(ours: Hooked) -> None:
     path, options, leads_node = exposed.path, ours.options(), exposed.after_commit.leads_node
     with saver.exclusively(_CALL), begin_save(_CALL, path, options, alone=False) as save:
         with save.team.waiting_for_disk():
-            mending = save.team.lead(lambda: exposed.committed and mending_for(path, exposed.committed))
-        if mending:
-            mend(save, mending, saver.describe(ours.run(weights_only=True), options), leads_node)
+            repair = save.team.lead(lambda: exposed.committed and repair_for(path, exposed.committed))
+        if repair:
+            apply_repair(save, repair, saver.describe(ours.run(weights_only=True), options), leads_node)
         if exposed.after_commit != _sparing_the_last(exposed.after_commit):
             prune(save.team, path, options.timeout, exposed.after_commit)
 

@@ -23,7 +23,7 @@ from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.zero import parallelism
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.deferred import DeferredExport, listed_by_rank_0
-from dist_tiedsave.hooks.native import engine_name
+from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hooks.overrides import overrides_save_pretrained
 from dist_tiedsave.hooks.pretrained import stock_save_pretrained, take_over_save_pretrained
 from dist_tiedsave.hooks.pretrained_call import why_only_stock
@@ -45,7 +45,7 @@ from dist_tiedsave.transfer.team import meet
 def save_model(ours: Hooked, output_dir: str | None = None, _internal_call: bool = False) -> None:
     shared, path = ours.shared, as_path(output_dir or ours.args.output_dir)
     checkpointing = shared.checkpointing
-    take_over_save_pretrained(shared.handle, ours.trainer.model, shared.saver.options)
+    take_over_save_pretrained(shared.handle, ours.trainer.model, ours.saver.options)
     if checkpointing and not checkpointing.save_format.has_our_weights:
         _stock_save_model(ours, path, is_all_there_is=ours.args.save_only_model)
     elif _stock_skips_save(ours) and not checkpointing:
@@ -53,7 +53,7 @@ def save_model(ours: Hooked, output_dir: str | None = None, _internal_call: bool
     elif _writes_sentence_model(ours):
         save(ours, output_dir)
     elif saves_in_own_way(ours):
-        with folder_for_stock_save(path, shared.saver.options) as folder:
+        with folder_for_stock_save(path, ours.saver.options) as folder:
             _own_save_model(ours, Path(folder))
     else:
         ours.trainer._save(output_dir)
@@ -65,42 +65,46 @@ def save_model(ours: Hooked, output_dir: str | None = None, _internal_call: bool
 
 
 def save(ours: Hooked, output_dir: str | None = None, state_dict: Any = None) -> None:
+    """Trainer's _save.
+
+    it is called                                                 the weights are written
+    for weights that only stock can write                        by stock
+    for a checkpoint's root, from a subclass's save_model        now, since the subclass may open the files next
+    for a checkpoint's root, and nobody needs the files yet      with the rest of the checkpoint
+    on all ranks                                                 now
+    from stock's save_model, which only some ranks get through   now if this rank has them all, or else by all later
+    """
     shared, path = ours.shared, as_path(output_dir or ours.args.output_dir)
     checkpointing, is_whole = shared.checkpointing, _is_whole_model(ours)
     model = ours.trainer.model_wrapped if is_whole else ours.trainer.model
-    is_root = checkpointing is not None and path == checkpointing.staged.folder
-    # A subclass's _save may open the files as soon as this one returns.
-    is_wanted_now = state_dict or (shared.deferred is not None and not is_sharded(model))
     if shared.stock_saves_weights or not uses_safetensors(ours.args) or overrides_save_pretrained(model):
         ours.stock._save(output_dir, state_dict)
-    elif (
-        checkpointing and shared.deferred is None and overrides_of(ours.trainer, "save_model") and is_whole and is_root
-    ):
-        # All ranks are here, and the subclass may open the files next.
-        target, options = checkpointing.staged.folder_of_rank_0, _export_options(ours)
-        export(model, target, options, state_dict, add_files=functools.partial(_write_side_files, ours))
-    elif checkpointing and not is_wanted_now and is_root and is_whole:
-        checkpointing.folder = ""
-        if checkpointing.staged.team.rank == 0:
-            _write_side_files(ours, path)
-    elif shared.deferred is None:
+        return
+
+    if checkpointing and is_whole and path == checkpointing.staged.folder:
+        if shared.deferred is None and overrides_of(ours.trainer, "save_model"):
+            _write_model(ours, model, checkpointing.staged.folder_of_rank_0, state_dict)
+            return
+        # A subclass's _save may open the files as soon as this one returns.
+        is_wanted_now = state_dict or (shared.deferred is not None and not is_sharded(model))
+        if not is_wanted_now:
+            checkpointing.folder = ""
+            if checkpointing.staged.team.rank == 0:
+                _write_side_files(ours, path)
+            return
+
+    if shared.deferred is None:
         _export(ours, model, path, state_dict)
+    elif ours.args.should_save and (state_dict or not is_sharded(model)):
+        _write_model(ours, model, path, state_dict or None, writes=True)
     elif ours.args.should_save:
-        # Stock calls the subclass's _save on this rank alone, or with weights that only this rank has.
-        if state_dict or not is_sharded(model):
-            options = _export_options(ours)
-            export(
-                model,
-                path,
-                options,
-                state_dict or None,
-                writes=True,
-                add_files=functools.partial(_write_side_files, ours),
-            )
-        else:
-            disk.make_folder(path)
-            _write_side_files(ours, path)
-            shared.deferred.append(DeferredExport(model, path, ours.options()))
+        disk.make_folder(path)
+        _write_side_files(ours, path)
+        shared.deferred.append(DeferredExport(model, path, ours.options()))
+
+
+def _write_model(ours: Hooked, model: Any, path: Path, state_dict: Any, **who: Any) -> None:
+    export(model, path, _export_options(ours), state_dict, add_files=functools.partial(_write_side_files, ours), **who)
 
 
 def _export_options(ours: Hooked) -> Options:
@@ -109,21 +113,13 @@ def _export_options(ours: Hooked) -> Options:
 
 
 def _export(ours: Hooked, model: Any, path: Path, state_dict: Any) -> None:
-    options, leads_node = _export_options(ours), ours.leads_node()
     try:
-        export(
-            model,
-            path,
-            options,
-            state_dict,
-            leads_node=leads_node,
-            add_files=functools.partial(_write_side_files, ours),
-        )
+        _write_model(ours, model, path, state_dict, leads_node=ours.leads_node())
     except TiedSaveError as error:
         if state_dict is not None:
             raise
         write = functools.partial(_stock_save_model, ours, is_all_there_is=True)
-        fall_back_to_stock(error, model, path, options, write, writes=ours.args.should_save)
+        fall_back_to_stock(error, model, path, _export_options(ours), write, writes=ours.args.should_save)
 
 
 def _stock_save_model(ours: Hooked, folder: Path, *, is_all_there_is: bool) -> None:

@@ -56,5 +56,6 @@ def renew_manifest(output_dir: Path, checkpoint: Path) -> None:
     files = {name: source.files[name] for name in files_of(source, stems)}
     new = Manifest(uuid.uuid4().hex, {stem: source.sets[stem] for stem in stems}, files, written_by=source.written_by)
     disk.replace_file(output_dir / MANIFEST, new.encode())
-    for name in stock.superseded(old, files) if old else ():
-        disk.delete(output_dir / name)
+    if old:
+        for name in stock.superseded(old, files):
+            disk.delete(output_dir / name)

@@ -1,4 +1,4 @@
-"""Counts optimizer steps, for the front ends whose host does not."""
+"""Counts optimizer steps, for the front ends whose framework does not."""
 
 from __future__ import annotations
 

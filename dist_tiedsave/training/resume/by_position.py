@@ -76,7 +76,9 @@ def _fault(
         return f"its groups have {sizes} parameters, where this optimizer's have {live_sizes}"
     for number, (positions, tensors) in enumerate(zip(saved, live, strict=True)):
         for place, (position, tensor) in enumerate(zip(positions, tensors, strict=True)):
-            for key in record.params[position].tensors if position in record.params else ():
+            if position not in record.params:
+                continue
+            for key in record.params[position].tensors:
                 shape = listing.tensors[f"{key}/{position}"].shape
                 if shape != tensor.shape and not (_FACTORED.search(key) and set(shape) <= {1, *tensor.shape}):
                     return (

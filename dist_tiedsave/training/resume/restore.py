@@ -136,7 +136,7 @@ def loading_more(what: str, loaded: str) -> Iterator[None]:
     except Exception as error:
         raise _PartlyLoadedError(
             f"Loading {what} failed: {as_ours(error)}. By then {loaded} had been loaded, so the run is in a mixed "
-            "state. Mend the cause and load again, or build the run anew."
+            "state. Fix the cause and load again, or build the run anew."
         ) from error
 
 

@@ -37,13 +37,13 @@ class AsCommitted:
 
 
 @dataclass(frozen=True)
-class Mending:
+class Repair:
     # The checkpoint's manifest, without the checksums of what was rewritten.
     manifest: Manifest
     needs_weights: bool
 
 
-def mending_for(path: Path, committed: AsCommitted) -> Mending | None:
+def repair_for(path: Path, committed: AsCommitted) -> Repair | None:
     """None if nothing was rewritten, or if the folder is gone. Training state that has changed stays damaged."""
     current = open_leniently(path)
     folder = current if current.has_run_state else Folder(path, committed.manifest)
@@ -68,13 +68,13 @@ def mending_for(path: Path, committed: AsCommitted) -> Mending | None:
     files |= {name: None for name in sorted(unchecked) if disk.is_file(path / name)}
     sets = {stem: record for stem, record in manifest.sets.items() if stem not in dropped}
     values = with_first_model_in(RESUME_COPY, state) if needs_weights else manifest.state
-    return Mending(replace(manifest, sets=sets, files=files, state=values), needs_weights)
+    return Repair(replace(manifest, sets=sets, files=files, state=values), needs_weights)
 
 
-def mend(save: Save, mending: Mending, described: DescribedRun, leads_node: bool | None) -> None:
+def apply_repair(save: Save, repair: Repair, described: DescribedRun, leads_node: bool | None) -> None:
     """Collective."""
-    contents = Contents(amends=mending.manifest)
-    if mending.needs_weights:
+    contents = Contents(amends=repair.manifest)
+    if repair.needs_weights:
         contents.sets += choose_format(save.team, described).weights[0].contents(RESUME_COPY).sets
     finish(plan_files(begin_staging(save), contents), AfterCommit(leads_node))
 

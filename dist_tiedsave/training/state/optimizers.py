@@ -164,11 +164,15 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
 
 def bytes_to_come(portable: PortableOptimizer, ranks: int) -> int:
     """A guess at this rank's share of the moments of an optimizer that has not stepped yet."""
+    if portable.states:
+        return 0
     sharded, replicated = 0, [0]
-    for slot in () if portable.states else portable.optimizer.slots:
+    for slot in portable.optimizer.slots:
+        if not (slot.is_master or slot.holder.requires_grad):
+            continue
         options = portable.optimizer.basic.param_groups[slot.group]
         moments = 2 if "betas" in options else int(bool(options.get("momentum")))
-        for tensor in slot.members if slot.is_master or slot.holder.requires_grad else ():
+        for tensor in slot.members:
             if tensor.sharding or tensor.share:
                 sharded += moments * tensor.dtype.itemsize * sum(piece.span.size for piece in tensor.pieces)
             else:

@@ -1,4 +1,4 @@
-"""Describes each framework's own load, so that a stock checkpoint is left to it where it fits."""
+"""How a framework is set up in this run: its engine, and what its own load takes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from dist_tiedsave.foreign.stock_folder import Setup, degrees_of, precision_of
 from dist_tiedsave.hosts import FrontEnd
+from dist_tiedsave.format.run_state import PLAIN, EngineName
 from dist_tiedsave.training.resume.restore import Parts
 
 
@@ -39,3 +40,13 @@ def deepspeed_parts(
         masters=not load_module_only,  # stock takes them also where it leaves out the rest of the optimizer's state
         strict=load_module_strict,
     )
+
+
+def engine_name(accelerator: Any) -> EngineName:
+    """The engine whose own files a native checkpoint holds."""
+    kind = accelerator.distributed_type.value
+    if kind == "DEEPSPEED":
+        return EngineName.of_zero(accelerator.state.deepspeed_plugin.zero_stage)
+    if kind == "FSDP":
+        return EngineName.FSDP2 if accelerator.is_fsdp2 else EngineName.FSDP1
+    return PLAIN
