@@ -24,8 +24,8 @@ from dist_tiedsave.hooks.accelerate.loading import Load, stock_load
 from dist_tiedsave.hooks.accelerate.progress import Progress, ThenWatch
 from dist_tiedsave.hooks.accelerate.saving import Request, describe_for_save, save_state
 from dist_tiedsave.hooks.handle import Handle
-from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hooks.prepare import watch_prepare
+from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hosts.accelerate import ACCELERATE
 from dist_tiedsave.pipeline.export.one_model import export
 from dist_tiedsave.pipeline.export.stock_weights import fall_back_to_stock

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
-from dist_tiedsave.compat.sentence_transformers import is_librarys, write_model_card
+from dist_tiedsave.compat.sentence_transformers import is_stock_method, write_model_card
 from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.errors import TiedSaveError
 from dist_tiedsave.core.log import logger
@@ -23,10 +23,10 @@ from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.zero import parallelism
 from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hooks.deferred import DeferredExport, listed_by_rank_0
-from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hooks.overrides import overrides_save_pretrained
 from dist_tiedsave.hooks.pretrained import stock_save_pretrained, take_over_save_pretrained
 from dist_tiedsave.hooks.pretrained_call import why_only_stock
+from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hooks.trainer.on_save import overrides_of
 from dist_tiedsave.hooks.trainer.shared import Hooked
 from dist_tiedsave.hosts.trainer import TRAINING_ARGUMENTS
@@ -109,7 +109,7 @@ def _write_model(ours: Hooked, model: Any, path: Path, state_dict: Any, **who: A
 
 def _export_options(ours: Hooked) -> Options:
     """transformers' Trainer writes any model that is not its own as model.safetensors, by the names in memory."""
-    return replace(ours.options(), for_stock_loader=not is_librarys(ours.trainer, "_load_from_checkpoint"))
+    return replace(ours.options(), for_stock_loader=not is_stock_method(ours.trainer, "_load_from_checkpoint"))
 
 
 def _export(ours: Hooked, model: Any, path: Path, state_dict: Any) -> None:
@@ -193,11 +193,11 @@ def _writes_sentence_model(ours: Hooked) -> bool:
     """Whether we can write all that a sentence-transformers Trainer's own _save would. That needs whole weights."""
     trainer, checkpointing = ours.trainer, ours.shared.checkpointing
     model = unwrap(trainer.model)
-    if not (is_sentence_model(model) and is_librarys(trainer, "_save") and uses_safetensors(ours.args)):
+    if not (is_sentence_model(model) and is_stock_method(trainer, "_save") and uses_safetensors(ours.args)):
         return False
     if checkpointing and not checkpointing.save_format.is_portable and engine_name(trainer.accelerator) == PLAIN:
         return False  # our weights have the names in memory, and so cannot be the ones at the root
-    if not _is_whole_model(ours) or not is_librarys(model, "save_pretrained"):
+    if not _is_whole_model(ours) or not is_stock_method(model, "save_pretrained"):
         return False
     return not overrides_save_pretrained(model) and why_only_stock(model) is None
 
@@ -213,7 +213,7 @@ def _write_side_files(ours: Hooked, folder: Path) -> None:
         processor = getattr(ours.trainer.data_collator, "tokenizer", None)
     if processor is not None:
         processor.save_pretrained(str(folder))
-    if is_sentence_model(model := unwrap(ours.trainer.model)) and is_librarys(ours.trainer, "_save"):
+    if is_sentence_model(model := unwrap(ours.trainer.model)) and is_stock_method(ours.trainer, "_save"):
         write_model_card(model, disk.real_path(folder), None, may_run=not is_sharded(ours.trainer.model_wrapped))
     torch.save(ours.args, disk.real_path(folder / TRAINING_ARGUMENTS))
 

@@ -27,8 +27,7 @@ from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN, EngineName, StateKind
 from dist_tiedsave.hooks.device_rng import restore_own_generator
-from dist_tiedsave.hooks.setup import engine_name
-from dist_tiedsave.hooks.setup import setup_of
+from dist_tiedsave.hooks.setup import engine_name, setup_of
 from dist_tiedsave.hooks.trainer import data
 from dist_tiedsave.hooks.trainer.shared import Hooked, Resuming
 from dist_tiedsave.hosts import saved_through

@@ -11,8 +11,8 @@ from dist_tiedsave.core.options import ANY_SIZE, Options
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.hooks.deferred import DeferredExport
 from dist_tiedsave.hooks.handle import Handle
-from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hooks.overrides import stock_file_size
+from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hooks.trainer.course import Course
 from dist_tiedsave.hooks.trainer.on_save import LateCallbacks
 from dist_tiedsave.hosts.trainer import TRAINER

@@ -6,7 +6,7 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
-from dist_tiedsave.compat.sentence_transformers import is_librarys
+from dist_tiedsave.compat.sentence_transformers import is_stock_method
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.hooks.trainer import checkpoints, data, end_of_training, resuming
 from dist_tiedsave.hooks.trainer.hub import pickled_without_token
@@ -49,7 +49,7 @@ def train(ours: Hooked, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) 
             is_named = resume_from_checkpoint and resume_from_checkpoint is not True
             path = as_path(resume_from_checkpoint) if is_named else None
             resume_from_checkpoint = resuming.open_and_check(ours, path, opened, stack).folder
-        if is_librarys(trainer, "_load_from_checkpoint"):
+        if is_stock_method(trainer, "_load_from_checkpoint"):
             # sentence-transformers' class comes before ours and calls no super(), so only the instance goes before it.
             load = functools.partial(resuming.load_sentence_model, ours)
             stack.enter_context(patched(trainer, _load_from_checkpoint=load))
