@@ -129,7 +129,7 @@ def test_each_front_end_under_a_policy_that_covers_only_the_folder(bucket, tmp_p
         through.use()
         folder = bucket / "run"
         if front_end == "doctor":
-            text("doctor", folder)
+            text("doctor", folder, "--size", "8MB")
         elif front_end == "trainer":
             trainers.make("ddp", tmp_path, llama(), register={"folder": folder}).train()
         else:

@@ -181,7 +181,7 @@ def test_every_command(bucket, tmp_path):
 def test_the_doctor(bucket):
     def work(rank):
         bucket.use()
-        return text("doctor", bucket / "runs", "--json")
+        return text("doctor", bucket / "runs", "--json", "--size", "8MB")
 
     assert f"s3://{bucket.name}/runs" in json.dumps(json.loads(run(work)[0]))
     assert not bucket.sizes()

@@ -1,6 +1,8 @@
 """The commit, killed at every one of its steps, and on mounts that lack things."""
 
+import copy
 import errno
+import functools
 import itertools
 import json
 import os
@@ -23,8 +25,13 @@ def refuse(*args, **kwargs):
     raise OSError(errno.ENOSYS, "not implemented")
 
 
+@functools.cache
+def other_llama():
+    return llama(9)
+
+
 def loaded(folder):
-    model = llama(9)
+    model = copy.deepcopy(other_llama())
     dts.load_model(model, folder)
     return weights(model)
 
@@ -83,7 +90,7 @@ def test_an_overwrite_killed_at_each_step(tmp_path, old_size, new_size, rename):
                 assert outcomes[-1]
             else:
                 assert_same(weights(stock), weights(new if stock.config.rms_norm_eps == 0.2 else old))
-            report = dts.save_model(llama(3), folder)
+            report = dts.save_model(other_llama(), folder)
             assert sorted(path.name for path in folder.iterdir()) == sorted(report.files)
             if finished:
                 break

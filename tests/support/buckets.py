@@ -18,6 +18,14 @@ from tests.support.ranks import free_port
 KEY, SECRET = "dummy-key-id", "dummy-secret-0123456789"
 HAS_MINIO = bool(os.environ.get("TIEDSAVE_MINIO"))
 needs_minio = pytest.mark.skipif(not HAS_MINIO, reason="run by `make test-s3`")
+# moto's S3 alone. Its own server first tries each request against the addresses of all AWS services, and logs it.
+MOTO = """
+import logging, sys
+from moto.moto_server.werkzeug_app import create_backend_app
+from werkzeug.serving import run_simple
+logging.getLogger("werkzeug").setLevel(logging.WARNING)
+run_simple(sys.argv[1], int(sys.argv[2]), create_backend_app("s3"), threaded=True)
+"""
 
 
 class Server:
@@ -31,7 +39,7 @@ class Server:
 
     def start(self):
         self._folder.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "moto.server", "--host", self.host, "--port", str(self.port)]
+        command = [sys.executable, "-c", MOTO, self.host, str(self.port)]
         settings = {}
         if self._minio:
             command = ["minio", "server", "--quiet", "--address", f"{self.host}:{self.port}", self._folder / "data"]
