@@ -1,7 +1,9 @@
 """A tied model leaves every engine as the same bytes, and goes back into every engine."""
 
 import gc
+from collections.abc import Mapping
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import deepspeed
 import pytest
@@ -14,7 +16,7 @@ from dist_tiedsave.engines.model import describe
 from dist_tiedsave.engines.optimizer import describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
 from tests.support import engines, models
-from tests.support.engines import ENGINES, FSDP, ZERO, gathered
+from tests.support.engines import FSDP, ZERO, gathered
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import batch, job
@@ -27,72 +29,111 @@ def frozen_step(model):
     return torch.optim.AdamW(model.parameters(), lr=0.0)
 
 
-def export_and_fill(tmp_path, engine, ranks, precision="no", **start):
-    dtype = DTYPES[precision] if engine in ZERO else torch.float32
-    dts.save_model(llama().to(dtype), tmp_path / "unwrapped", max_shard_size=5000)
-    llama(1).save_pretrained(tmp_path / "other")
+def run_each(work, cases, ranks=2):
+    """Returns each rank's `work(case)`, for each case. The cases share processes, which works only for DeepSpeed."""
 
-    def work(rank):
+    def in_turn(rank):
+        results = []
+        for case in cases:
+            print(f"Case {case}")  # a failure shows the rank's output
+            results.append(work(case))
+            engines.forget_accelerator()
+        return results
+
+    return list(zip(*run(in_turn, ranks), strict=True))
+
+
+class Setup(NamedTuple):
+    engine: str
+    precision: str = "no"
+    start: Mapping = {}
+
+    @property
+    def dtype(self):
+        return DTYPES[self.precision] if self.engine in ZERO else torch.float32
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    """A folder with other weights for the same model, which stock code has written."""
+    folder = tmp_path_factory.mktemp("other")
+    llama(1).save_pretrained(folder)
+    return folder
+
+
+def export_and_fill(tmp_path, other, setups, ranks):
+    def work(case):
+        number, (engine, precision, start) = case
         live = job(engine, precision, optimizer=frozen_step, register=None, **start)
         live.train([0])
-        dts.save_model(live.model, tmp_path / "out", max_shard_size=5000)
+        dts.save_model(live.model, tmp_path / f"out{number}", max_shard_size=5000)
         with torch.no_grad():
             live.model(**batch(0))  # leaves some engines with gathered copies
-        dts.load_model(live.model, tmp_path / "other")
+        dts.load_model(live.model, other)
         loss = live.train([1])[0]
         return live.weights(), loss
 
-    for filled, loss in run(work, ranks):
-        assert_same(filled, weights(llama(1)), dtype)
-        assert loss == pytest.approx(llama(1)(**batch(1)).loss.item(), abs=1e-5 if precision == "no" else 2e-3)
-    assert digests(tmp_path / "out") == digests(tmp_path / "unwrapped")
-    assert "lm_head.weight" not in stock_read(tmp_path / "out")
-    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()), dtype)
+    results = run_each(work, [(number, tuple(setup)) for number, setup in enumerate(setups)], ranks)
+    for dtype in {setup.dtype for setup in setups}:
+        dts.save_model(llama().to(dtype), tmp_path / str(dtype), max_shard_size=5000)
+    saved, loaded, loaded_loss = weights(llama()), weights(llama(1)), llama(1)(**batch(1)).loss.item()
+    for number, setup in enumerate(setups):
+        print(setup)
+        out = tmp_path / f"out{number}"
+        for filled, loss in results[number]:
+            assert_same(filled, loaded, setup.dtype)
+            assert loss == pytest.approx(loaded_loss, abs=1e-5 if setup.precision == "no" else 2e-3)
+        assert digests(out) == digests(tmp_path / str(setup.dtype))
+        assert "lm_head.weight" not in stock_read(out)
+        assert_same(weights(stock_model(LlamaForCausalLM, out)), saved, setup.dtype)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_same_bytes_on_every_engine_and_loads_survive_a_step(tmp_path, engine, ranks):
-    export_and_fill(tmp_path, engine, ranks, "bf16" if engine in ZERO and ranks != 2 else "no")
+@pytest.mark.parametrize("engine", ["ddp", "zero", *FSDP])
+def test_same_bytes_on_every_engine_and_loads_survive_a_step(tmp_path, other, engine, ranks):
+    every_stage = [Setup(stage, "no" if ranks == 2 else "bf16") for stage in ZERO]
+    export_and_fill(tmp_path, other, every_stage if engine == "zero" else [Setup(engine)], ranks)
 
 
-@pytest.mark.parametrize(
-    ("engine", "precision", "start"),
-    [
-        *((engine, "fp16", {}) for engine in ZERO),
-        *((engine, "bf16", {}) for engine in FSDP),
-        ("zero2", "bf16", {"zero": OFFLOAD}),
-        ("zero3", "bf16", {"zero": {**OFFLOAD, "offload_param": {"device": "cpu"}}}),
-        ("zero2", "bf16", {"zero": {"round_robin_gradients": True}}),
-        ("zero1", "bf16", {"deepspeed_config": {"data_types": {"grad_accum_dtype": "fp32"}}}),
-        ("fsdp1", "no", {"fsdp": {"reshard_after_forward": "NO_SHARD"}}),
-        ("fsdp1-flat", "no", {"fsdp": {"reshard_after_forward": "SHARD_GRAD_OP"}}),
+PRECISIONS_AND_OFFLOAD = {
+    "zero fp16": [Setup(engine, "fp16") for engine in ZERO],
+    "zero bf16": [
+        Setup("zero1", "bf16", {"deepspeed_config": {"data_types": {"grad_accum_dtype": "fp32"}}}),
+        Setup("zero2", "bf16", {"zero": {"round_robin_gradients": True}}),
+        Setup("zero2", "bf16", {"zero": OFFLOAD}),
+        Setup("zero3", "bf16", {"zero": {**OFFLOAD, "offload_param": {"device": "cpu"}}}),
     ],
-)
-def test_precisions_and_offload(tmp_path, engine, precision, start):
-    export_and_fill(tmp_path, engine, 3, precision, **start)
+    **{f"{engine} bf16": [Setup(engine, "bf16")] for engine in FSDP},
+    "NO_SHARD": [Setup("fsdp1", "no", {"fsdp": {"reshard_after_forward": "NO_SHARD"}})],
+    "SHARD_GRAD_OP": [Setup("fsdp1-flat", "no", {"fsdp": {"reshard_after_forward": "SHARD_GRAD_OP"}})],
+}
 
 
-@pytest.mark.parametrize("engine", ["zero0", "zero3"])  # DeepSpeed refuses stages 1 and 2 without an optimizer
-def test_engine_with_no_optimizer(tmp_path, engine):
-    llama(1).save_pretrained(tmp_path / "other")
+@pytest.mark.parametrize("name", PRECISIONS_AND_OFFLOAD)
+def test_precisions_and_offload(tmp_path, other, name):
+    export_and_fill(tmp_path, other, PRECISIONS_AND_OFFLOAD[name], 3)
 
-    def work(rank):
+
+def test_engine_with_no_optimizer(tmp_path, other):
+    stages = ["zero0", "zero3"]  # DeepSpeed refuses stages 1 and 2 without an optimizer
+
+    def work(engine):
         accelerator = engines.start(engine, "bf16")
         dts.register(accelerator)
         model = accelerator.prepare(llama())
         engines.assert_wrapped(engine, model)
         model(**batch(0))
-        accelerator.save_state(tmp_path / "out")
-        dts.load_model(model, tmp_path / "other")
-        other = gathered(model)
-        accelerator.load_state(tmp_path / "out")
-        return other, gathered(model)
+        accelerator.save_state(tmp_path / engine)
+        dts.load_model(model, other)
+        loaded = gathered(model)
+        accelerator.load_state(tmp_path / engine)
+        return loaded, gathered(model)
 
-    for other, back in run(work):
-        assert_same(other, weights(llama(1)), torch.bfloat16)
-        assert_same(back, weights(llama()), torch.bfloat16)
-    assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()), torch.bfloat16)
+    for engine, by_rank in zip(stages, run_each(work, stages), strict=True):
+        for loaded, back in by_rank:
+            assert_same(loaded, weights(llama(1)), torch.bfloat16)
+            assert_same(back, weights(llama()), torch.bfloat16)
+        assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / engine)), weights(llama()), torch.bfloat16)
 
 
 def test_model_built_under_zero_init(tmp_path):
@@ -108,31 +149,28 @@ def test_model_built_under_zero_init(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()))
 
 
-@pytest.mark.parametrize("engine", ZERO)
-def test_float32_takes_the_master_weights_even_from_the_bare_model(tmp_path, engine):
-    def work(rank):
+def test_float32_takes_the_master_weights_even_from_the_bare_model(tmp_path):
+    def work(engine):
         live = job(engine, "bf16", register=None)
         live.train(range(2))
-        dts.save_model(live.model.module, tmp_path, dtype=torch.float32)
+        dts.save_model(live.model.module, tmp_path / engine, dtype=torch.float32)
         params = dict(live.model.module.named_parameters())
         if engine == "zero0":
             masters = live.model.optimizer.fp32_groups
             return dict(zip(params, (master.detach() for master in masters[0]), strict=True))
         return {name: deepspeed.utils.safe_get_full_fp32_param(param) for name, param in params.items()}
 
-    masters = run(work, 3)[0]
-    assert_same(stock_read(tmp_path), masters)
-    assert not any(torch.equal(value, value.bfloat16().float()) for value in masters.values())
+    for engine, (masters, *_) in zip(ZERO, run_each(work, ZERO, 3), strict=True):
+        assert_same(stock_read(tmp_path / engine), masters)
+        assert not any(torch.equal(value, value.bfloat16().float()) for value in masters.values()), engine
 
 
 @pytest.mark.parametrize("engine", ["zero2", "fsdp1"])
-def test_the_engine_of_a_bare_model_is_found_after_gc_freeze(tmp_path, engine):
-    llama(1).save_pretrained(tmp_path)
-
+def test_the_engine_of_a_bare_model_is_found_after_gc_freeze(other, engine):
     def work(rank):
         live = job(engine, optimizer=frozen_step, register=None)
         gc.freeze()
-        dts.load_model(live.model.module, tmp_path)
+        dts.load_model(live.model.module, other)
         live.train([0])
         return live.weights()
 
@@ -314,9 +352,7 @@ def zenflow_engine(stage):
     return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
 
 
-def test_zenflow_under_zero3_is_refused_until_its_matrices_are_turned_back(tmp_path):
-    llama(1).save_pretrained(tmp_path / "other")
-
+def test_zenflow_under_zero3_is_refused_until_its_matrices_are_turned_back(tmp_path, other):
     def work(rank):
         engine = zenflow_engine(3)
         held = gathered(engine)
@@ -325,7 +361,7 @@ def test_zenflow_under_zero3_is_refused_until_its_matrices_are_turned_back(tmp_p
             with pytest.raises(dts.UnsupportedError, match=refusal) if rank == 0 or not state_dict else nullcontext():
                 dts.save_model(engine, tmp_path / "refused", state_dict=state_dict)
         with pytest.raises(dts.UnsupportedError, match=refusal):
-            dts.load_model(engine, tmp_path / "other")
+            dts.load_model(engine, other)
         dts.save_model(engine, tmp_path / "out", state_dict={name: value.t() for name, value in held.items()})
 
     run(work)
@@ -333,14 +369,12 @@ def test_zenflow_under_zero3_is_refused_until_its_matrices_are_turned_back(tmp_p
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()))
 
 
-def test_zenflow_under_zero2_is_exact(tmp_path):
-    llama(1).save_pretrained(tmp_path / "other")
-
+def test_zenflow_under_zero2_is_exact(tmp_path, other):
     def work(rank):
         engine = zenflow_engine(2)
         live = gathered(engine)  # the oracle, since starting ZenFlow itself reorders the values
         dts.save_model(engine, tmp_path / "out")
-        dts.load_model(engine, tmp_path / "other")
+        dts.load_model(engine, other)
         with pytest.raises(NotPortableError, match="ZenFlow"):
             describe_optimizer(engine.optimizer, [describe(engine)])
         return live, gathered(engine)
@@ -350,13 +384,11 @@ def test_zenflow_under_zero2_is_exact(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), live)
 
 
-def test_a_users_subclass_of_deepspeeds_optimizer_does_not_undo_a_load(tmp_path):
-    llama(1).save_pretrained(tmp_path / "other")
-
+def test_a_users_subclass_of_deepspeeds_optimizer_does_not_undo_a_load(tmp_path, other):
     def work(rank):
         live = job("zero2", "bf16", optimizer=frozen_step, register=None)
         live.model.optimizer.__class__ = type("Mine", (type(live.model.optimizer),), {"__module__": "mine"})
-        dts.load_model(live.model, tmp_path / "other")
+        dts.load_model(live.model, other)
         live.train([0])
         with pytest.raises(dts.UnsupportedError, match="Mine is a subclass of DeepSpeed's optimizer"):
             dts.save_model(live.model, tmp_path / "out", dtype=torch.float32)

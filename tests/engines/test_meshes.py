@@ -19,8 +19,9 @@ from tests.support.scripts import give_cpu_streams_events
 from tests.support.training import batch
 
 
-@pytest.mark.parametrize("kind", ["hsdp", "tp", "fsdp+tp", "fsdp1-hybrid"])
-def test_same_bytes_from_a_mesh(tmp_path, kind):
+def test_same_bytes_from_a_mesh(tmp_path):
+    kinds = ["hsdp", "tp", "fsdp+tp", "fsdp1-hybrid"]
+
     def build(seed):
         # 22 leaves 11 rows for two FSDP ranks, and stock torch 2.6 refuses uneven shards under tensor parallelism.
         return llama(seed, intermediate_size=22 if at_least("torch", "2.8") else 24)
@@ -28,26 +29,35 @@ def test_same_bytes_from_a_mesh(tmp_path, kind):
     for seed in (0, 1):
         dts.save_model(build(seed), tmp_path / f"unwrapped{seed}")
 
-    def work(rank):
-        dist.init_process_group("gloo")
-        give_cpu_streams_events()
-        mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner")), build(0)
-        for layer in model.model.layers if "tp" in kind else ():
-            plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
-            parallelize_module(layer.mlp, mesh["inner"], plan)
+    def export_and_fill(mesh, kind):
+        model = build(0)
+        if "tp" in kind:
+            for layer in model.model.layers:
+                plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+                parallelize_module(layer.mlp, mesh["inner"], plan)
         if kind == "fsdp1-hybrid":
             hybrid = {"device_mesh": mesh, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
             model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), **hybrid)
-        for module in (*model.model.layers, model) if kind in ("hsdp", "fsdp+tp") else ():
-            fully_shard(module, mesh=mesh if kind == "hsdp" else mesh["outer"])
+        if kind in ("hsdp", "fsdp+tp"):
+            for module in (*model.model.layers, model):
+                fully_shard(module, mesh=mesh if kind == "hsdp" else mesh["outer"])
         model(**batch(0))
-        dts.save_model(model, tmp_path / "auto")
-        dts.save_model(model, tmp_path / "one", writers=1)
+        dts.save_model(model, tmp_path / kind / "auto")
+        dts.save_model(model, tmp_path / kind / "one", writers=1)
         dts.load_model(model, tmp_path / "unwrapped1")
         return model(**batch(1)).loss.item()
 
-    assert run(work, 4) == pytest.approx([build(1)(**batch(1)).loss.item()] * 4, abs=1e-5)
-    assert digests(tmp_path / "auto") == digests(tmp_path / "one") == digests(tmp_path / "unwrapped0")
+    def work(rank):
+        dist.init_process_group("gloo")
+        give_cpu_streams_events()
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+        return {kind: export_and_fill(mesh, kind) for kind in kinds}
+
+    expected = dict.fromkeys(kinds, build(1)(**batch(1)).loss.item())
+    assert run(work, 4) == [pytest.approx(expected, abs=1e-5)] * 4
+    for kind in kinds:
+        assert digests(tmp_path / kind / "auto") == digests(tmp_path / "unwrapped0"), kind
+        assert digests(tmp_path / kind / "one") == digests(tmp_path / "unwrapped0"), kind
 
 
 def test_any_placement_matches_a_distributed_arange(tmp_path):

@@ -1,5 +1,7 @@
 """Exports and loads under model parallelism. The oracle is the same model in one process."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +20,12 @@ from tests.support.ranks import run
 def case(setup, ranks, *, sweep=False):
     marks = [needs_maps] * setup.startswith("auto") + [pytest.mark.sweep] * sweep
     return pytest.param(setup, ranks, marks=marks)
+
+
+@functools.cache
+def losses_on_one_rank(kind):
+    setup = "moe:1:0" if kind == "moe" else f"{kind}:single"
+    return run(lambda rank: start(setup, 1).train([0, 1]), 1)[0]
 
 
 def same_files(first, second):
@@ -49,8 +57,7 @@ def test_an_export_has_the_bytes_of_one_process_and_a_load_fills_every_share(tmp
     losses = run(work, ranks)[0]
     same_files(tmp_path / "first", tmp_path / "whole0")
     same_files(tmp_path / "second", tmp_path / "whole1")
-    alone = "moe:1:0" if kind == "moe" else f"{kind}:single"
-    assert losses == pytest.approx(run(lambda rank: start(alone, 1).train([0, 1]), 1)[0], abs=1e-5)
+    assert losses == pytest.approx(losses_on_one_rank(kind), abs=1e-5)
     if kind.startswith("auto"):
         whole = parallel.whole_model(kind, 0)
         assert torch.equal(logits(stock_model(type(whole), tmp_path / "first")), logits(whole))

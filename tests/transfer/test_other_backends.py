@@ -3,6 +3,8 @@
 The stand-in is gloo, registered under another name in the way that those from outside torch are.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.transfer.arrival import replicated
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run
 from tests.support.training import job
@@ -29,7 +32,8 @@ def test_each_rank_of_ddp_gets_its_random_state_back(tmp_path, before):
         start_backend()
         live = job("ddp")
         if before == "rank 0 saves alone" and rank == 0:
-            live.accelerator.save_state(tmp_path)
+            with mock.patch.object(replicated, "_WAIT_SECONDS", 0.05):  # for rank 1, which does not come
+                live.accelerator.save_state(tmp_path)
         live.train([0])
         if before == "the weights drift apart":
             for param in live.model.parameters():

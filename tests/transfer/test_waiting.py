@@ -115,7 +115,7 @@ def test_a_slow_flush_or_clean_up_is_progress(tmp_path):
     assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_1"]
 
 
-def test_foreign_reads_are_progress_until_the_jobs_own_timeout():
+def test_foreign_reads_are_progress_until_the_jobs_own_timeout(tmp_path):
     def work(rank):
         dist.init_process_group("gloo")
         dist.barrier()
@@ -133,6 +133,9 @@ def test_foreign_reads_are_progress_until_the_jobs_own_timeout():
             meet("load", "", 1, alone=False) as team,
             team.foreign_reads(),
         ):
-            time.sleep(6 * rank)
+            deadline = time.monotonic() + 6
+            while rank == 1 and not (tmp_path / "raised").exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        (tmp_path / "raised").touch()
 
     run(work)
