@@ -45,8 +45,7 @@ from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs, Report
 from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
 from dist_tiedsave.storage import disk, local
-from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.folder import open_folder, parse_run_state
 from dist_tiedsave.storage.stock import CONFIGS
 from dist_tiedsave.transfer.team import Team
 

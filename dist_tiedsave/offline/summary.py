@@ -20,8 +20,8 @@ from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.hosts import is_optimizer_file
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
-from dist_tiedsave.storage.records import parse_run_state, read_optimizer_record
+from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently, parse_run_state
+from dist_tiedsave.storage.records import read_optimizer_record
 from dist_tiedsave.storage.series import optimizer_was_deleted
 
 

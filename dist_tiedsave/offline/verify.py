@@ -25,8 +25,7 @@ from dist_tiedsave.offline.submodules import find_prefixes, take
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
-from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently, parse_run_state
 from dist_tiedsave.storage.series import check_run_state
 
 _NO_MAIN_WEIGHTS = "a folder of several sets of weights"

@@ -15,13 +15,12 @@ from dist_tiedsave.hosts import is_training_file
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.recovery import taking_turn
 from dist_tiedsave.storage.commit.staging import staging
-from dist_tiedsave.storage.folder import open_folder
-from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.folder import open_folder, parse_run_state
 from dist_tiedsave.storage.series import Checkpoint
 
 
 def drop_older_state(own: list[Checkpoint], keep_state: int, timeout: float) -> None:
-    """Of a run's own checkpoints, newest first, `keep_state` that can resume stay whole, and the others are thinned."""
+    """`own` is a run's checkpoints, newest first. Of those that can resume, only `keep_state` keep their state."""
     for checkpoint in own:
         if checkpoint.is_state_dropped:
             _finish_dropping(checkpoint.path, timeout)
@@ -31,12 +30,9 @@ def drop_older_state(own: list[Checkpoint], keep_state: int, timeout: float) -> 
 
 
 def _can_resume(checkpoint: Checkpoint) -> bool:
-    if (
-        checkpoint.state is None
-        or checkpoint.has_only_weights
-        or checkpoint.is_state_dropped
-        or checkpoint.is_non_finite
-    ):
+    if checkpoint.state is None or checkpoint.is_non_finite:
+        return False
+    if checkpoint.has_only_weights or checkpoint.is_state_dropped:
         return False
     with suppress(TiedSaveError):
         open_folder(checkpoint.path).check_sizes()
@@ -63,7 +59,7 @@ def _drop_state(path: Path, timeout: float) -> None:
     state = msgspec.structs.replace(
         state, thinned=True, optimizers=0, schedulers=[], native=None, per_rank=False, stamp=None
     )
-    thinned = replace(
+    without_state = replace(
         manifest,
         id=uuid.uuid5(uuid.NAMESPACE_OID, manifest.id).hex,  # the same on each node that has a copy
         sets={stem: record for stem, record in manifest.sets.items() if gone.isdisjoint(record.files)},
@@ -72,5 +68,5 @@ def _drop_state(path: Path, timeout: float) -> None:
         state=state.to_json(),
     )
     logger.info("Taking the optimizer state out of %s.", path)
-    with staging(path, timeout, thinned.id) as staged:
-        staged.commit(thinned, timeout)
+    with staging(path, timeout, without_state.id) as staged:
+        staged.commit(without_state, timeout)

@@ -15,6 +15,7 @@ from dist_tiedsave.core.names import DIFFUSION, index_file, is_diffusion, single
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.format.header import is_partial, ties_in
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
+from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.checksums import Extent, crc32
@@ -235,6 +236,11 @@ def open_leniently(path: Path) -> Folder:
         return open_folder(path)
     except TiedSaveError:
         return Folder(path)
+
+
+def parse_run_state(folder: Folder) -> RunState | None:
+    """The manifest's state, validated whole, or None for an export or a stock folder."""
+    return folder.manifest.run_state(folder.path / MANIFEST) if folder.manifest else None
 
 
 class Reader:

@@ -17,7 +17,7 @@ from dist_tiedsave.storage.series import Checkpoint, Series
 
 
 def own_checkpoints(series: Series, lineage: Lineage) -> list[Checkpoint]:
-    """Those that a run wrote or descends from, newest first."""
+    """The checkpoints that a run wrote or descends from, newest first."""
     return [checkpoint for checkpoint in series.checkpoints() if checkpoint.is_in(lineage)]
 
 
@@ -46,11 +46,11 @@ def over_the_limit(
 def clear_dead_saves(series: Series, current: Path, tick: Callable[[], None]) -> None:
     """A higher number than that of `current` may be a save that another rank has already begun."""
     for path in series.highest_first():
-        if (series.number(path) or 0) < (series.number(current) or 0) and _is_debris(path):
+        if (series.number(path) or 0) < (series.number(current) or 0) and _is_unfinished_save(path):
             delete_checkpoint(path, tick)
 
 
-def _is_debris(path: Path) -> bool:
+def _is_unfinished_save(path: Path) -> bool:
     names = disk.names_in(path)
     if MANIFEST in names:
         return False
@@ -61,7 +61,7 @@ def _is_debris(path: Path) -> bool:
 
 
 def delete_checkpoint(path: Path, tick: Callable[[], None]) -> None:
-    """What shows whose it is goes last, so that the next save knows a half-deleted folder and finishes with it."""
+    """The files that show whose it is go last, so that the next save can finish deleting a half-deleted folder."""
     logger.info("Deleting %s.", path)
     if disk.is_link(path):
         disk.delete(path)

@@ -17,8 +17,7 @@ from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.hosts import FrontEnd, Role, is_optimizer_file
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.records import check_progress_file, parse_run_state, read_run_state
+from dist_tiedsave.storage.folder import Folder, open_folder, parse_run_state
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def all_series_in(folder: Path) -> list[Series]:
 
 
 def checkpoint_at(path: Path) -> Checkpoint | None:
-    """None for an export, a save that was never finished, or a folder of the user's."""
+    """Returns None for an export, a save that was never finished, or a folder of the user's."""
     with disk.cached_listing(path):
         try:
             folder = open_folder(path)
@@ -183,7 +182,7 @@ def of_all_front_ends(series: Series) -> list[Checkpoint]:
 
 
 def in_order_of_choice(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """Those that a search tries. The ones that have lost their optimizer state come last."""
+    """The checkpoints that a search tries. The ones that have lost their optimizer state come last."""
     usable = [c for c in checkpoints if not (c.is_state_dropped or c.is_non_finite)]
     return sorted(usable, key=lambda c: c.has_only_weights and not _saves_only_weights(c))
 
@@ -198,7 +197,7 @@ def _is_stock_checkpoint(path: Path) -> bool:
 
 
 def check_intact(folder: Folder) -> None:
-    """As far as sizes tell. Optimizer state that was deleted whole is no damage."""
+    """Checks as far as sizes tell. Optimizer state that was deleted whole is no damage."""
     names = list(folder.manifest.files) if folder.manifest else []
     if optimizer_was_deleted(folder):
         names = [name for name in names if not is_optimizer_file(name)]
@@ -215,6 +214,34 @@ def check_run_state(folder: Folder) -> None:
         # An export has no RNG files, and may have a count of steps that belongs to no checkpoint.
         if any(front_end.role_of(name) is Role.RNG for name in names):
             check_progress_file(folder, front_end)
+
+
+def read_run_state(folder: Folder) -> RunState | None:
+    """As `parse_run_state`, and checks that the front end's own count of steps belongs to it."""
+    state = parse_run_state(folder)
+    if state:
+        check_progress_file(folder, hosts.saved_through(state), state.global_step)
+    return state
+
+
+def check_progress_file(folder: Folder, front_end: FrontEnd, step: int | None = None) -> None:
+    """People edit this file, so it has no checksum. It must only be of the step that the weights are of.
+
+    Where the manifest does not record the step, the name of the folder does.
+    """
+    if front_end.progress_file is None:
+        return
+    path = folder.locate(front_end.progress_file)
+    found = disk.read_json(path).get("global_step")
+    if type(found) is not int:
+        raise DamagedError(f"{path} has no global_step. Restore it from a copy, or use an earlier checkpoint.")
+    if step is None and (name := re.fullmatch(rf"{re.escape(front_end.prefix)}(\d+)", folder.path.name)):
+        step = int(name[1])
+    if step is not None and found != step:
+        raise DamagedError(
+            f"{path} is of step {found}, and the checkpoint is of step {step}. Restore it from a copy, "
+            "or use an earlier checkpoint."
+        )
 
 
 def optimizer_was_deleted(folder: Folder) -> bool:

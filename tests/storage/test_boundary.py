@@ -176,3 +176,10 @@ def test_no_code_outside_storage_knows_which_store_it_has():
 )
 def test_the_scan_finds_a_question_about_the_store_however_it_is_asked(source, expected):
     assert knowledge_of_stores(source) == expected
+
+
+def test_the_modules_of_storage_import_each_other_in_no_cycle():
+    files = {f"dist_tiedsave.{file[:-3].replace('/', '.')}": file for file in FILES if file.startswith("storage/")}
+    graph = {name: files.keys() & set(imported_modules((PACKAGE / file).read_text())) for name, file in files.items()}
+    assert "dist_tiedsave.storage.stores.buckets.bucket_store" in graph["dist_tiedsave.storage.stores.registry"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules

@@ -20,8 +20,7 @@ from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.commit.obsolete import obsolete_files
 from dist_tiedsave.storage.commit.staging import Staging
-from dist_tiedsave.storage.folder import Folder, open_leniently
-from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.folder import Folder, open_leniently, parse_run_state
 from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_models_stems, set_aside
 from dist_tiedsave.storage.series import check_intact, checkpoint_at
 

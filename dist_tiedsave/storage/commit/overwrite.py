@@ -15,8 +15,7 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.recovery import remove, taking_turn
 from dist_tiedsave.storage.commit.staged import read_commit
 from dist_tiedsave.storage.commit.staging import staging
-from dist_tiedsave.storage.folder import Folder, open_leniently
-from dist_tiedsave.storage.records import parse_run_state
+from dist_tiedsave.storage.folder import Folder, open_leniently, parse_run_state
 from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_models_stems, set_aside
 from dist_tiedsave.storage.stock import superseded
 from dist_tiedsave.storage.stores.protocol import Version

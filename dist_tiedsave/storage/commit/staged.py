@@ -26,7 +26,9 @@ STAGING = ".tiedsave"
 IN_PLACE = "in-place-"
 
 
-class Commit(NamedTuple):
+class PendingCommit(NamedTuple):
+    """A save that is committed, and whose files are not all in place yet."""
+
     manifest: Manifest
     # Where those of its files lie that have not been moved yet.
     folder: Path
@@ -37,7 +39,7 @@ def probe_file(save_id: str) -> str:
     return f"probe-{save_id}"
 
 
-def read_commit(path: Path) -> Commit | None:
+def read_commit(path: Path) -> PendingCommit | None:
     """The save that is committed in `path` and not yet in place. A torn manifest is no commit."""
     staging = path / STAGING
     with suppress(DamagedError, FileNotFoundError):
@@ -47,12 +49,12 @@ def read_commit(path: Path) -> Commit | None:
         with disk.cached_listing(staging):
             manifest = read_manifest(staging / MANIFEST)
             folder = _folder_of(manifest.id, staging)
-        return Commit(manifest, folder, version) if folder else None
+        return PendingCommit(manifest, folder, version) if folder else None
     return None
 
 
 def _folder_of(save_id: str, staging: Path) -> Path | None:
-    """None if the save had lost its turn, and with that its probe, before it wrote the manifest."""
+    """Returns None if the save had lost its turn, and with that its probe, before it wrote the manifest."""
     names = disk.names_in(staging)
     folders = [name for name in names if disk.is_folder(staging / name)]
     # Release 0.1.0 has no folder for each save, and puts the files into `.tiedsave/<name>`.
@@ -66,7 +68,7 @@ def _folder_of(save_id: str, staging: Path) -> Path | None:
 
 
 def files_of_unfinished_save(path: Path) -> list[str] | None:
-    """The files of a save that was written in place and never committed. None if `path` holds any others."""
+    """The files of a save that was written in place and never committed, or None if `path` holds any others."""
     listed = set()
     for record in disk.glob(path / STAGING, f"{IN_PLACE}*"):
         with suppress(DamagedError, FileNotFoundError, KeyError, TypeError):  # torn, so no file was begun

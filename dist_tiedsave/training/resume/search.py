@@ -16,15 +16,16 @@ from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.hosts import is_optimizer_file, saved_through
 from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint, open_if_intact
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder, open_folder
-from dist_tiedsave.storage.records import check_progress_file, parse_run_state, read_run_state
+from dist_tiedsave.storage.folder import Folder, open_folder, parse_run_state
 from dist_tiedsave.storage.series import (
     Checkpoint,
     Series,
+    check_progress_file,
     checkpoints_in,
     in_order_of_choice,
     of_all_front_ends,
     optimizer_was_deleted,
+    read_run_state,
 )
 from dist_tiedsave.training.history import Origin, origin_of
 from dist_tiedsave.training.resume.decisions import Forgiven, forgive
