@@ -115,7 +115,7 @@ def contribute(
 def _add_on_time(
     accelerator: Any, path: Path, described: DescribedRun, instructions: _Instructions
 ) -> dict[str, bytes]:
-    """Returns the files that have to go through rank 0."""
+    """Writes what it can into the staging folder, and returns the files that have to go through rank 0."""
     told = StagingFolder(
         disk.as_path(instructions.target),
         instructions.save_id,

@@ -57,7 +57,7 @@ class Request:
 
 
 def describe_for_save(saver: Saver, accelerator: Any, path: Path, run: Run, options: Options) -> DescribedRun:
-    """Local, unless it fails. The other ranks are then told, in the way in which they would have met this one."""
+    """Describes the run. That is local unless it fails, and then the ranks that make this save hear of the error."""
     try:
         return saver.describe(run, options)
     except TiedSaveError as error:
@@ -155,6 +155,7 @@ def _check_number(request: Request, *, is_first: bool) -> None:
 def _write_framework_files(
     request: Request, staged: StagedSave, save_format: SaveFormat, collector: Collector | None
 ) -> Hooks:
+    """Has the stock save_state and the user's hooks write into the staging folder. Collective."""
     accelerator, run = request.accelerator, request.described.run
 
     def let_other_ranks_begin() -> None:
@@ -166,7 +167,7 @@ def _write_framework_files(
         hidden = (*hidden, "loaders")  # stock has every rank write a stateful loader's state to one and the same file
     with staged.foreign_writes() as folder:
         if not save_format.has_our_weights and run.engine == PLAIN:
-            # Stock takes the weights that it writes from the hooks' hands, so they run in the middle of its call.
+            # Stock writes the weights as the hooks leave them, so the hooks run in the middle of its call.
             call_stock(accelerator, folder, hidden, {}, hook=hooks.call)
         else:
             with nullcontext() if save_format.is_portable else engines_writing(run.models, run.engine):
@@ -200,7 +201,10 @@ def _exports_by_all_ranks(accelerator: Any, staged: StagedSave) -> Iterator[None
 
 
 def _write_stock_pickles(save_format: SaveFormat, folder: Path) -> None:
-    """All or none, since the stock load counts them. In the engine's own format it has to work without this package."""
+    """Writes Accelerate's pickles of the registered objects: all or none, since the stock load counts them.
+
+    A checkpoint in the engine's own format always has them, because it has to load without this package.
+    """
     objects = [captured for captured in save_format.described.objects if captured.name != CLIENT_STATE]
     is_small = sum(tensor.nbytes for captured in objects for tensor in captured.tensors.values()) <= _SMALL_OBJECTS
     if not save_format.is_portable or (is_small and not any(captured.is_sharded for captured in objects)):
