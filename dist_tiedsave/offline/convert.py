@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import copy
 import posixpath
 import re
@@ -38,7 +39,15 @@ from dist_tiedsave.layouts.plain import Arranged, keep_once
 from dist_tiedsave.offline import submodules
 from dist_tiedsave.offline.examine import LOSSES, Examined, read_config
 from dist_tiedsave.offline.sentence import has_all_modules, sentence_outputs
-from dist_tiedsave.offline.sources import ADAPTER, OpenSource, Output, examine_part, holds_adapter, open_source
+from dist_tiedsave.offline.sources import (
+    ADAPTER,
+    OpenSource,
+    Output,
+    examine_part,
+    files_at_root,
+    holds_adapter,
+    open_source,
+)
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_model_beside_adapter
 from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs, Report
@@ -270,21 +279,16 @@ def adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
 
 
 def _copy_small_files(folder: Path, out: Path) -> None:
-    opened = open_folder(folder)
-    listed = opened.manifest.files if opened.manifest else {}
-    for name in {*disk.names_in(folder), *listed}:
-        path = opened.locate(name)
-        if (
-            "/" not in name
-            and _COMES_ALONG.fullmatch(name)
-            and not _STAYS_BEHIND.fullmatch(name)
-            and name not in progress_files()
-            and disk.is_file(path)
-        ):
+    for name, path in files_at_root(folder, _comes_along).items():
+        if name.endswith(".json"):
+            # transformers cannot read a byte-order mark.
+            disk.write_bytes(out / name, disk.read_bytes(path).removeprefix(codecs.BOM_UTF8))
+        else:
             disk.copy(path, out / name)
-            if name.endswith(".json") and disk.read_bytes(path).startswith(b"\xef\xbb\xbf"):
-                # transformers cannot read a byte-order mark.
-                disk.write_bytes(out / name, disk.read_bytes(path)[3:])
+
+
+def _comes_along(name: str) -> bool:
+    return bool(_COMES_ALONG.fullmatch(name)) and not _STAYS_BEHIND.fullmatch(name) and name not in progress_files()
 
 
 def copy_side_files(

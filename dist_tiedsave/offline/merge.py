@@ -18,7 +18,7 @@ from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.layouts.four_bit import dequantized, require_dtype
 from dist_tiedsave.offline.convert import ConvertReport
 from dist_tiedsave.offline.examine import Examined, examine, read_config
-from dist_tiedsave.offline.sources import holds_adapter, open_source
+from dist_tiedsave.offline.sources import files_at_root, holds_adapter, open_source
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_model_beside_adapter
 from dist_tiedsave.pipeline.open.hub import local_folder
@@ -26,7 +26,6 @@ from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs
 from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
 from dist_tiedsave.storage import disk, local
-from dist_tiedsave.storage.folder import open_folder
 
 _TOKENIZER = re.compile(
     r"tokenizer.*|(special_tokens_map|added_tokens)\.json|vocab.*\.(json|txt)|merges\.txt|.*\.(model|tiktoken|spm)"
@@ -130,10 +129,7 @@ def _write_files(write_configs: Callable[[Path], object], folders: Sequence[Path
     tokenizer: dict[str, Path] = {}
     settings: dict[str, Path] = {}
     for folder in folders:
-        opened = open_folder(folder)
-        names = {*disk.names_in(folder), *(opened.manifest.files if opened.manifest else ())}
-        files = {name: opened.locate(name) for name in names if "/" not in name and disk.is_file(opened.locate(name))}
-        tokenizer = {name: path for name, path in files.items() if _TOKENIZER.fullmatch(name)} or tokenizer
-        settings |= {name: path for name, path in files.items() if _SETTINGS.fullmatch(name)}
+        tokenizer = files_at_root(folder, _TOKENIZER.fullmatch) or tokenizer
+        settings |= files_at_root(folder, _SETTINGS.fullmatch)
     for name, path in (tokenizer | settings).items():
         disk.write_bytes(out / name, disk.read_bytes(path))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from dist_tiedsave.foreign.shards import survey
 from dist_tiedsave.offline.examine import Examined, examine
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk
-from dist_tiedsave.storage.folder import Folder, open_leniently
+from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 
 ADAPTER = "adapter_model"
 
@@ -65,6 +65,14 @@ def open_source(source: WeightSource, wide: bool) -> OpenSource:
 
 def holds_adapter(source: WeightSource) -> bool:
     return source.stem == ADAPTER or source.path.name == f"{ADAPTER}.bin"
+
+
+def files_at_root(folder: Path, is_wanted: Callable[[str], object]) -> dict[str, Path]:
+    """Where each wanted file lies, by its name. Those of an interrupted commit may still be in its staging folder."""
+    opened = open_folder(folder)
+    names = {*disk.names_in(folder), *(opened.manifest.files if opened.manifest else ())}
+    paths = {name: opened.locate(name) for name in names if "/" not in name and is_wanted(name)}
+    return {name: path for name, path in paths.items() if disk.is_file(path)}
 
 
 def examine_part(
