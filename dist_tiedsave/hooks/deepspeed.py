@@ -15,6 +15,7 @@ from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import ANY_SIZE
 from dist_tiedsave.foreign.stock_folder import deepspeed_tag, front_end_of
+from dist_tiedsave.foreign.stock_load import StockLoad
 from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
 from dist_tiedsave.format.engine_files import LATEST
 from dist_tiedsave.format.run_state import RunState
@@ -35,7 +36,6 @@ from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
 from dist_tiedsave.training.resume.decisions import Loader
-from dist_tiedsave.training.resume.from_stock import StockLoad
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.run import Run

@@ -84,7 +84,7 @@ def verify_run(path: Path, series: Series) -> RunVerdict:
 
 def _would_resume(series: Series) -> str | None:
     """Asks the resume itself. The findings already say what it would warn of."""
-    from dist_tiedsave.training.resume.from_stock import AS_SAVED
+    from dist_tiedsave.foreign.stock_load import AS_SAVED
     from dist_tiedsave.training.resume.phases import Resume
     from dist_tiedsave.transfer.team import Team
 

@@ -20,7 +20,7 @@ NAMES_LIBRARIES = ("compat/", "cli/doctor/versions.py")
 NAMES = {front_end.name for front_end in hosts.FRONT_ENDS}
 FILES = re.compile(
     r"random_states_|rng_state[_.(*\\]|trainer_state|training_args|custom_checkpoint|dl_state_dict"
-    r"|(optimizer|scheduler|scaler|sampler)\S*\.\(?(pt|bin)|^checkpoint[-_]|^global_step($|[*\\])"
+    r"|(optimizer|scheduler|scaler|sampler)\S*\.\(?(pt|bin)|^checkpoint[-_]($|[*(\\])|^global_step($|[*\\])"
 )
 
 

@@ -16,6 +16,7 @@ from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.foreign.stock_folder import ranks_with_rng_files
+from dist_tiedsave.foreign.stock_load import StockLoad
 from dist_tiedsave.format.run_state import PLAIN, RunState
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
@@ -28,7 +29,7 @@ from dist_tiedsave.hosts.accelerate import ACCELERATE, RNG_FILES, rng_file
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.resume.decisions import Loader
-from dist_tiedsave.training.resume.from_stock import StockLoad, rescale_schedules
+from dist_tiedsave.training.resume.from_stock import rescale_schedules
 from dist_tiedsave.training.resume.loaders import position_loaders
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position

@@ -25,6 +25,7 @@ from dist_tiedsave.compat.trainer import trainer_module
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
+from dist_tiedsave.foreign.stock_load import StockLoad
 from dist_tiedsave.format.run_state import PLAIN, EngineName, StateKind
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.setup import engine_name, setup_of
@@ -39,7 +40,6 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.training.data.saved_places import check_rank_file
 from dist_tiedsave.training.resume.decisions import Loader
-from dist_tiedsave.training.resume.from_stock import StockLoad
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import Parts, loading_more

@@ -20,6 +20,7 @@ import torch
 from dist_tiedsave import hosts
 from dist_tiedsave.core.errors import MismatchError, NoCheckpointError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.foreign.stock_load import StockLoad
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.pipeline.open.stand_in_folders import real_folder
 from dist_tiedsave.storage.records import read_progress
@@ -28,7 +29,7 @@ from dist_tiedsave.training.data.saved_places import rank_states
 from dist_tiedsave.training.resume import decisions, search
 from dist_tiedsave.training.resume.checks.random_states import check_rng_file
 from dist_tiedsave.training.resume.fresh import AsBuilt
-from dist_tiedsave.training.resume.from_stock import StockLoad, as_portable
+from dist_tiedsave.training.resume.from_stock import as_portable
 from dist_tiedsave.training.resume.loaders import position_loaders
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import MatchedObjects, Parts, loading_more, restore
