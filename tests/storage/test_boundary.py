@@ -1,6 +1,7 @@
 """Only storage/ makes file-system calls on a checkpoint, or knows its store. This reads the source to see that."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
