@@ -198,6 +198,13 @@ def make_folder(path: Path) -> None:
         file_system.make_folder(path)
 
 
+def make_subfolders(folder: Path, name: str) -> None:
+    """Makes the folders that lead to the file `name` in `folder`. If `folder` was deleted, it is not made again."""
+    if file_system := file_system_for(folder):
+        for subfolder in reversed(Path(name).parents[:-1]):
+            file_system.make_folder(folder / subfolder, parents=False)
+
+
 def create(path: Path, size: int) -> Output:
     """Starts a new file, to be written front to back."""
     return store_for(path).create(path, size)

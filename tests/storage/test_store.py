@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -116,6 +117,14 @@ def test_a_store_that_fails_at_any_call_keeps_the_old_checkpoint_until_the_commi
             assert digests(folder, "*") == digests(tmp_path / "old", "*")
     assert failing.committed
     assert number > 0, "a save makes no such call"
+
+
+def test_a_rank_that_is_late_for_a_failed_save_does_not_make_its_staging_folder_again(tmp_path):
+    disk.make_subfolders(tmp_path, "resume/weights/model.safetensors")
+    assert os.listdir(tmp_path / "resume/weights") == []
+    with pytest.raises(FileNotFoundError, match="deleted"):
+        disk.make_subfolders(tmp_path / "deleted", "optimizer/state.safetensors")
+    assert os.listdir(tmp_path) == ["resume"]
 
 
 @pytest.mark.parametrize("name", ["file", "folder", "link", "folder link", "broken", "loop", "absent", "file/below"])

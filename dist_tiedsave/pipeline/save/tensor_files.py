@@ -40,8 +40,7 @@ def write_files(
     def open_file(file: File) -> writer.Writer:
         share: dict[Entry, int] = {}
         shares.append(share)
-        if "/" in file.name:
-            disk.make_folder((folder / file.name).parent)
+        disk.make_subfolders(folder, file.name)  # rank 0 may have failed, and deleted the staging folder
         start = header(file)
         return writer.Writer(
             folder / file.name,

@@ -105,8 +105,8 @@ class FileSystemStore:
     def real_path(self, path: Path) -> Path:
         return path
 
-    def make_folder(self, path: Path, *, exist_ok: bool = True) -> None:
-        path.mkdir(parents=True, exist_ok=exist_ok)
+    def make_folder(self, path: Path, *, parents: bool = True, exist_ok: bool = True) -> None:
+        path.mkdir(parents=parents, exist_ok=exist_ok)
 
     def delete_empty_folder(self, path: Path) -> None:
         path.rmdir()
