@@ -1,13 +1,16 @@
 """register(engine), against what the stock engine does with the same calls."""
 
 import argparse
+import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
+from dist_tiedsave.pipeline.save import phases
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run
 from tests.support.scripts import script
@@ -108,14 +111,37 @@ def test_latest_as_an_editor_saves_it_is_followed(tmp_path):
     assert resume(tmp_path, "zero1", {})[-1] == unbroken
 
 
+def hold_the_commit():
+    """A save sets the first event when all but its commit is done, and then waits for the second."""
+    is_held, go_on, commit = threading.Event(), threading.Event(), phases.commit
+
+    def held(*args):
+        is_held.set()
+        go_on.wait()
+        return commit(*args)
+
+    phases.commit = held
+    return is_held, go_on
+
+
 def test_latest_names_a_background_save_only_once_it_is_whole(tmp_path):
     def work(rank):
         live = script("zero3")
-        with dts.register(live.model, background=True):
+        with dts.register(live.model, background=True) as handle:
             live.train(BEFORE)
-            live.model.save_checkpoint(tmp_path, client_state=CLIENT)
-            assert not (tmp_path / "latest").exists() or (tmp_path / "global_step3/tiedsave.json").exists()
-            losses = live.train(AFTER)
+            live.model.save_checkpoint(tmp_path, tag="earlier")
+            handle.wait()
+            is_held, go_on = hold_the_commit()
+            try:
+                live.model.save_checkpoint(tmp_path, client_state=CLIENT)
+                losses = live.train(AFTER)
+                assert is_held.wait(60)
+                assert not (tmp_path / "global_step3/tiedsave.json").exists()
+                assert (tmp_path / "latest").read_text() == "earlier"
+                dist.barrier()
+            finally:
+                go_on.set()
+        assert (tmp_path / "latest").read_text() == "global_step3"
         assert "save_checkpoint" not in vars(live.model)
         return losses
 

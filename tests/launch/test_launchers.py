@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from accelerate.commands.config.config_args import load_config_from_file
 from transformers import LlamaForCausalLM
 
@@ -40,18 +41,42 @@ def test_accelerate_parses_every_config():
     assert [loaded[f"fsdp{version}"].fsdp_config["fsdp_version"] for version in (1, 2)] == [1, 2]
 
 
+def moments(checkpoint, kind):
+    state = stock_read(checkpoint / "optimizer")
+    return torch.cat([value.flatten() for name, value in sorted(state.items()) if name.startswith(f"{kind}/")])
+
+
 @pytest.mark.launch
-def test_one_run_goes_through_ddp_then_one_deepspeed_process_then_zero3(tmp_path):
-    stages = [("ddp", "plain", 2), ("deepspeed_single_gpu", "DeepSpeed ZeRO-2", 1), ("zero3", "DeepSpeed ZeRO-3", 2)]
-    seen = {}
-    for index, (config, engine, ranks) in enumerate(stages):
-        found = losses(accelerate(config, ranks, *TRAIN, "--output", tmp_path, "--steps", 2 * index + 2))
-        assert list(found) == [2 * index + 1, 2 * index + 2]
-        assert saved_by(tmp_path / f"checkpoints/checkpoint_{index}") == (engine, ranks)
-        assert_same(stock_read(tmp_path / "final"), stock_read(tmp_path / f"checkpoints/checkpoint_{index}"))
-        assert stock_model(LlamaForCausalLM, tmp_path / "final")
-        seen |= found
-    assert seen[5] < seen[1] - 0.5
+def test_a_ddp_run_goes_on_under_zero3_and_in_one_deepspeed_process_as_it_does_unbroken(tmp_path):
+    """The checkpoints 1 and 2 are those of the steps 4 and 6. The tolerances allow for each engine's use of bf16."""
+
+    def train(config, ranks, engine):
+        output = tmp_path / config
+        no_clipping = ["--gradient_clipping", 1e9]  # as under DDP
+        found = losses(accelerate(config, ranks, *no_clipping, *TRAIN, "--output", output, "--steps", 6))
+        last = output / "checkpoints/checkpoint_2"
+        assert saved_by(last) == (engine, ranks)
+        assert_same(stock_read(output / "final"), stock_read(last))
+        assert stock_model(LlamaForCausalLM, output / "final")
+        return found, last
+
+    unbroken, unbroken_end = train("ddp", 2, "plain")
+    assert list(unbroken) == [1, 2, 3, 4, 5, 6]
+    midway = tmp_path / "ddp/checkpoints/checkpoint_1"
+    for config in ("zero3", "deepspeed_single_gpu"):
+        shutil.copytree(midway, tmp_path / config / "checkpoints/checkpoint_1")
+
+    resumed, end = train("zero3", 2, "DeepSpeed ZeRO-3")
+    assert resumed == pytest.approx({step: unbroken[step] for step in (5, 6)}, abs=0.005)
+    for kind in ("exp_avg", "exp_avg_sq"):
+        expected = moments(unbroken_end, kind)
+        assert (moments(end, kind) - expected).norm() < 0.05 * expected.norm()
+
+    # One process has half the global batch. Only its first batch is that of the unbroken run's rank 0.
+    resumed, end = train("deepspeed_single_gpu", 1, "DeepSpeed ZeRO-2")
+    assert list(resumed) == [5, 6] and resumed[5] == pytest.approx(unbroken[5], abs=0.005)
+    # In two steps, Adam's second moment loses at most 0.2 %.
+    assert (moments(end, "exp_avg_sq") >= 0.997 * moments(midway, "exp_avg_sq")).all()
 
 
 @pytest.mark.launch
