@@ -1,5 +1,7 @@
 """The fixtures are what the other tests take them for."""
 
+import sys
+
 import deepspeed
 import pytest
 import torch
@@ -36,3 +38,8 @@ def test_a_rank_gets_a_whole_fixture_unless_it_is_inside_zero_init():
 def test_every_peft_method_builds_and_its_seed_shows_in_the_logits(method):
     first, again, other = (peft_methods.logits(method, peft_methods.build(method, seed)) for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_the_fork_server_has_warmed_up():
+    """It would hide an ImportError there, and the suite would only be slower."""
+    assert run(lambda rank: "tests.support.warm_up" in sys.modules, 1) == [True]

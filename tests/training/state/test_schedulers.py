@@ -1,5 +1,6 @@
 """Learning rates and random states after a change of world size."""
 
+import itertools
 import random
 
 import numpy
@@ -8,6 +9,7 @@ import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, OneCycleLR, SequentialLR
 from torch.utils.data import DataLoader
 
+from tests.support.models import TiedNet
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay
 
@@ -26,29 +28,49 @@ SCHEDULES = {
 }
 
 
-def rates(path, ranks, scheduler, steps, *, load=False, batch=None):
-    def work(rank):
-        live = job("ddp", scheduler=scheduler)
-        if batch:
-            live.accelerator.prepare(DataLoader(range(99), batch_size=batch))
-        if load:
-            live.accelerator.load_state(path)
-        found = live.rates(steps[:3])
-        live.accelerator.save_state(path)
-        return found + live.rates(steps[3:]), warnings
-
-    return run(work, ranks)[0]
+def rates_on_this_rank(path, scheduler, steps, *, load=False, batch=None):
+    live = job("ddp", model=TiedNet, scheduler=scheduler)
+    if batch:
+        live.accelerator.prepare(DataLoader(range(99), batch_size=batch))
+    if load:
+        live.accelerator.load_state(path)
+    found = live.rates(steps[:3])
+    live.accelerator.save_state(path)
+    return found + live.rates(steps[3:])
 
 
-@pytest.mark.parametrize("scaled", [True, False])
-@pytest.mark.parametrize("kind", SCHEDULES)
-def test_the_rates_are_those_of_the_unbroken_run(tmp_path, kind, scaled):
-    def schedule(ranks):
-        return SCHEDULES[kind](20 * ranks if scaled else 40)
+def rates(path, ranks, scheduler, steps, **options):
+    return run(lambda rank: (rates_on_this_rank(path, scheduler, steps, **options), warnings), ranks)[0]
 
-    unbroken, _ = rates(tmp_path, 2, schedule(2), range(9))
-    assert rates(tmp_path, 3, schedule(3), range(3, 9), load=True)[0] == pytest.approx(unbroken[3:])
-    assert rates(tmp_path, 1, schedule(1), range(6, 9), load=True)[0] == pytest.approx(unbroken[6:])
+
+CASES = list(itertools.product(SCHEDULES, [True, False]))
+
+
+@pytest.fixture(scope="module")
+def rates_by_ranks(tmp_path_factory):
+    """Each case begins on two ranks, goes on from step 3 on three, and from step 6 on one. All share the ranks."""
+    folder = tmp_path_factory.mktemp("rates")
+
+    def every_case(ranks, first_step):
+        found = {}
+        for kind, scaled in CASES:
+            schedule = SCHEDULES[kind](20 * ranks if scaled else 40)
+            path, steps = folder / f"{kind}-{scaled}", range(first_step, 9)
+            found[kind, scaled] = rates_on_this_rank(path, schedule, steps, load=first_step > 0)
+        return found
+
+    return {
+        2: run(lambda rank: every_case(2, 0), 2)[0],
+        3: run(lambda rank: every_case(3, 3), 3)[0],
+        1: run(lambda rank: every_case(1, 6), 1)[0],
+    }
+
+
+@pytest.mark.parametrize(("kind", "scaled"), CASES)
+def test_the_rates_are_those_of_the_unbroken_run(rates_by_ranks, kind, scaled):
+    unbroken = rates_by_ranks[2][kind, scaled]
+    assert rates_by_ranks[3][kind, scaled] == pytest.approx(unbroken[3:])
+    assert rates_by_ranks[1][kind, scaled] == pytest.approx(unbroken[6:])
 
 
 def test_a_schedule_that_counts_batches_speeds_up_with_the_global_batch(tmp_path):
@@ -75,11 +97,11 @@ def draws():
 @pytest.mark.parametrize("engine", ["ddp", "zero2"])
 def test_new_ranks_get_distinct_reproducible_random_states(tmp_path, engine):
     def first(rank):
-        job(engine).accelerator.save_state(tmp_path)
+        job(engine, model=TiedNet).accelerator.save_state(tmp_path)
         return draws()
 
     def resumed(rank, seed):
-        job(engine, seed=seed).accelerator.load_state(tmp_path)
+        job(engine, model=TiedNet, seed=seed).accelerator.load_state(tmp_path)
         return draws()
 
     saved, once = run(first, 2), run(lambda rank: resumed(rank, 1), 4)
