@@ -54,7 +54,7 @@ def _finding(finding: Finding, label: str = "") -> Iterator[str]:
     yield f"{label or finding.kind.upper()}: {finding.problem}"
     yield from _row("  where", abbreviate(finding.subjects, 4))
     yield from _row("  cause", finding.cause)
-    if label != "REPAIRED":
+    if label != "MENDED":
         yield from _row("  remedy", finding.remedy)
 
 
@@ -165,10 +165,10 @@ def converted(found: ConvertReport) -> Iterator[str]:
     yield from _rows("ties", [f"{alias} = {kept}" for alias, kept in found.report.ties.items()])
     yield from _rows("notes", found.notes)
     for finding in found.mended:
-        yield from _finding(finding, "REPAIRED")
+        yield from _finding(finding, "MENDED")
     for finding in found.lost:
         can_be_recovered = found.elsewhere or finding.kind == "misshapen"
-        yield from _finding(finding, "NOT REPAIRED" if can_be_recovered else "LOST")
+        yield from _finding(finding, "NOT MENDED" if can_be_recovered else "GONE FOR GOOD")
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -6,6 +6,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -24,7 +25,7 @@ from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.steps import StepCounter
-from dist_tiedsave.training.policy import Interval, Signals, checked_policy
+from dist_tiedsave.training.policy import Interval, Policy, Signals, checked_policy
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.run import Run
@@ -33,6 +34,8 @@ from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
 from dist_tiedsave.training.state import rng
 from dist_tiedsave.transfer.attempt import announce_start
 from dist_tiedsave.transfer.team import Team
+
+_Arguments = tuple[Path, Mapping[str, Any], int | None, Options, bool, Policy]
 
 
 class Checkpointer:
@@ -71,13 +74,21 @@ class Checkpointer:
         policy = checked_policy(
             every=every, signals=signals, keep_state=keep_state, fresh=fresh, strict=strict, names=list(state)
         )
-        self._state, self._keep = state, keep
-        self._series = Series(as_path(folder), CHECKPOINTER)
+        self.__setstate__((as_path(folder), state, keep, options, background, policy))
+        note_infinite_weights(self._run().models)
+        self._saver.triggers.listener.listen()
+
+    def __getstate__(self) -> _Arguments:
+        """A copy, as of an object that holds this one, has the same arguments and no save in flight."""
+        saver = self._saver
+        return self._series.parent, self._state, self._keep, saver.options, saver.in_background, saver.policy
+
+    def __setstate__(self, arguments: _Arguments) -> None:
+        folder, self._state, self._keep, options, background, policy = arguments
+        self._series = Series(folder, CHECKPOINTER)
         self._saver = Saver(options, native=False, in_background=background, policy=policy)
         self._counter = StepCounter()
         self._followers: dict[str, Follower] = {}
-        note_infinite_weights(self._run().models)
-        self._saver.triggers.listener.listen()
 
     def save(self, step: int) -> Report:
         """Collective. With `background=True` it returns once the state is copied, and the report is empty.

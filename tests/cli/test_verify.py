@@ -59,13 +59,13 @@ def test_the_removed_shared_tensor_loss(tmp_path):
     missing = findings(tmp_path / "src")["missing"]
     assert "Removed shared tensor" in missing["cause"] and "model.norm.weight" in missing["subjects"]
     assert "consolidate" in missing["remedy"]
-    assert "NOT REPAIRED" in text("repair", tmp_path / "src", tmp_path / "partial", status=1)
+    assert "NOT MENDED" in text("repair", tmp_path / "src", tmp_path / "partial", status=1)
     assert_same(stock_read(tmp_path / "partial"), stock_read(tmp_path / "src"))
     cli("consolidate", tmp_path / "src", tmp_path / "out")
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "out")), weights(llama()))
     shutil.rmtree(tmp_path / "src/pytorch_model")
     (tmp_path / "src/latest").unlink()
-    assert "LOST:" in text("repair", tmp_path / "src", tmp_path / "partial", status=1)
+    assert "GONE FOR GOOD:" in text("repair", tmp_path / "src", tmp_path / "partial", status=1)
 
 
 def test_a_file_of_zero3_placeholders(tmp_path):

@@ -10,6 +10,7 @@ from transformers import Trainer
 import dist_tiedsave as dts
 from dist_tiedsave.compat import checkpoint_writers
 from dist_tiedsave.compat import trainer as compat
+from dist_tiedsave.hosts.trainer import rng_file
 from tests.support.models import llama
 from tests.support.ranks import run
 from tests.support.trainers import make
@@ -32,7 +33,7 @@ def test_stock_trainer_calls_the_methods_that_we_override(tmp_path, engine, rank
         trainer.accelerator.wait_for_everyone()
         trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
         assert compat.is_trainer(trainer) and compat.uses_safetensors(trainer.args)
-        assert (tmp_path / "checkpoint-2" / compat.rng_file(rank, ranks)).exists()
+        assert (tmp_path / "checkpoint-2" / rng_file(rank, ranks)).exists()
         return called
 
     assert set(compat._METHODS) - run(work, ranks)[0] == {"_push_from_checkpoint", "_load_best_model"}

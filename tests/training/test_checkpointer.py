@@ -1,6 +1,7 @@
 """Checkpointer, in scripts that have no Accelerator."""
 
 import os
+import pickle
 import random
 import shutil
 
@@ -294,3 +295,12 @@ def test_bad_input_is_named_and_writes_nothing(tmp_path, call, message):
     with pytest.raises(dts.UsageError, match=message):
         call(tmp_path, llama())
     assert not list(tmp_path.iterdir())
+
+
+def test_a_copy_of_a_checkpointer_saves_its_own_copy_of_the_state(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    with dts.Checkpointer(tmp_path, {"model": model}) as checkpointer:
+        copied_model, copied = pickle.loads(pickle.dumps((model, checkpointer)))
+    torch.nn.init.ones_(copied_model.weight)
+    copied.save(1)
+    assert dts.load_file(tmp_path / "checkpoint-1" / "model.safetensors")["weight"].tolist() == [[1, 1], [1, 1]]
