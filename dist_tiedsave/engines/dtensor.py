@@ -31,8 +31,6 @@ from dist_tiedsave.core.views import select
 from dist_tiedsave.engines import plain
 from dist_tiedsave.engines.base import HoldingEngine, Purpose
 
-__all__ = ["DTensors", "is_dtensor"]
-
 
 class DTensors(HoldingEngine):
     """A DTensor says for itself how it is sharded. All there is to find in the model are FSDP2's stray copies.

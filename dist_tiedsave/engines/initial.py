@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from dist_tiedsave.compat import VersionError, adapter_layers, initializers
+from dist_tiedsave.compat import adapter_layers, initializers
+from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.compat.modules import buffers_of, parameters_of
 from dist_tiedsave.compat.transformers import model_classes
 from dist_tiedsave.core.log import logger

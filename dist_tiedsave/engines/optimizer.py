@@ -11,9 +11,9 @@ import torch
 
 from dist_tiedsave.compat import deepspeed_optimizers
 from dist_tiedsave.compat.base import loaded
+from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines import fsdp1, zero
-from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import DescribedModel, describe_value
 from dist_tiedsave.engines.slots import NotPortableError, Slot
 from dist_tiedsave.engines.split import Split

@@ -10,9 +10,10 @@ from torch import nn
 
 from dist_tiedsave.compat import deepspeed, transformers
 from dist_tiedsave.compat.base import instances
+from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.compat.parallel import ignored_by_ddp, is_split, stage_classes, stage_module, stage_ranks
-from dist_tiedsave.engines import base, dtensor
+from dist_tiedsave.engines import base
 
 # The user may keep these parameters equal by other means, and can say so by passing a state dict.
 OUTSIDE_DDP = "DDP with trained parameters that it is told to ignore"
@@ -37,7 +38,7 @@ def unreported(modules: Sequence[nn.Module], *, trusts_marks: bool) -> Iterator[
         return  # the marks below are also set where the parallel group has one rank, and the engine knows better
     if any(map(deepspeed.is_pipeline_module, modules)):
         yield base.DEEPSPEED_PIPELINE
-    yield from filter(None, (_marked(param) for param in params if not dtensor.is_dtensor(param)))
+    yield from filter(None, (_marked(param) for param in params if not is_dtensor(param)))
 
 
 def _has_plain_tensor_parallelism(module: nn.Module) -> bool:
@@ -53,7 +54,7 @@ def _has_plain_tensor_parallelism(module: nn.Module) -> bool:
 
 def _is_on_a_model_parallel_mesh(param: Any) -> bool:
     """FSDP2 makes DTensors of plain shards too, on a mesh that has only its own dimensions."""
-    if not dtensor.is_dtensor(param):
+    if not is_dtensor(param):
         return False
     names = param.device_mesh.mesh_dim_names
     return names is None or not all(name.startswith(("dp", "fsdp")) for name in names)
@@ -80,7 +81,7 @@ def _trains_outside_ddp(module: nn.Module) -> bool:
     ignored = ignored_by_ddp(module)
     if not ignored:
         return False
-    trained = (name for name, p in module.named_parameters() if p.requires_grad and not dtensor.is_dtensor(p))
+    trained = (name for name, p in module.named_parameters() if p.requires_grad and not is_dtensor(p))
     return not set(ignored).isdisjoint(trained)
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_tiedsave.compat import dtensor
 from dist_tiedsave.compat.modules import BUFFERS, CHILDREN, PARAMETERS, buffers_of, children_of, parameters_of
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import copy_in, write
-from dist_tiedsave.engines import dtensor
 from dist_tiedsave.engines.load_hooks import Site
 from dist_tiedsave.engines.model import DescribedModel, engine_of
 from dist_tiedsave.engines.plain import Plain

@@ -178,18 +178,16 @@ def open_optimizer(optimizer: Any) -> tuple[Any, list[Slot]] | None:
     return optimizers.inner(optimizer), _slots(optimizer)
 
 
-def engine_classes() -> tuple[type[Any], ...]:
-    return deepspeed.engine_classes()
-
-
 def find_engines(model: nn.Module) -> list[Any]:
     """The engines that train any of the model's parameters."""
-    if isinstance(model, engine_classes()):
+    if isinstance(model, deepspeed.engine_classes()):
         return [model]
     if not deepspeed.is_started():
         return []
     ids = {id(param) for param in model.parameters()}
-    return instances(engine_classes(), lambda e: deepspeed.is_built(e) and any(id(p) in ids for p in e.parameters()))
+    return instances(
+        deepspeed.engine_classes(), lambda e: deepspeed.is_built(e) and any(id(p) in ids for p in e.parameters())
+    )
 
 
 def parallelism(engine: Any) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.compat.sentence_transformers import write_model_card
 from dist_tiedsave.compat.transformers import has_distributed_config, quantizer, tensor_parallel_size
 from dist_tiedsave.core.errors import UnsupportedError, UsageError
@@ -19,7 +20,6 @@ from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.names import DIFFUSION, index_file, model_names_for, single_file
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options
 from dist_tiedsave.core.tensors import TensorSpec
-from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe, is_sharded
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.hooks.deferred import DeferredExport

@@ -9,10 +9,10 @@ from accelerate import Accelerator
 from torch import nn
 
 from dist_tiedsave.compat import check_installed
+from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.compat.trainer import is_trainer
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
-from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.hooks import deepspeed
 from dist_tiedsave.hooks.accelerate import registered
 from dist_tiedsave.hooks.handle import Handle

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat import VersionError
+from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.stored import Stored, dtype_name
 from dist_tiedsave.core.tensors import Source, TensorSpec

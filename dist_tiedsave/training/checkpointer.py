@@ -12,9 +12,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat import check_installed
+from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
-from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.format.data_record import MOST_STEPS
 from dist_tiedsave.format.run_state import Names
 from dist_tiedsave.hosts.checkpointer import CHECKPOINTER

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.compat.deepspeed_optimizers import wraps_optimizer
 from dist_tiedsave.core.errors import MismatchError, UsageError, abbreviate
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.engines.optimizer import is_optimizer
-from dist_tiedsave.engines.zero import engine_classes, find_engines
+from dist_tiedsave.engines.zero import find_engines
 from dist_tiedsave.format.run_state import PLAIN, EngineName, Names
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.training.run import Run

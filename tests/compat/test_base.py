@@ -15,8 +15,8 @@ from torch import nn
 
 import dist_tiedsave as dts
 from dist_tiedsave.cli.main import main
-from dist_tiedsave.compat import VersionError, check_installed
-from dist_tiedsave.compat.base import at_least, imported, loaded, need
+from dist_tiedsave.compat import check_installed
+from dist_tiedsave.compat.base import VersionError, at_least, imported, loaded, need
 from tests.support.models import TRANSFORMERS_5, llama
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dist_tiedsave.compat.accelerate import check, held, steps_once_per_process
+from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.hooks.accelerate.bare import LoadHook, SaveHook
 from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hosts.accelerate import ACCELERATE

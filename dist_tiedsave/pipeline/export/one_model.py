@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from torch import nn
 
+from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, our_errors
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import DescribedModel, describe, describe_values, is_sharded
 from dist_tiedsave.layouts import is_peft
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_wrong_pair

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from dist_tiedsave.compat import VersionError
+from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.plan import check

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.engines.optimizer import innermost
-from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.training.data.follower import Follower
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dist_tiedsave.compat.deepspeed import is_partitioned, partition
-from dist_tiedsave.engines.dtensor import is_dtensor
+from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.engines.modules import unwrap
 from dist_tiedsave.engines.optimizer import innermost
 from dist_tiedsave.pipeline.save.divergence import have_spread

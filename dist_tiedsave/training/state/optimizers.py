@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.core.errors import MismatchError, OptimizerMismatchError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import natural
 from dist_tiedsave.core.stored import DTYPES, Listing, Stored, dtype_name
 from dist_tiedsave.core.tensors import TensorSpec, torch_dtype
-from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError, Slot

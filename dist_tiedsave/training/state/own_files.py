@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.core.errors import UnsupportedError, abbreviate
 from dist_tiedsave.core.names import numbered
-from dist_tiedsave.engines.zero import engine_classes
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.training.save.engine_saves import engines_writing

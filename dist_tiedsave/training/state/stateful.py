@@ -22,6 +22,7 @@ import numpy
 import torch
 
 from dist_tiedsave.compat import deepspeed
+from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.core.errors import MismatchError, UnsupportedError
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.spans import Span
@@ -29,7 +30,6 @@ from dist_tiedsave.core.stored import DTYPES, Listing, Stored, dtype_name
 from dist_tiedsave.core.tensors import Piece, TensorSet, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.ties import find_ties
 from dist_tiedsave.core.views import chunks, memory, read
-from dist_tiedsave.engines.dtensor import is_dtensor
 from dist_tiedsave.engines.model import describe_value
 from dist_tiedsave.layouts.plain import keep_once
 from dist_tiedsave.pipeline.load.load_plan import LoadPlan
