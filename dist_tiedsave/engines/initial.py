@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from dist_tiedsave.compat import adapter_layers, initializers
+from dist_tiedsave.compat import initializers, peft
 from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.compat.modules import buffers_of, parameters_of
 from dist_tiedsave.compat.transformers import model_classes
@@ -59,15 +59,15 @@ class InitialValues:
     def _initialized(self, name: str, attributes: Collection[str]) -> dict[str, torch.Tensor]:
         module = self._copies[name]
         layer = next((above for above in _upwards(name) if initializers.is_adapter_layer(self._copies[above])), None)
-        if layer is None or adapter_layers.is_in_a_layer(name.removeprefix(layer)):
+        if layer is None or peft.is_in_a_layer(name.removeprefix(layer)):
             return self._set_by(self._initializers(name), name, attributes)
         buffers = [attribute for attribute in attributes if attribute not in parameters_of(module)]
         found = self._set_by(self._initializers(name), name, buffers)
-        configs = next(filter(None, (adapter_layers.configs_of(self._copies[above]) for above in _upwards(layer))), {})
+        configs = next(filter(None, (peft.configs_of(self._copies[above]) for above in _upwards(layer))), {})
         for attribute in attributes:
-            adapter = adapter_layers.adapter_of_matrix(f"{name}.{attribute}")
-            if adapter and adapter in configs and adapter_layers.is_plain_lora(configs[adapter]):
-                reset = functools.partial(adapter_layers.reset_lora, self._copies[layer], adapter, configs[adapter])
+            adapter = peft.adapter_of_matrix(f"{name}.{attribute}")
+            if adapter and adapter in configs and peft.is_plain_lora(configs[adapter]):
+                reset = functools.partial(peft.reset_lora, self._copies[layer], adapter, configs[adapter])
                 found |= self._set_by([reset], name, [attribute])
         return found
 

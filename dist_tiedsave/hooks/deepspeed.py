@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dist_tiedsave.compat import checkpoint_writers
+from dist_tiedsave.compat.deepspeed import state_of_its_own
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.options import ANY_SIZE
@@ -93,7 +93,7 @@ class _Registered:
         path = as_path(root / tag)
         with saver.exclusively("save_checkpoint"):
             described = saver.describe_on_all("save_checkpoint", path, self._run({CLIENT_STATE: client}), options)
-            if reason := checkpoint_writers.state_of_its_own(engine):
+            if reason := state_of_its_own(engine):
                 described = replace(described, why_not_portable=described.why_not_portable or reason)
             with saver.begin("save_checkpoint", path, described) as (staged, save_format):
                 if not save_format.is_portable:

@@ -58,7 +58,7 @@ class Arranged:
     inside: Mapping[str, Arranged] = field(default_factory=dict)
     # As `write_files`, for code that needs the values of the tensors in `whole`. It runs first, and our sets replace
     # what it writes under their names.
-    write_with: Callable[[Path, Values], None] | None = None
+    write_with: Callable[[Path, Values], object] | None = None
     whole: Sequence[TensorSpec] = ()
 
 

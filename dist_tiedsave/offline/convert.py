@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.adapter_layers import adapter_of_matrix
+from dist_tiedsave.compat.peft import adapter_of_matrix
 from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
 from dist_tiedsave.core.names import DIFFUSION
 from dist_tiedsave.core.options import Options

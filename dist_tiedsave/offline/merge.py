@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dist_tiedsave.compat.adapter_layers import pinned_revision
+from dist_tiedsave.compat.peft import pinned_revision
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError, abbreviate
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.foreign.checkpoint import Checkpoint

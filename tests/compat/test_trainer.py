@@ -8,8 +8,8 @@ import transformers
 from transformers import Trainer
 
 import dist_tiedsave as dts
-from dist_tiedsave.compat import checkpoint_writers
 from dist_tiedsave.compat import trainer as compat
+from dist_tiedsave.compat.deepspeed import gathers_its_slices, writing_methods
 from dist_tiedsave.hosts.trainer import rng_file
 from tests.support.models import llama
 from tests.support.ranks import run
@@ -54,12 +54,12 @@ def test_a_renamed_method_is_refused_at_register_with_the_version(tmp_path):
 def test_deepspeed_writes_through_the_methods_that_we_guard(tmp_path):
     def work(rank):
         engine, called = job("zero2", register=None).model, []
-        methods = checkpoint_writers.writing_methods(engine)
+        methods = writing_methods(engine)
         for owner, name in methods:
             stock = getattr(owner, name)
             setattr(owner, name, lambda *a, name=name, stock=stock, **k: called.append(name) or stock(*a, **k))
         engine.save_checkpoint(tmp_path)
-        assert set(called) == {name for _, name in methods} and not checkpoint_writers.gathers_its_slices(engine)
+        assert set(called) == {name for _, name in methods} and not gathers_its_slices(engine)
 
     run(work, 1)
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from dist_tiedsave.compat.accelerate import as_attributes, held
-from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
+from dist_tiedsave.compat.deepspeed import gathers_its_slices
 from dist_tiedsave.core.errors import RankError, TiedSaveError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import ANY_SIZE, Options, parse_size

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.checkpoint_writers import gathers_its_slices
+from dist_tiedsave.compat.deepspeed import gathers_its_slices
 from dist_tiedsave.compat.sentence_transformers import is_stock_method, write_model_card
 from dist_tiedsave.compat.trainer import uses_safetensors
 from dist_tiedsave.core.errors import TiedSaveError

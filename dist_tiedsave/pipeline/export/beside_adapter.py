@@ -19,8 +19,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat import adapter_layers
-from dist_tiedsave.compat.peft import is_adapted_layer
+from dist_tiedsave.compat import peft
 from dist_tiedsave.core import views
 from dist_tiedsave.core.errors import DamagedError, MismatchError, UnsupportedError, UsageError
 from dist_tiedsave.core.stored import Listing, Stored, dtype_name
@@ -86,13 +85,13 @@ def _check_adapter(team: Team, weights: Weights, path: Path) -> None:
     names = {
         f"{name}.weight": f"{prefix}{name}.base_layer.weight"
         for name, module in base.named_modules()
-        if is_adapted_layer(module)
+        if peft.is_adapted_layer(module)
     }
     live = weights.model.tensors
     samples = _samples(team, {plain: live[name] for plain, name in names.items() if name in live})
 
     def check() -> None:
-        equal = _compare(adapter_layers.without_layers(base), samples, path)
+        equal = _compare(peft.without_layers(base), samples, path)
         if differing := [name for name, is_equal in equal.items() if not is_equal]:
             raise UsageError(
                 f"{path} holds a model that is not this adapter's base, since its {differing[0]} has other values. "
@@ -103,13 +102,13 @@ def _check_adapter(team: Team, weights: Weights, path: Path) -> None:
 
 
 def _has_its_original_weights(base: Any) -> bool:
-    if any(module.merged for module in base.modules() if is_adapted_layer(module)):
+    if any(module.merged for module in base.modules() if peft.is_adapted_layer(module)):
         return False
     return all(
         config.peft_type in ("LORA", "IA3")
         and getattr(config, "init_lora_weights", True) in _STARTS_THAT_KEEP_THE_BASE
         and not getattr(config, "kasa_config", None)
-        for config in adapter_layers.configs_of(base).values()
+        for config in peft.configs_of(base).values()
     )
 
 

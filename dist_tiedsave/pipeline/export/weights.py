@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dist_tiedsave.compat.adapter_layers import is_in_a_layer
 from dist_tiedsave.compat.deepspeed import full_numel, is_partitioned
-from dist_tiedsave.compat.peft import is_adapted_layer
+from dist_tiedsave.compat.peft import is_adapted_layer, is_in_a_layer
 from dist_tiedsave.core.errors import UnsupportedError, UsageError, abbreviate
 from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from dist_tiedsave.compat import adapter_layers
+from dist_tiedsave.compat import peft
 from dist_tiedsave.compat.modules import children_of
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.core.tensors import Source, TensorSpec
@@ -21,21 +21,21 @@ from dist_tiedsave.layouts.plain import Layout, Matched
 
 
 def layout_to_load(model: DescribedModel) -> Layout:
-    is_adapted_base = adapter_layers.configs_of(model.bare) and not has_adapters(model.bare)
+    is_adapted_base = peft.configs_of(model.bare) and not has_adapters(model.bare)
     return _AdaptedBaseLayout(model) if is_adapted_base else layout_for(model.skeleton())
 
 
 def base_revision(model: nn.Module, hub_id: str) -> str | None:
     """The revision of `hub_id` that the adapters in a base model pin, if they do."""
-    configs = {} if has_adapters(model) else adapter_layers.configs_of(model)
-    pinned = (adapter_layers.pinned_revision(config, hub_id) for config in configs.values())
+    configs = {} if has_adapters(model) else peft.configs_of(model)
+    pinned = (peft.pinned_revision(config, hub_id) for config in configs.values())
     return next(filter(None, pinned), None)
 
 
 def plain_lora_matrices(model: nn.Module, names: Collection[str]) -> set[str]:
     """Those of `names` that need nothing from the base's files, whether or not they have values yet."""
-    plain = {name for name, config in adapter_layers.configs_of(model).items() if adapter_layers.is_plain_lora(config)}
-    return {name for name in names if adapter_layers.adapter_of_matrix(name) in plain}
+    plain = {name for name, config in peft.configs_of(model).items() if peft.is_plain_lora(config)}
+    return {name for name in names if peft.adapter_of_matrix(name) in plain}
 
 
 class _AdaptedBaseLayout(Layout):
@@ -70,7 +70,7 @@ class _AdaptedBaseLayout(Layout):
     def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
         pefts_names = live.keys() - self._live_name.keys()
         stored = [name for listing in listings.values() for name in listing.tensors]
-        if any(name in pefts_names or adapter_layers.is_in_a_layer(name) for name in stored):
+        if any(name in pefts_names or peft.is_in_a_layer(name) for name in stored):
             return self._as_it_stands.match(listings, live)  # it was saved with PEFT's layers in it
         names = {plain: name for plain, name in self._live_name.items() if name in live}
         matched = self._plain.match(listings, {plain: replace(live[name], name=plain) for plain, name in names.items()})
@@ -89,14 +89,14 @@ class _AdaptedBaseLayout(Layout):
             if child is None:
                 continue
             plain, live = f"{plain_prefix}{name}.", f"{live_prefix}{name}."
-            while inner := adapter_layers.inner_name(child):
+            while inner := peft.inner_name(child):
                 self._note_copies(child, plain, live)
                 child, live = children_of(child)[inner], f"{live}{inner}."
             children[name] = child
             self._take_layers_out(child, plain, live)
 
     def _note_copies(self, layer: nn.Module, plain_prefix: str, live_prefix: str) -> None:
-        for adapter, copy in children_of(layer).get(adapter_layers.COPIES, {}).items():
+        for adapter, copy in children_of(layer).get(peft.COPIES, {}).items():
             for name in copy.state_dict():
-                live = f"{live_prefix}{adapter_layers.COPIES}.{adapter}.{name}"
+                live = f"{live_prefix}{peft.COPIES}.{adapter}.{name}"
                 self._copies.setdefault(plain_prefix + name, []).append(live)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from dist_tiedsave.compat.adapter_layers import in_both_forms
+from dist_tiedsave.compat.peft import in_both_forms
 from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.plan import check

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.checkpoint_writers import finish_writing, writing_methods
-from dist_tiedsave.compat.deepspeed import engine_classes
+from dist_tiedsave.compat.deepspeed import engine_classes, finish_writing, writing_methods
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import EngineName
 
