@@ -31,11 +31,12 @@ def version(library: str) -> str:
 
 def at_least(library: str, floor: str) -> bool:
     """Compares release numbers only, so that a pre-release such as 2.13.0a0 counts as 2.13."""
-    return _release(version(library)) >= _release(floor)
+    return release_numbers(version(library)) >= release_numbers(floor)
 
 
 @functools.cache
-def _release(text: str) -> tuple[int, ...]:
+def release_numbers(text: str) -> tuple[int, ...]:
+    """The leading numbers. NVIDIA's images have versions such as 2.6.0a0+ecf3bae, which count as 2.6.0."""
     numbers = re.split(r"[^\d.]", text)[0]
     return tuple(int(number) for number in numbers.split(".") if number)
 

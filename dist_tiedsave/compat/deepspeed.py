@@ -84,10 +84,6 @@ def pipeline_stages(engine: Any) -> int:
     return int(_need(engine.module, "num_stages")) if _need(engine, "pipeline_parallelism") else 0
 
 
-def is_pipeline_module(module: nn.Module) -> bool:
-    return isinstance(module, loaded("deepspeed.runtime.pipe.module", "PipelineModule"))
-
-
 def autotp_size(engine: Any) -> int:
     return int(_need(engine, "autotp_size")())
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dist_tiedsave.compat.base import Mark, imported, loaded, need
+from dist_tiedsave.compat import diffusers
+from dist_tiedsave.compat.base import Mark, imported, need
 from dist_tiedsave.compat.transformers import is_version_5, model_classes
 
 _MODELING = "transformers.modeling_utils"
@@ -51,7 +52,7 @@ def was_built_on_meta(model: nn.Module) -> bool:
 
 def configured_classes() -> tuple[type[Any], ...]:
     """The models that `build_again` takes."""
-    return (*model_classes(), *loaded("diffusers.models.modeling_utils", "ModelMixin"))
+    return (*model_classes(), *diffusers.model_classes())
 
 
 def build_again(model: Any) -> Any:

@@ -14,7 +14,7 @@ from dist_tiedsave.core.placement import REPLICATED, Placement, Sharded, Share, 
 from dist_tiedsave.core.sharding import ShardIndex, Sharding, Striped
 from dist_tiedsave.core.slices import all_of
 from dist_tiedsave.core.spans import Span
-from dist_tiedsave.core.stored import Stored
+from dist_tiedsave.core.stored import Stored, dtype_name
 
 Input = TypeVar("Input")
 Values = dict[str, torch.Tensor]
@@ -173,6 +173,11 @@ Source = Stored | Converted
 def whole(name: str, data: torch.Tensor) -> TensorSpec:
     pieces = (Piece(Span(0, data.numel()), data),) if data.numel() else ()
     return TensorSpec(name, data.dtype, tuple(data.shape), pieces, REPLICATED)
+
+
+def as_stored(tensors: Mapping[str, TensorSpec]) -> dict[str, Stored]:
+    """What a header would list for these tensors, for a layout to match. They lie in no file."""
+    return {name: Stored(name, dtype_name(t.dtype), t.shape, "", 0) for name, t in tensors.items()}
 
 
 def cast(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:

@@ -8,7 +8,7 @@ import torch
 
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.core.tensors import TensorSpec
+from dist_tiedsave.core.tensors import Piece, TensorSpec
 
 
 def blocks(data: torch.Tensor, low: int, high: int) -> Iterator[torch.Tensor]:
@@ -80,11 +80,16 @@ def read(tensor: TensorSpec, low: int, high: int) -> torch.Tensor:
     return out
 
 
+def for_pieces(tensor: TensorSpec, values: torch.Tensor) -> Iterator[tuple[Piece, torch.Tensor]]:
+    """Each of this rank's pieces, with its own elements of the whole tensor's `values`, flat."""
+    flat = values.contiguous().view(-1)
+    return ((piece, select(flat, piece.span, 0).reshape(-1)) for piece in tensor.pieces)
+
+
 def write(tensor: TensorSpec, values: torch.Tensor) -> None:
     """Fills this rank's pieces from the whole tensor's `values`."""
-    flat = values.contiguous().view(-1)
-    for piece in tensor.pieces:
-        copy_in(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
+    for piece, own in for_pieces(tensor, values):
+        copy_in(piece.data, 0, own)
 
 
 def chunks(tensor: TensorSpec) -> Iterator[tuple[int, int]]:

@@ -235,10 +235,9 @@ class _Walk:
         tensor = describe_value(value)
         if not is_parameter:
             tensor = tensor.but(key=id(value), kind="buffer")
-        elif is_packed(value):
-            tensor = tensor.but(key=id(value), kind="packed", trainable=value.requires_grad)
         else:
-            tensor = tensor.but(key=id(value), kind="parameter", trainable=value.requires_grad)
+            kind = "packed" if is_packed(value) else "parameter"
+            tensor = tensor.but(key=id(value), kind=kind, trainable=value.requires_grad)
         for engine in self._engines:
             tensor = engine.amend(value, tensor)
         return tensor

@@ -10,6 +10,7 @@ from torch import nn
 
 from dist_tiedsave.compat import deepspeed, transformers
 from dist_tiedsave.compat.base import instances
+from dist_tiedsave.compat.deepspeed_parallel import pipeline_classes
 from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.compat.parallel import ignored_by_ddp, is_split, stage_classes, stage_module, stage_ranks
@@ -36,7 +37,7 @@ def unreported(modules: Sequence[nn.Module], *, trusts_marks: bool) -> Iterator[
         yield OUTSIDE_DDP
     if not trusts_marks:
         return  # the marks below are also set where the parallel group has one rank, and the engine knows better
-    if any(map(deepspeed.is_pipeline_module, modules)):
+    if any(isinstance(module, pipeline_classes()) for module in modules):
         yield base.DEEPSPEED_PIPELINE
     yield from filter(None, (_marked(param) for param in params if not is_dtensor(param)))
 

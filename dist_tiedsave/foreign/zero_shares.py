@@ -51,10 +51,10 @@ def saved_shares(files: ZeroFiles) -> list[SavedShare]:
     """A checkpoint with no model parallelism has a single share."""
     folder, state = files.folder, files.state
     count = len(disk.glob(folder, files.first.name.replace("mp_rank_00", "mp_rank_*")))
-    if state.get("ds_autoep_layers") or disk.glob(folder, "*expert_*"):
+    if files.has_autoep or disk.glob(folder, "*expert_*"):
         if count > 1:
             _refuse(folder, "experts together with tensor or pipeline parallelism")
-        return _autoep(files) if state.get("ds_autoep_layers") else _classic_experts(files)
+        return _autoep(files) if files.has_autoep else _classic_experts(files)
     if state["module"] is None or disk.glob(folder, "layer_*-model_*"):
         return _stages(files, count)
     degree = files.config.get("tensor_parallel", {}).get("autotp_size", 0)

@@ -17,7 +17,7 @@ from dist_tiedsave.core.errors import MismatchError, abbreviate
 from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored, dtype_name
-from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSet, TensorSpec, torch_dtype
+from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSet, TensorSpec, as_stored, torch_dtype
 from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
 from dist_tiedsave.layouts.conversions import rules_of, try_on_meta
@@ -137,7 +137,7 @@ class TransformersLayout(Layout):
         fingerprint = type(self.model), live, renamed, [(t.name, t.dtype, t.shape) for t in written]
         if fingerprint in tuple(_READ_BACK):  # another thread may add to it
             return True
-        stored = {t.name: Stored(t.name, dtype_name(t.dtype), t.shape, "", 0) for t in written}
+        stored = as_stored({t.name: t for t in written})
         sources, _ = self._sources(stored, {**dict.fromkeys(self.model.state_dict()), **tensors})
         reads_back = len(stored) == len(written) and all(
             (source := sources.get(name)) is not None

@@ -16,8 +16,8 @@ from transformers.models.auto import modeling_auto
 
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.core.errors import MismatchError, UnsupportedError, abbreviate
-from dist_tiedsave.core.stored import Listing, Stored, dtype_name
-from dist_tiedsave.core.tensors import Conversion, Converted, TensorSpec, torch_dtype, widen
+from dist_tiedsave.core.stored import Listing
+from dist_tiedsave.core.tensors import Conversion, Converted, TensorSpec, as_stored, torch_dtype, widen
 from dist_tiedsave.core.ties import Tie, find_ties
 from dist_tiedsave.core.views import same_bytes
 from dist_tiedsave.engines.model import DescribedModel, describe
@@ -138,8 +138,7 @@ def _resize_embeddings(model: Any, adapter: Mapping[str, TensorSpec]) -> None:
 
 def _from_adapter(model: DescribedModel, adapter: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     """The adapter's tensors by live name, with every name of those that the model ties."""
-    stored = {name: Stored(name, dtype_name(t.dtype), t.shape, "", 0) for name, t in adapter.items()}
-    matched = PeftLayout(model.skeleton()).match({"adapter_model": Listing(stored)}, model.tensors)
+    matched = PeftLayout(model.skeleton()).match({"adapter_model": Listing(as_stored(adapter))}, model.tensors)
     if matched.unexpected:
         raise MismatchError(
             f"This base model has no place for the adapter's {abbreviate(matched.unexpected, 3)}. {_WRONG_BASE} "

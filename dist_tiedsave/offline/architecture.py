@@ -12,8 +12,7 @@ import torch
 
 from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import MismatchError
-from dist_tiedsave.core.stored import Stored, dtype_name
-from dist_tiedsave.core.tensors import Source, TensorSpec
+from dist_tiedsave.core.tensors import Source, TensorSpec, as_stored
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.layouts.diffusers import DiffusersLayout
 
@@ -37,8 +36,7 @@ class Architecture:
 
     def sources(self, tensors: Mapping[str, TensorSpec]) -> tuple[dict[str, Source], list[str]]:
         """What these tensors offer by the model's names, and the names that it has no use for."""
-        stored = {name: Stored(name, dtype_name(t.dtype), t.shape, "", 0) for name, t in tensors.items()}
-        return self.layout.sources(stored, self.tensors)  # type: ignore[no-any-return]
+        return self.layout.sources(as_stored(tensors), self.tensors)  # type: ignore[no-any-return]
 
     def can_be_untied(self) -> bool:
         from dist_tiedsave.layouts import configs

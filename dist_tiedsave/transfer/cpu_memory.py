@@ -36,9 +36,7 @@ _CHUNKS, _SNAPSHOT = "a transfer buffer", "the memory of a background save"
 def wait_for_devices(tensors: Iterable[TensorSpec]) -> None:
     """Lets queued kernels and offloads end, so that side streams and the CPU see final values."""
     if torch.cuda.is_initialized():
-        sources = (piece.source for tensor in tensors for piece in tensor.pieces)
-        devices = {data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda}
-        for device in devices or {torch.cuda.current_device()}:
+        for device in set(_cuda_devices(tensors)) or {torch.cuda.current_device()}:
             torch.cuda.synchronize(device)
 
 
@@ -160,10 +158,12 @@ def _clear_last_error(device: int) -> None:
 
 
 def cuda_device(tensors: Iterable[TensorSpec]) -> int | None:
-    if not torch.cuda.is_initialized():
-        return None
+    return next(_cuda_devices(tensors), None) if torch.cuda.is_initialized() else None
+
+
+def _cuda_devices(tensors: Iterable[TensorSpec]) -> Iterator[int]:
     sources = (piece.source for tensor in tensors for piece in tensor.pieces)
-    return next((data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda), None)
+    return (data.get_device() for data in sources if isinstance(data, torch.Tensor) and data.is_cuda)
 
 
 def as_bytes(copier: Copier, piece: Piece, low: int, count: int, dtype: torch.dtype, spare: Buffer) -> torch.Tensor:

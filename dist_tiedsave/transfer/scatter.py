@@ -128,9 +128,8 @@ def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, TensorSpec]]) -> None:
         outputs, copier = conversion.run(inputs), Copier()
         for name, tensor in targets:
             values = outputs.pop(name) if sum(other == name for other, _ in targets) == 1 else outputs[name]
-            flat = values.contiguous().view(-1)
-            for piece in tensor.pieces:
-                copier.from_cpu(piece.data, 0, select(flat, piece.span, 0).reshape(-1))
+            for piece, own in views.for_pieces(tensor, values):
+                copier.from_cpu(piece.data, 0, own)
             copier.finish()
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from dist_tiedsave.compat import deepspeed as upstream
 from dist_tiedsave.compat import deepspeed_optimizers as optimizers
 from dist_tiedsave.compat.base import at_least
+from dist_tiedsave.compat.deepspeed_parallel import pipeline_classes
 from dist_tiedsave.engines import zero
 from tests.support import engines
 from tests.support.models import TiedNet
@@ -134,7 +135,7 @@ def check_model_parallelism():
     assert upstream.model_parallel_size(engine) == upstream.sequence_parallel_size(engine) == 1
 
     pipeline = deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2, loss_fn=torch.dist)
-    assert upstream.is_pipeline_module(pipeline) and not upstream.is_pipeline_module(moe)
+    assert isinstance(pipeline, pipeline_classes()) and not isinstance(moe, pipeline_classes())
     assert upstream.pipeline_stages(start(pipeline)) == 2
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import dist_tiedsave
 from dist_tiedsave.cli.doctor.diagnosis import RankInfo
+from dist_tiedsave.compat.base import release_numbers
 
 FLOORS = {
     "python": "3.10",
@@ -35,7 +35,7 @@ def installed() -> dict[str, str | None]:
 def below_floors(versions: Mapping[str, str | None]) -> Iterator[str]:
     for name, floor in FLOORS.items():
         version = versions[name]
-        if version is not None and _release(version) < _release(floor):
+        if version is not None and release_numbers(version) < release_numbers(floor):
             yield f"{name} {version} is older than {floor}, the oldest that is supported."
 
 
@@ -47,9 +47,3 @@ def differences(ranks: Sequence[RankInfo]) -> Iterator[str]:
                 f"{name} is {version or 'absent'} on {ranks[0].host}, "
                 f"and {other.versions.get(name) or 'absent'} on {other.host}."
             )
-
-
-def _release(version: str) -> list[int]:
-    """The leading numbers. NVIDIA's images have versions such as 2.6.0a0+ecf3bae, which count as 2.6.0."""
-    leading = re.split(r"[^\d.]", version)[0]
-    return [int(number) for number in leading.split(".") if number]

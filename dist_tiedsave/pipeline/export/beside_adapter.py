@@ -22,8 +22,8 @@ import torch
 from dist_tiedsave.compat import peft
 from dist_tiedsave.core import views
 from dist_tiedsave.core.errors import DamagedError, MismatchError, UnsupportedError, UsageError
-from dist_tiedsave.core.stored import Listing, Stored, dtype_name
-from dist_tiedsave.core.tensors import TensorSpec
+from dist_tiedsave.core.stored import Listing, Stored
+from dist_tiedsave.core.tensors import TensorSpec, as_stored
 from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.foreign.read import read_source
 from dist_tiedsave.layouts import has_adapters, is_peft, is_sentence_model, is_transformers, layout_for
@@ -142,8 +142,7 @@ def _compare(skeleton: Any, samples: Mapping[str, torch.Tensor], folder: Path) -
 def _names_in_files(skeleton: Any, stored: Mapping[str, TensorSpec], wanted: Collection[str]) -> dict[str, str]:
     """The stored name of each wanted tensor, unless it is stored quantized, in several parts or in another shape."""
     live = {name: TensorSpec(name, value.dtype, tuple(value.shape)) for name, value in skeleton.state_dict().items()}
-    listing = Listing({name: Stored(name, dtype_name(t.dtype), t.shape, "", 0) for name, t in stored.items()})
-    sources = layout_for(skeleton).match({"model": listing}, live).sources
+    sources = layout_for(skeleton).match({"model": Listing(as_stored(stored))}, live).sources
 
     def is_comparable(source: Stored, tensor: TensorSpec) -> bool:
         return source.shape == tensor.shape and min(source.itemsize, tensor.dtype.itemsize) > 1

@@ -130,7 +130,8 @@ def _complete_buffers(model: DescribedModel, evidence: Evidence, initial: Initia
             elif can_be_read(tensor):
                 ours, is_written = torch.cat(list(own_values(tensor))), evidence.is_written(live)
                 if value is not None:
-                    verdict = uninitialized.judge(ours, _own_elements(tensor, value), is_written=is_written)
+                    theirs = torch.cat([own for _, own in views.for_pieces(tensor, value)])
+                    verdict = uninitialized.judge(ours, theirs, is_written=is_written)
                     judged.append((verdict, tensor, value))
                 elif not is_written or uninitialized.looks_uninitialized(ours):
                     notes.add(Note.DOUBTFUL, tensor.name)
@@ -180,11 +181,6 @@ def _buffers_to_check(model: DescribedModel, evidence: Evidence) -> dict[str, di
                 seen.add(id(live))
                 found.setdefault(owner, {})[attribute] = live
     return found
-
-
-def _own_elements(tensor: TensorSpec, whole: torch.Tensor) -> torch.Tensor:
-    flat = whole.contiguous().view(-1)
-    return torch.cat([views.select(flat, piece.span, 0).reshape(-1) for piece in tensor.pieces])
 
 
 def _joined(owner: str, attribute: str) -> str:
