@@ -91,9 +91,7 @@ def _choose(shards: Shards, stem: str) -> list[str]:
             indexed = sorted(set(read_index(folder.locate(index_file(stem))).values()))
         except DamagedError:
             indexed = []  # _check_neighbours reports it
-    whole = [
-        files for files in ([indexed] if indexed else []) + series if all(disk.lexists(folder.locate(n)) for n in files)
-    ]
+    whole = [files for files in (indexed, *series) if files and all(disk.lexists(folder.locate(n)) for n in files)]
     if whole and whole[0] is not indexed and len(whole) > 1:
         problem = f"{folder.path} has several whole series of shards, and no index that picks one."
         shards.findings.append(

@@ -115,8 +115,10 @@ def plain_weights(path: Path, number: int) -> dict[str, Checkpoint]:
     folder, stem = open_folder(path), numbered("model", number)
     if not number and (modules := _sentence_weights(path)):
         return modules
-    # The second place is where our bare hook puts a further model.
-    for stored in (stem, *([f"{stem}/model"] if number else ())):
+    places = [stem]
+    if number:
+        places.append(f"{stem}/model")  # where our bare hook puts a further model
+    for stored in places:
         if folder.has_set(stored):
             return {"model": read_safetensors(folder, folder.listing(stored))}
     for name in (f"{numbered('pytorch_model', number)}.bin", f"{numbered('pytorch_model', number)}.bin.index.json"):

@@ -84,7 +84,9 @@ def _weights(run: StockRun, path: Path, config: dict[str, Any] | None, options: 
     """Those of all models, and what was found of the first, which the config is of."""
     contents, all_examined = Contents(), []
     for folder, weights in zip(model_folders(len(run.models)), run.models, strict=True):
-        for stem, checkpoint in (weights if folder else _as_adapter_if_any(weights, path)).items():
+        if not folder:
+            weights = _as_adapter_if_any(weights, path)
+        for stem, checkpoint in weights.items():
             examined = examine(checkpoint, None if folder or posixpath.dirname(stem) else config)
             if lost := [finding for finding in examined.findings if finding.kind in LOSSES]:
                 subjects = abbreviate(lost[0].subjects, 3)
