@@ -1,1 +1,1 @@
-"""`make bench`. docs/performance.md has the method and the figures."""
+"""`make bench`. docs/performance.md has the main figures, and docs/reports/benchmarks.md the rest."""
