@@ -6,8 +6,8 @@ CURRENT := transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentence-transformers==
 	diffusers==0.43.0
 STAGE ?= 3
 BIN := .venv/bin
-WORKERS ?= 3
-PYTEST := -m pytest -n $(WORKERS) --dist worksteal
+WORKERS = 2
+PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 # A -m on the command line replaces the one in pyproject.toml.
 DEFAULT_TESTS := not hub and not compiled and not sweep
 # Without cached bytecode, every process that a test starts compiles the package again.
@@ -33,8 +33,10 @@ demo: .venv/ready
 
 # The tests that start no process, and one save, fault and resume for each engine and front end.
 quick: lint
-	$(BIN)/python $(PYTEST) -n 2 -m "$(DEFAULT_TESTS) and not launch and (smoke or not processes)"
+	$(BIN)/python $(PYTEST) -m "$(DEFAULT_TESTS) and not launch and (smoke or not processes)"
 
+# A third worker keeps two cores busy while other tests wait for a timeout or the disk.
+test: WORKERS = 3
 test: lint
 	$(BIN)/python $(PYTEST) -m "$(DEFAULT_TESTS) and not launch" --junitxml build/durations.xml
 
@@ -50,7 +52,7 @@ lint: .venv/ready
 
 # Real launchers, and installing the package.
 test-launch: .venv/ready
-	$(BIN)/python $(PYTEST) -n 2 -m "$(DEFAULT_TESTS) and launch"
+	$(BIN)/python $(PYTEST) -m "$(DEFAULT_TESTS) and launch"
 
 # Also resumes that stack's checkpoints on the development one, and the reverse.
 test-stack: .venv/ready .venv-$(STACK)/ready

@@ -50,7 +50,7 @@ def save_and_resume(live, folder):
             assert resumed_draws == draws
             assert resumed_losses == pytest.approx(losses, abs=1e-3)  # GPU kernels add in no fixed order
             accelerator.load_state(folder / name)
-    assert not warnings  # no save has stepped down, and no memory was refused
+    assert not warnings  # no save has fallen back, and no memory was refused
     return saved
 
 
