@@ -17,6 +17,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.pipeline.load import load_plan
 from dist_tiedsave.pipeline.save import phases
 from dist_tiedsave.training.policy import checked_policy
+from dist_tiedsave.training.triggers import due
 from tests.support import engines, models
 from tests.support.loops import Rows, network, shuffled, with_accelerate, with_checkpointer
 from tests.support.models import assert_same
@@ -63,7 +64,7 @@ def test_every_counts_from_the_last_save_and_only_rank_0s_clock_decides(tmp_path
     def work(rank):
         dist.init_process_group("gloo")
         clock = [0]
-        dts.training.triggers.time = type("Clock", (), {"monotonic": lambda: clock[0]})
+        due.time = type("Clock", (), {"monotonic": lambda: clock[0]})
         loop = with_checkpointer(tmp_path, shuffled(40, 2), every="1min")
 
         def pass_time(step):
