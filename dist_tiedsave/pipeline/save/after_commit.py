@@ -131,5 +131,5 @@ def _copy_here(
 def _reconcile_on_this_node(manifest: Manifest, staged: Staging) -> Manifest:
     """This node's folder may hold other files than rank 0's did."""
     partial = [stem for stem in manifest.sets if Folder(staged.folder, manifest).listing(stem).partial]
-    obsolete = obsolete_files(open_leniently(staged.target), manifest, None, partial)
+    obsolete = obsolete_files(open_leniently(staged.target), manifest, partial)
     return replace(manifest, replaces=sorted(obsolete - manifest.files.keys()))

@@ -15,7 +15,6 @@ from dist_tiedsave.core.log import logger, warn_once
 from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
 from dist_tiedsave.format.manifest import Manifest, Provenance
 from dist_tiedsave.format.run_state import PLAIN, RunState, StateKind
-from dist_tiedsave.hosts import saved_through
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.commit.obsolete import obsolete_files
@@ -70,8 +69,7 @@ def reconcile(contents: Contents, is_non_finite: bool, new: Manifest, staging: S
     if contents.keeps_export:
         new = _with_export(new, earlier)
     partial = [tensor_set.stem for tensor_set in contents.sets if tensor_set.partial]
-    front_end = saved_through(contents.state) if contents.state else None
-    obsolete = obsolete_files(earlier, new, front_end, partial) - new.files.keys()
+    obsolete = obsolete_files(earlier, new, partial) - new.files.keys()
     _refuse_obstacles(new, target, obsolete)
     _warn_of_other_weights(new, target, obsolete)
     if earlier.manifest and new.state is None:

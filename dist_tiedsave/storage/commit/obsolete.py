@@ -18,10 +18,8 @@ from dist_tiedsave.storage.folder import Folder
 _RANK_STAMP = re.compile(r"tiedsave\.rank(\d+)\.json")
 
 
-def obsolete_files(earlier: Folder, new: Manifest, front_end: FrontEnd | None, partial: Collection[str]) -> set[str]:
+def obsolete_files(earlier: Folder, new: Manifest, partial: Collection[str]) -> set[str]:
     """What must not stay beside `new`. That includes files of the same name, which `new` overwrites.
-
-    `front_end` is the one that saves training state, and None for an export.
 
     new is          what is obsolete
     any save        safetensors shards and indexes of the weights that it writes, and our earlier twin of them
@@ -35,7 +33,8 @@ def obsolete_files(earlier: Folder, new: Manifest, front_end: FrontEnd | None, p
     for stem in partial:
         if _has_full_weights(earlier, stem):
             names |= _configs_of(stem)
-    if front_end:
+    if state := new.run_state(path / MANIFEST):
+        front_end = hosts.saved_through(state)
         names |= _our_checkpoint(earlier, front_end)
         if front_end.has_stock_save and stock.has_stock_checkpoint(path, earlier.manifest):
             names |= _stock_checkpoint(path, front_end)

@@ -112,3 +112,18 @@ def test_a_stock_folder_that_differs_between_nodes_is_read_from_rank_0(tmp_path)
         return live.weights()
 
     assert_same(run(work, 4, per_node=2)[3], weights(models.mixtral(1)))
+
+
+def test_an_overwrite_leaves_no_file_of_the_earlier_checkpoint_on_any_node(tmp_path):
+    def work(rank):
+        on_node(rank, tmp_path, shared=False)
+        for native in (True, False):
+            project = ProjectConfiguration(save_on_each_node=True)
+            live = job("ddp", register={"native": native}, project_config=project)
+            live.train([0])
+            live.accelerator.save_state("ckpt")
+            live.accelerator.wait_for_everyone()
+            assert os.path.exists("ckpt/optimizer.bin") == native
+            live.accelerator.wait_for_everyone()
+
+    run(work, 4, per_node=2)
