@@ -14,6 +14,8 @@ from collections.abc import Iterable
 WRAPPER_ATTRIBUTES = frozenset({"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 # The stem of a diffusers model's weights.
 DIFFUSION = "diffusion_pytorch_model"
+# The stem of a PEFT adapter's weights, and the config beside them.
+ADAPTER, ADAPTER_CONFIG = "adapter_model", "adapter_config.json"
 
 
 def natural(name: str) -> tuple[list[str], str]:

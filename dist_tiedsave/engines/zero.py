@@ -180,14 +180,13 @@ def open_optimizer(optimizer: Any) -> tuple[Any, list[Slot]] | None:
 
 def find_engines(model: nn.Module) -> list[Any]:
     """The engines that train any of the model's parameters."""
-    if isinstance(model, deepspeed.engine_classes()):
+    classes = deepspeed.engine_classes()
+    if isinstance(model, classes):
         return [model]
     if not deepspeed.is_started():
         return []
     ids = {id(param) for param in model.parameters()}
-    return instances(
-        deepspeed.engine_classes(), lambda e: deepspeed.is_built(e) and any(id(p) in ids for p in e.parameters())
-    )
+    return instances(classes, lambda e: deepspeed.is_built(e) and any(id(p) in ids for p in e.parameters()))
 
 
 def parallelism(engine: Any) -> list[str]:

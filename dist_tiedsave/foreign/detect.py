@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError
-from dist_tiedsave.core.names import DIFFUSION, belongs_to, is_diffusion, stem_of_file
+from dist_tiedsave.core.names import ADAPTER, DIFFUSION, belongs_to, is_diffusion, stem_of_file
 from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
@@ -55,6 +55,11 @@ class WeightSource:
         return is_diffusion(self.stem or stem_of_file(self.file) or self.path.name)
 
     @property
+    def is_adapter(self) -> bool:
+        """Whether its files have the names that PEFT gives them."""
+        return self.stem == ADAPTER or self.path.name == f"{ADAPTER}.bin"
+
+    @property
     def is_engines(self) -> bool:
         """Whether these are the files of DeepSpeed or FSDP, as opposed to an export."""
         return self.kind in ("deepspeed", "dcp") or self.path.name == "pytorch_model_fsdp.bin"
@@ -91,7 +96,7 @@ def find_sources(path: Path) -> list[WeightSource]:
 def _stems(names: list[str], folder: Folder) -> list[str]:
     if folder.model_outranks_diffusion():
         return ["model"]
-    for stem in (DIFFUSION, "model", "adapter_model"):
+    for stem in (DIFFUSION, "model", ADAPTER):
         if any(belongs_to(stem, name) for name in names):
             return [stem]
     refuse_folder_of_pieces(folder.path, names)

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_tiedsave.core.errors import UnsupportedError
-from dist_tiedsave.core.names import numbered
+from dist_tiedsave.core.names import ADAPTER, numbered
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.dcp import read_dcp, read_dcp_values
 from dist_tiedsave.foreign.optimizer_state import SavedOptimizer, from_state_dict
@@ -40,7 +40,6 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.storage.records import read_progress
 
-ADAPTER = "adapter_model"
 # The weights, the optimizer state and the schedulers, and what only their engine needs.
 _IN_STOCK_RUN = re.compile(
     r"(pytorch_)?model(_\d+)?([-.].*|/.*)?|(.*/)?adapter_model\..*|pytorch_model_fsdp.*|global_step\d+.*"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError
-from dist_tiedsave.core.names import stem_of_file
+from dist_tiedsave.core.names import ADAPTER, stem_of_file
 from dist_tiedsave.foreign.detect import PICKLES, WeightSource
 from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.format.rank_pieces import is_rank_file
@@ -51,7 +51,7 @@ def main_weights(folder: Path) -> WeightSource | None:
     """What a module's loader reads from its folder, if that has weights."""
     names = disk.names_in(folder) if disk.is_folder(folder) else []
     stems = {stem_of_file(name) for name in names}
-    sources = [WeightSource("safetensors", folder, folder, s) for s in ("model", "adapter_model") if s in stems]
+    sources = [WeightSource("safetensors", folder, folder, s) for s in ("model", ADAPTER) if s in stems]
     sources += [WeightSource("pickle", folder / name, folder) for name in PICKLES if name in names]
     return sources[0] if sources else None
 

@@ -13,6 +13,7 @@ from typing import Any
 from peft import PeftModel
 
 from dist_tiedsave.core.errors import MismatchError, UsageError, abbreviate
+from dist_tiedsave.core.names import ADAPTER
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.tensors import Conversion, Source, TensorSet, TensorSpec, Values, whole
@@ -22,7 +23,6 @@ from dist_tiedsave.layouts.peft_restore import PROMPT, restored
 from dist_tiedsave.layouts.peft_survey import Survey, Surveyor, make_safe_to_ask
 from dist_tiedsave.layouts.plain import Arranged, Layout, LayoutError, Lead, Matched, asking
 
-_WEIGHTS = "adapter_model"
 _PREFIX = "base_model.model."
 
 
@@ -45,7 +45,7 @@ class PeftLayout(Layout):
         return {name: "" if name == self._at_root else name for name in names}
 
     def stems(self) -> list[str]:
-        return [posixpath.join(folder, _WEIGHTS) for folder in self._folders().values()]
+        return [posixpath.join(folder, ADAPTER) for folder in self._folders().values()]
 
     def reads(self, tensors: Mapping[str, TensorSpec], options: Options) -> set[str]:
         surveyor, names = Surveyor(self.model, tensors), set[str]()
@@ -73,7 +73,7 @@ class PeftLayout(Layout):
                 # With no inputs, what PEFT gave is final. So it is for an adaption prompt that is not active.
                 picked = surveyor.pick(adapter, {}, False)
                 written += [whole(prefix + name, picked[name].detach()) for name in survey.computed]
-            sets.append(TensorSet(posixpath.join(folder, _WEIGHTS), tuple(written), splittable=False))
+            sets.append(TensorSet(posixpath.join(folder, ADAPTER), tuple(written), splittable=False))
             left_out -= set(survey.direct.values())
             own |= inputs.keys()
         write_configs = functools.partial(self._write_configs, folders)

@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.core.errors import MismatchError, UnsupportedError, abbreviate
+from dist_tiedsave.core.names import ADAPTER, ADAPTER_CONFIG
 from dist_tiedsave.core.stored import Listing
 from dist_tiedsave.core.tensors import Conversion, Converted, TensorSpec, as_stored, torch_dtype, widen
 from dist_tiedsave.core.ties import Tie, find_ties
@@ -25,7 +26,6 @@ from dist_tiedsave.layouts.peft import PeftLayout
 from dist_tiedsave.offline.examine import Examined
 from dist_tiedsave.storage import local
 
-CONFIG = "adapter_config.json"
 _MERGE_IT_LIVE = "Load it with PeftModel.from_pretrained, and call save_model(model, out, merge=True)."
 _WRONG_BASE = "Give --merge the base model that it was trained on, or --config the config of the model that it was."
 # The others, such as PiSSA, change the base's weights when PEFT loads the adapter.
@@ -40,7 +40,7 @@ _HEADS = {
 
 
 def read_adapter_config(folder: Path) -> Any:
-    with local.copy_of(folder / CONFIG) as real_path:
+    with local.copy_of(folder / ADAPTER_CONFIG) as real_path:
         config = peft.PeftConfig.from_pretrained(str(real_path.parent))
     if config.is_prompt_learning:
         raise UnsupportedError(f"{folder} holds a prompt, which cannot be merged into weights.")
@@ -138,7 +138,7 @@ def _resize_embeddings(model: Any, adapter: Mapping[str, TensorSpec]) -> None:
 
 def _from_adapter(model: DescribedModel, adapter: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     """The adapter's tensors by live name, with every name of those that the model ties."""
-    matched = PeftLayout(model.skeleton()).match({"adapter_model": Listing(as_stored(adapter))}, model.tensors)
+    matched = PeftLayout(model.skeleton()).match({ADAPTER: Listing(as_stored(adapter))}, model.tensors)
     if matched.unexpected:
         raise MismatchError(
             f"This base model has no place for the adapter's {abbreviate(matched.unexpected, 3)}. {_WRONG_BASE} "

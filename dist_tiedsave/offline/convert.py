@@ -16,7 +16,7 @@ import torch
 
 from dist_tiedsave.compat.peft import adapter_of_matrix
 from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
-from dist_tiedsave.core.names import DIFFUSION
+from dist_tiedsave.core.names import ADAPTER, DIFFUSION
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import TensorSet, cast
@@ -39,15 +39,7 @@ from dist_tiedsave.layouts.plain import Arranged, keep_once
 from dist_tiedsave.offline import submodules
 from dist_tiedsave.offline.examine import LOSSES, Examined, read_config
 from dist_tiedsave.offline.sentence import has_all_modules, sentence_outputs
-from dist_tiedsave.offline.sources import (
-    ADAPTER,
-    OpenSource,
-    Output,
-    examine_part,
-    files_at_root,
-    holds_adapter,
-    open_source,
-)
+from dist_tiedsave.offline.sources import OpenSource, Output, examine_part, files_at_root, open_source
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_model_beside_adapter
 from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs, Report
@@ -163,7 +155,7 @@ def _one_model(read: OpenSource, stock: WeightSource, folders: list[Path], submo
     checkpoint = read.checkpoint
     if submodule is not None:
         return _submodule(read, folders, submodules.prefix_of(submodule, checkpoint))
-    if holds_adapter(stock):
+    if stock.is_adapter:
         if read.source is not stock:
             checkpoint = adapter_of(checkpoint, list(read_source(stock).tensors))
         return Output("", folders, None, examine_part(read, checkpoint, None, read.masters), ADAPTER)

@@ -12,13 +12,14 @@ from typing import Any
 
 from dist_tiedsave.compat.peft import pinned_revision
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError, abbreviate
+from dist_tiedsave.core.names import ADAPTER, ADAPTER_CONFIG
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.layouts.four_bit import dequantized, require_dtype
 from dist_tiedsave.offline.convert import ConvertReport
 from dist_tiedsave.offline.examine import Examined, examine, read_config
-from dist_tiedsave.offline.sources import files_at_root, holds_adapter, open_source
+from dist_tiedsave.offline.sources import files_at_root, open_source
 from dist_tiedsave.offline.unchanged import unchanged
 from dist_tiedsave.pipeline.export.beside_adapter import refuse_model_beside_adapter
 from dist_tiedsave.pipeline.open.hub import local_folder
@@ -43,8 +44,8 @@ def merge(source: Path, out: Path, base: str, options: Options, config_folder: P
 
     if not disk.exists(source):
         raise UsageError(f"{source} does not exist. Check the path.")
-    if not disk.is_file(source / adapted.CONFIG):
-        raise UsageError(f"{source} has no {adapted.CONFIG}. Give the adapter's folder first, and its base to --merge.")
+    if not disk.is_file(source / ADAPTER_CONFIG):
+        raise UsageError(f"{source} has no {ADAPTER_CONFIG}. Give the adapter's folder first, and its base to --merge.")
     base_folder = _folder_of(base, pinned_revision(adapted.read_adapter_config(source), base))
     if local.resolved(out) in (local.resolved(source), local.resolved(base_folder)):
         raise UsageError(f"{out} is where a source lies, and a source is never changed. Choose another folder.")
@@ -56,7 +57,7 @@ def merge(source: Path, out: Path, base: str, options: Options, config_folder: P
     with unchanged(source) as confirm_adapter, unchanged(base_folder) as confirm_base:
         adapter_config = adapted.read_adapter_config(source)
         examined = _examine_base(base_folder, adapted.config_for(config, adapter_config), options)
-        adapter = _read(source, "adapter_model")
+        adapter = _read(source, ADAPTER)
         skeleton, ties = adapted.describe_adapted(examined, adapter_config, adapter.tensors, options.dtype)
         with begin_save("consolidate", out, options, alone=True) as save:
             arranged = MergedLayout(skeleton, {}).arrange(ties, options, save.team.lead)
@@ -87,9 +88,8 @@ def _folder_of(base: str, revision: str | None) -> Path:
 
 def _read(folder: Path, stem: str) -> Checkpoint:
     source = find_sources(folder)[0]
-    is_adapter = holds_adapter(source)
-    if is_adapter != (stem == "adapter_model"):
-        held, wanted = ("an adapter", "a base model") if is_adapter else ("a whole model", "an adapter")
+    if source.is_adapter != (stem == ADAPTER):
+        held, wanted = ("an adapter", "a base model") if source.is_adapter else ("a whole model", "an adapter")
         raise UsageError(f"{folder} holds {held}, where {wanted} is needed. Give each a folder of its own.")
     read = open_source(source, wide=False)
     checkpoint, findings = read.checkpoint, read.findings

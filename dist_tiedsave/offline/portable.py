@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
-from dist_tiedsave.core.names import numbered
+from dist_tiedsave.core.names import ADAPTER, ADAPTER_CONFIG, numbered
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
-from dist_tiedsave.foreign.stock_run import ADAPTER, StockRun, other_files, plain_weights, read_stock_run
+from dist_tiedsave.foreign.stock_run import StockRun, other_files, plain_weights, read_stock_run
 from dist_tiedsave.format.optimizer_record import GROUPS, is_position
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.offline.convert import ConvertReport, adapter_of, contents_of, copy_side_files
@@ -40,7 +40,7 @@ def make_portable(path: Path, out: Path, options: Options, config_folder: Path |
             lack = "weights under a stock name" if run.optimizers else "optimizer state"
             raise UsageError(f"{path} has no {lack}. Leave out --with-optimizer.")
         translated, optimizer_sets = translate(run, path)
-        config = None if disk.exists(path / "adapter_config.json") else read_config(folders)
+        config = None if disk.exists(path / ADAPTER_CONFIG) else read_config(folders)
         contents, examined = _weights(run, path, config, options)
         contents.sets += optimizer_sets
         _add_records(contents, translated, run)

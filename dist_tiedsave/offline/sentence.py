@@ -7,20 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.names import ADAPTER
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.subfolders import SentenceModule, inside_folder, main_weights
 from dist_tiedsave.offline import submodules
 from dist_tiedsave.offline.examine import plain_names, read_config
-from dist_tiedsave.offline.sources import (
-    ADAPTER,
-    OpenSource,
-    Output,
-    examine_part,
-    holds_adapter,
-    open_source,
-    require_checksums_inside,
-)
+from dist_tiedsave.offline.sources import OpenSource, Output, examine_part, open_source, require_checksums_inside
 
 
 def has_all_modules(read: OpenSource, modules: Sequence[SentenceModule]) -> bool:
@@ -34,7 +27,7 @@ def sentence_outputs(
 ) -> Iterator[Output]:
     """Each module that has weights, from the source if that has all of them, and otherwise from its own folder."""
     is_whole = has_all_modules(read, modules)
-    if is_whole and holds_adapter(stock):
+    if is_whole and stock.is_adapter:
         raise UnsupportedError(
             f"{read.source.path} has a sentence-transformers model with an adapter inside it.",
             remedy="Load it into that model with load_model, and save that.",
@@ -55,7 +48,7 @@ def sentence_outputs(
         else:
             continue
         if checkpoint.tensors:
-            is_adapter = not is_whole and holds_adapter(source) and source.root == home
+            is_adapter = not is_whole and source.is_adapter and source.root == home
             side_folders = [home] if module.folder else folders
             yield _output(read, module, checkpoint, side_folders, is_whole=is_whole, is_adapter=is_adapter)
 

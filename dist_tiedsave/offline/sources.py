@@ -20,8 +20,6 @@ from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder, open_leniently
 
-ADAPTER = "adapter_model"
-
 
 @dataclass(frozen=True)
 class OpenSource:
@@ -61,10 +59,6 @@ def open_source(source: WeightSource, wide: bool) -> OpenSource:
         read = OpenSource(source, read_source(source, masters=wide), [], {})
     _require_checksums(read.checkpoint, source, wide)
     return read
-
-
-def holds_adapter(source: WeightSource) -> bool:
-    return source.stem == ADAPTER or source.path.name == f"{ADAPTER}.bin"
 
 
 def files_at_root(folder: Path, is_wanted: Callable[[str], object]) -> dict[str, Path]:

@@ -105,7 +105,7 @@ def _check_one_file(path: Path, verdict: Verdict) -> None:
 def _check_weights(
     source: WeightSource, shards: Shards | None, elsewhere: str, verdict: Verdict, *, has_config: bool = True
 ) -> None:
-    is_whole_model = has_config and source.stem != "adapter_model" and source.path.name != "adapter_model.bin"
+    is_whole_model = has_config and not source.is_adapter
     if shards:
         if shards.listing is None:
             return

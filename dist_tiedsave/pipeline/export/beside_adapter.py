@@ -22,6 +22,7 @@ import torch
 from dist_tiedsave.compat import peft
 from dist_tiedsave.core import views
 from dist_tiedsave.core.errors import DamagedError, MismatchError, UnsupportedError, UsageError
+from dist_tiedsave.core.names import ADAPTER_CONFIG
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.tensors import TensorSpec, as_stored
 from dist_tiedsave.foreign.detect import find_sources
@@ -32,14 +33,13 @@ from dist_tiedsave.pipeline.open.hub import local_folder
 from dist_tiedsave.storage import disk
 from dist_tiedsave.transfer.team import Team
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _SAMPLED_ELEMENTS = 4096
 # The other ways to start LoRA, such as PiSSA, change the live base, and do so again when the adapter is loaded.
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian")
 
 
 def refuse_model_beside_adapter(path: Path) -> None:
-    if disk.exists(path / _ADAPTER_CONFIG):
+    if disk.exists(path / ADAPTER_CONFIG):
         raise UsageError(
             f"{path} holds an adapter, which from_pretrained would apply again to the model beside it. Only the "
             "adapter's unchanged base model can share its folder. Nothing was saved. Choose another folder."
@@ -61,12 +61,12 @@ def refuse_wrong_pair(team: Team, weights: Weights, path: Path) -> None:
 
 
 def _check_model(team: Team, weights: Weights, path: Path) -> None:
-    if not team.lead(lambda: disk.exists(path / _ADAPTER_CONFIG)):
+    if not team.lead(lambda: disk.exists(path / ADAPTER_CONFIG)):
         return
     samples = _samples(team, {tensor.name: tensor for tensor in weights.tensors})
 
     def check() -> None:
-        base = _base_named_in(path / _ADAPTER_CONFIG)
+        base = _base_named_in(path / ADAPTER_CONFIG)
         equal = _compare(weights.model.skeleton(), samples, base) if base else {}
         if not equal or not all(equal.values()):
             refuse_model_beside_adapter(path)

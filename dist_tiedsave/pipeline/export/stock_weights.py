@@ -14,6 +14,7 @@ from torch import nn
 from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError, abbreviate
 from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.names import ADAPTER
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.ties import find_ties
@@ -31,7 +32,6 @@ from dist_tiedsave.storage.folder import Folder
 Shape = tuple[int, ...]
 
 _WEIGHT_FILES = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)")
-_ADAPTER = "adapter_model"
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def check_stock_weights(staged: StagedSave, models: Mapping[str, DescribedModel 
             needed = list(dict.fromkeys(need for needs in needed_by_rank for need in needs[stem]))
             files = [name for name in names if _holds(stem, name)]
             if files:
-                fault = _fault(_shapes(staged.folder, files), needed, model, is_adapter=files[0].startswith(_ADAPTER))
+                fault = _fault(_shapes(staged.folder, files), needed, model, is_adapter=files[0].startswith(ADAPTER))
             else:
                 fault = _fault_of_own_format(staged.folder, names)
             if fault is None:
@@ -123,7 +123,7 @@ def _needed(model: DescribedModel | None) -> list[_Needed]:
 
 
 def _holds(stem: str, name: str) -> bool:
-    stems = f"{stem}|pytorch_{stem}" + (f"|{_ADAPTER}" if stem == "model" else "")
+    stems = f"{stem}|pytorch_{stem}" + (f"|{ADAPTER}" if stem == "model" else "")
     return bool(re.fullmatch(rf"({stems})(-\d+-of-\d+)?\.(safetensors|bin)", name))
 
 

@@ -9,10 +9,9 @@ from typing import NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, MismatchError, TiedSaveError, UsageError, abbreviate
 from dist_tiedsave.core.log import warn_once
-from dist_tiedsave.core.names import DIFFUSION, belongs_to, stem_of_file
+from dist_tiedsave.core.names import ADAPTER, DIFFUSION, belongs_to, stem_of_file
 from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.read import read_source
-from dist_tiedsave.foreign.stock_run import ADAPTER
 from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.export.weights import UNLISTED

@@ -10,11 +10,12 @@ import msgspec
 
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.core.names import ADAPTER
 from dist_tiedsave.foreign.stock_folder import (
     Kind,
 )
 from dist_tiedsave.foreign.stock_load import StockLoad, origin_if_ours_to_load
-from dist_tiedsave.foreign.stock_run import ADAPTER, SavedScheduler, read_stock_run
+from dist_tiedsave.foreign.stock_run import SavedScheduler, read_stock_run
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.pipeline.open.pieces_reader import Pieces, open_pieces, tensor_set
 from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint
