@@ -227,13 +227,9 @@ def finish_in_background(planned: Planned, after_commit: AfterCommit, background
 @contextmanager
 def begin_dry_run(call: str, path: Path, options: Options) -> Iterator[Save]:
     """As `begin_save`, for a body that stops after `plan_files`."""
-    with not_reentrant(call):
-        wait_for_all()
-        RETRY_DEADLINE.begin(options.timeout)
-        with suppress(_NoCommit), our_errors(), ExitStack() as folders:
-            with meet(call, path.name, options.timeout, alone=False, facts=options.shared()) as team:
-                yield Save(team, path, options, time.monotonic(), ExitStack(), folders)
-            raise _NoCommit
+    with begin_save(call, path, options, alone=False) as save:
+        yield save
+        save.withheld.set()
 
 
 def _in_one_file_where_stock_has(tensor_set: TensorSet, options: Options) -> TensorSet:

@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class Save:
     # The part of `resources` that removes the save's folders.
     folders: ExitStack
     # It is set on all ranks if the save ends with no commit and no error.
-    withheld: threading.Event = field(default_factory=threading.Event)
+    withheld: threading.Event
 
 
 @dataclass(frozen=True)
