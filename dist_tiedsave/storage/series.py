@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dist_tiedsave import hosts
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, TiedSaveError, UnsupportedError
+from dist_tiedsave.core.names import ADAPTER_CONFIG
 from dist_tiedsave.format.lineage import Lineage
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
@@ -117,7 +118,7 @@ class Series:
         return 0
 
     def _is_stock_export(self, path: Path) -> bool:
-        configs = ("config.json", "adapter_config.json")
+        configs = ("config.json", ADAPTER_CONFIG)
         return not self.front_end.stock_writes_config and any(disk.exists(path / name) for name in configs)
 
 
@@ -235,8 +236,8 @@ def check_progress_file(folder: Folder, front_end: FrontEnd, step: int | None = 
     found = disk.read_json(path).get("global_step")
     if type(found) is not int:
         raise DamagedError(f"{path} has no global_step. Restore it from a copy, or use an earlier checkpoint.")
-    if step is None and (name := re.fullmatch(rf"{re.escape(front_end.prefix)}(\d+)", folder.path.name)):
-        step = int(name[1])
+    if step is None:
+        step = Series(folder.path.parent, front_end).number(folder.path)
     if step is not None and found != step:
         raise DamagedError(
             f"{path} is of step {found}, and the checkpoint is of step {step}. Restore it from a copy, "

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from dist_tiedsave.core.names import DIFFUSION, belongs_to, numbered
+from dist_tiedsave.core.names import ADAPTER, ADAPTER_CONFIG, DIFFUSION, belongs_to, numbered
 from dist_tiedsave.format.engine_files import IN_ENGINES_FOLDER, LATEST, RECOVERY_SCRIPTS
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.hosts import optimizer_entries, stock_rng_files
@@ -16,7 +16,7 @@ from dist_tiedsave.storage import disk
 # The stems under which stock code saves weights, each with the configs that tell a loader what those are.
 CONFIGS = {
     "model": ("config.json", "generation_config.json"),
-    "adapter_model": ("adapter_config.json",),
+    ADAPTER: (ADAPTER_CONFIG,),
     DIFFUSION: ("config.json",),
 }
 

@@ -175,10 +175,6 @@ def loading(call: str, path: Path, timeout: float) -> Iterator[Team]:
         yield team
 
 
-def stems_in(folder: str, layout: Layout) -> list[str]:
-    return [posixpath.join(folder, stem) for stem in layout.stems()]
-
-
 def match_model(
     team: Team,
     opened: CheckpointReader,

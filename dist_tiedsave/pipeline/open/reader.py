@@ -225,9 +225,11 @@ class _Survey:
     watch: Watch
 
 
-def open_checkpoint(team: Team, path: Path, stems: Callable[[Folder], list[str]]) -> CheckpointReader:
-    """Opens the sets that `stems` names, and verifies them. Collective."""
-    opened = open_if_intact(team, path, stems, whole=False)
+def open_checkpoint(
+    team: Team, path: Path, stems: Callable[[Folder], list[str]], *, whole: bool = False
+) -> CheckpointReader:
+    """Opens the sets that `stems` names, and verifies them, or with `whole` every file. Collective."""
+    opened = open_if_intact(team, path, stems, whole=whole)
     if isinstance(opened, Unusable):
         raise opened.error
     return opened

@@ -10,7 +10,7 @@ from pathlib import Path
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.pipeline.load.load_plan import loading
-from dist_tiedsave.pipeline.open.reader import Unusable, open_if_intact
+from dist_tiedsave.pipeline.open.reader import open_checkpoint
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.phases import begin_save, finish, plan_files
@@ -64,9 +64,7 @@ def real_folder(team: Team, path: Path, scratch: Path) -> Path:
     """
     if disk.traits(path).has_real_paths:
         return path
-    opened = open_if_intact(team, path, _all_stems, whole=True)
-    if isinstance(opened, Unusable):
-        raise opened.error
+    opened = open_checkpoint(team, path, _all_stems, whole=True)
     files = opened.local_files(team, scratch, lambda name: True)
     opened.confirm_unchanged(team)
     return files

@@ -15,7 +15,6 @@ from dist_tiedsave.foreign.read import read_source
 from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.export.weights import UNLISTED
-from dist_tiedsave.pipeline.load.load_plan import stems_in
 from dist_tiedsave.pipeline.open.pieces_reader import Pieces, PiecesReader, open_pieces, tensor_set
 from dist_tiedsave.pipeline.open.reader import CheckpointReader, Unusable, first_failure, open_checkpoint
 from dist_tiedsave.storage import disk
@@ -25,7 +24,7 @@ from dist_tiedsave.transfer.team import Team
 
 def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
     """Opens safetensors where there are any, and otherwise any format that the command line reads. Collective."""
-    wanted = stems_in("", layout)
+    wanted = layout.stems()
     is_file = team.lead(lambda: disk.is_file(source))
     if other := team.lead(lambda: _in_another_format(source, layout)):
         return _open_other(team, other)
@@ -51,10 +50,8 @@ def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
 def open_engines_copy(team: Team, source: Path, opened: CheckpointReader) -> CheckpointReader | None:
     """Opens an engine's own files beside the weights that stock code saved, since those weights tend to be broken.
 
-    Returns None if there are none that can be read. Collective.
+    `opened` has no manifest. Returns None if there are none that can be read. Collective.
     """
-    if opened.manifest:
-        return None
     others = team.lead(lambda: [found for found in _sources_at(source) if found.kind != "safetensors"])
     unopened = others[1:] if isinstance(opened, PiecesReader) else others
     other = next((found for found in unopened if found.is_engines), None)
@@ -120,7 +117,7 @@ def _refuse_folder(folder: Folder, stem: str) -> NoReturn:
     others = sorted(file.name for file in disk.glob(path, "*.safetensors"))
     if any(belongs_to(stem, name) for name in others):
         raise DamagedError(f"{lack}, and no index of its shards. Rebuild that with `dist-tiedsave repair`.")
-    if folder.has_set("adapter_model"):
+    if folder.has_set(ADAPTER):
         raise MismatchError(f"{lack}: it holds a PEFT adapter. Load it into a PEFT model with the adapters it had.")
     if folder.has_set("model"):
         raise MismatchError(

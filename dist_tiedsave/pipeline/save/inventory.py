@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dist_tiedsave.core.names import belongs_to, index_file
+from dist_tiedsave.core.names import ADAPTER, belongs_to, index_file
 from dist_tiedsave.core.plan import File, Plan
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest, SetRecord
 from dist_tiedsave.format.run_state import RunState
@@ -121,7 +121,7 @@ def make_manifest(
     if plan.sets:
         return manifest
     # Stock code wrote the weights. They are listed as if they were ours, so that they load and are replaced alike.
-    stems = [stem for stem in ("model", "adapter_model") if Folder(staged.folder).has_set(stem)]
+    stems = [stem for stem in ("model", ADAPTER) if Folder(staged.folder).has_set(stem)]
     return with_others_sets(manifest, staged, stems)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, UsageError
 from dist_tiedsave.core.log import logger, warn_once
+from dist_tiedsave.core.names import ADAPTER
 from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
 from dist_tiedsave.format.manifest import Manifest, Provenance
 from dist_tiedsave.format.run_state import PLAIN, RunState, StateKind
@@ -25,7 +26,6 @@ from dist_tiedsave.storage.series import check_intact, checkpoint_at
 
 _EDITABLE = (".json", ".md", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model", ".jsonl", ".log", ".csv", ".tsv")
 _OURS = ("groups.json",)
-_ADAPTER = "adapter_model"
 
 
 def is_editable(name: str) -> bool:
@@ -178,7 +178,7 @@ def _warn_of_other_weights(new: Manifest, target: Path, obsolete: Collection[str
     left = sorted(name for name in disk.names_in(target) if name not in obsolete and name not in new.files)
     for stem in stock.CONFIGS:
         name = next((name for name in left if stock.holds_weights_of(stem, name)), None)
-        if name and (stem in stems or _ADAPTER not in {stem, *stems}):
+        if name and (stem in stems or ADAPTER not in {stem, *stems}):
             warn_once(
                 f"{target / name} is from an earlier save, and is kept. Delete it if its weights are out of date."
             )
