@@ -8,7 +8,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.storage import dropping_state
+from dist_tiedsave.storage import pruning
 from dist_tiedsave.storage.stores import registry
 from tests.support import faults, models, trainers
 from tests.support.cli import cli, text
@@ -57,13 +57,13 @@ def test_a_damaged_checkpoint_does_not_count_and_one_without_state_is_never_chos
 @pytest.mark.parametrize("call", ["write_marker", "delete", "move"])
 def test_a_kill_while_dropping_state_leaves_intact_checkpoints_and_the_next_save_finishes(tmp_path, call):
     def dies(rank):
-        loop, stock = with_checkpointer(tmp_path, shuffled(20, 2), keep_state=1, every=1e-9), dropping_state._drop_state
+        loop, stock = with_checkpointer(tmp_path, shuffled(20, 2), keep_state=1, every=1e-9), pruning._drop_state
 
         def drop(*args):
             faults.inject(registry.FILE_SYSTEM, call, "kill")
             stock(*args)
 
-        dropping_state._drop_state = drop
+        pruning._drop_state = drop
         loop.run(1)
 
     assert run(dies, 1, may_die=True) == [KILLED]

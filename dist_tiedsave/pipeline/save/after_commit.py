@@ -13,9 +13,14 @@ from dist_tiedsave.pipeline.open.download import download
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.obsolete import obsolete_files
 from dist_tiedsave.storage.commit.staging import Staging, staging
-from dist_tiedsave.storage.dropping_state import drop_older_state
 from dist_tiedsave.storage.folder import Folder, Reader, open_folder, open_leniently
-from dist_tiedsave.storage.pruning import clear_dead_saves, delete_checkpoint, over_the_limit, own_checkpoints
+from dist_tiedsave.storage.pruning import (
+    clear_dead_saves,
+    delete_checkpoint,
+    drop_older_state,
+    over_the_limit,
+    own_checkpoints,
+)
 from dist_tiedsave.storage.series import Series, checkpoint_at
 from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
