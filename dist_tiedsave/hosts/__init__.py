@@ -5,6 +5,7 @@ A folder may hold checkpoints of any front end, so code that looks at files asks
 
 from __future__ import annotations
 
+import copyreg
 import re
 
 from dist_tiedsave.format.rank_stamp import stamp_file
@@ -23,12 +24,21 @@ FRONT_ENDS = [TRAINER, ACCELERATE, CHECKPOINTER, DEEPSPEED]
 _TRAINING_STATE = (Role.OPTIMIZER, Role.SCHEDULER, Role.SCALER, Role.RNG, Role.LOADERS, Role.ENGINE)
 
 
+def named(name: str) -> FrontEnd:
+    """A front end that this process does not know, as of a later release, gets the default record."""
+    known = (front_end for front_end in FRONT_ENDS if front_end.name == name)
+    return next(known, None) or FrontEnd(name, CHECKPOINTER.prefix)
+
+
+# Records are compared with `is`, so one that is sent to another rank has to arrive as that rank's own.
+copyreg.pickle(FrontEnd, lambda front_end: (named, (front_end.name,)))
+
+
 def saved_through(state: RunState) -> FrontEnd:
-    """The front end that wrote a checkpoint. One that this process does not know gets the default record."""
+    """The front end that wrote a checkpoint."""
     if state.front_end is None:  # release 0.1.0 had two front ends, and did not record which
         return ACCELERATE if state.only_model is None else TRAINER
-    known = (front_end for front_end in FRONT_ENDS if front_end.name == state.front_end)
-    return next(known, None) or FrontEnd(state.front_end, CHECKPOINTER.prefix)
+    return named(state.front_end)
 
 
 def has_role(name: str, *roles: Role) -> bool:

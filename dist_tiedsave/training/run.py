@@ -42,7 +42,8 @@ class Run:
 
     @property
     def fresh_models(self) -> set[int]:
-        return {number for number, name in enumerate(self.names.models if self.names else ()) if name in self.fresh}
+        names = self.names.models if self.names else []
+        return {number for number, name in enumerate(names) if name in self.fresh}
 
     @property
     def fresh_optimizers(self) -> set[int]:

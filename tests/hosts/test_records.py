@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from dist_tiedsave import hosts
@@ -55,3 +57,8 @@ def test_a_front_end_knows_only_its_own_stock_files():
 )
 def test_which_files_may_come_after_the_commit(name, is_late):
     assert hosts.is_late_file(name) == is_late
+
+
+@pytest.mark.parametrize("front_end", hosts.FRONT_ENDS, ids=lambda front_end: front_end.name)
+def test_a_record_that_is_sent_to_another_rank_arrives_as_that_ranks_own(front_end):
+    assert pickle.loads(pickle.dumps(front_end)) is front_end

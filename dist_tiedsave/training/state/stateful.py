@@ -220,7 +220,7 @@ def match(
     """Adds an object's tensors to `load_plan`. Returns what gives its state dict, once that has run.
 
     A tensor is made like the one that the object has under that name: sharded as that is, and on its device unless
-    `on_host`. An object may make its DTensors only at its first update. Those are made like the one of their shape
+    `on_cpu`. An object may make its DTensors only at its first update. Those are made like the one of their shape
     in `by_shape`. Nothing live is written to, since the object may share those tensors with others. The exception is
     a ZeRO-3 parameter, which load_state_dict cannot fill: its partitions are filled, and the object is given it back.
     """
