@@ -162,3 +162,14 @@ def test_a_path_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "file").write_text("keep")
     with pytest.raises(dts.UsageError, match="is a file"):
         dts.save_model(llama(), tmp_path / "file")
+
+
+def test_the_next_save_clears_what_a_slower_rank_added_to_a_failed_one(tmp_path):
+    with pytest.raises(RuntimeError, match="failed"), staging.staging(tmp_path / "first", 1) as failed:
+        raise RuntimeError("failed")
+    failed.folder.mkdir(parents=True)
+    (failed.folder / "late.safetensors").write_bytes(b"late")
+    with staging.staging(tmp_path / "second", 1) as second, staging.staging(tmp_path / "third", 1) as third:
+        assert sorted(tmp_path.iterdir()) == sorted([second.base, third.base])
+        third.close()
+        second.close()

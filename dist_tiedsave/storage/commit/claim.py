@@ -14,6 +14,7 @@ import threading
 import time
 import uuid
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -111,12 +112,12 @@ def new_owner() -> str:
     return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
 
 
-def has_owner_ended(owner: str) -> bool | None:
-    """Returns None if that process is on another node."""
+def has_owner_ended(owner: str, in_use: Collection[str]) -> bool | None:
+    """Returns None if that process is on another node. In this process, any owner has ended that is not `in_use`."""
     machine, pid, _ = owner.split("-")
     if machine != _machine():
         return None
-    return int(pid) != os.getpid() and _has_ended(int(pid), owner)
+    return owner not in in_use if int(pid) == os.getpid() else _has_ended(int(pid), owner)
 
 
 def _machine() -> str:

@@ -6,7 +6,8 @@ Other tools resume from the highest name, so that name must not appear before th
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dist_tiedsave.storage import disk
@@ -18,15 +19,26 @@ _NAME = re.compile(r"[._]tiedsave-0-(?P<owner>[0-9a-f]+-\d+-[0-9a-f]+)")
 # A save renews its claim every few seconds. This is far longer, since unrelated jobs may share the folder, and a
 # network file system may show a renewal late.
 _ABANDONED_SECONDS = 600
+# The owners in the names of the folders that this process is saving into.
+_in_use: set[str] = set()
 
 
-def new_outside_folder(target: Path, prefix: str) -> Path:
-    """`prefix` is a dot or an underscore."""
-    return target.with_name(f"{prefix}tiedsave-0-{new_owner()}")
+@contextmanager
+def outside_name(prefix: str) -> Iterator[str]:
+    """A new name, which is in use until the end of the block. `prefix` is a dot or an underscore."""
+    owner = new_owner()
+    _in_use.add(owner)
+    try:
+        yield f"{prefix}tiedsave-0-{owner}"
+    finally:
+        _in_use.remove(owner)
 
 
 def clear_abandoned(own: Path) -> None:
-    """Deletes the outside folders of dead saves that lie beside `own`."""
+    """Deletes the outside folders of dead saves that lie beside `own`.
+
+    Those include this process's own failed saves: a slower rank may have added a file after rank 0 had cleaned up.
+    """
     with suppress(PermissionError):  # a folder may be writable and yet not be listed
         for name in disk.names_in(own.parent):
             found, path = _NAME.fullmatch(name), own.with_name(name)
@@ -36,7 +48,7 @@ def clear_abandoned(own: Path) -> None:
 
 
 def _is_abandoned(path: Path, owner: str, own: Path) -> bool:
-    has_ended = has_owner_ended(owner)
+    has_ended = has_owner_ended(owner, _in_use)
     if has_ended is not None:
         return has_ended
     # Both times are the file system's, so the nodes' clocks need not agree.

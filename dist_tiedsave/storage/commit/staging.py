@@ -24,7 +24,7 @@ from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit import recovery
 from dist_tiedsave.storage.commit.claim import Claim
-from dist_tiedsave.storage.commit.outside import clear_abandoned, new_outside_folder
+from dist_tiedsave.storage.commit.outside import clear_abandoned, outside_name
 from dist_tiedsave.storage.commit.staged import IN_PLACE, STAGING, probe_file, read_commit
 from dist_tiedsave.storage.stores import mounts
 from dist_tiedsave.storage.stores.registry import file_system_for, store_for
@@ -258,7 +258,7 @@ def staging(target: Path, timeout: float, save_id: str | None = None, *, prefix:
     """
     inside = StagingFolder(target, save_id or uuid.uuid4().hex, target.name or "root", outside=None)
     if _may_rename_to(target):
-        with _opened(replace(inside, outside=new_outside_folder(target, prefix).name), timeout) as opened:
+        with outside_name(prefix) as name, _opened(replace(inside, outside=name), timeout) as opened:
             clear_abandoned(opened.base)
             if isinstance(opened, CommitByRename):
                 yield opened

@@ -144,7 +144,8 @@ class Resume:
     def _check_files_read_later(self, rank: int, state: RunState, run: Run) -> None:
         """These are read when it is too late to change nothing."""
         manifest = self.found.opened.manifest
-        self.steps_and_samples()
+        if self.found.has_portable_optimizer:
+            self.found.optimizer_record(0, self.files)  # the position comes from it, even if no optimizer is loaded
         if manifest is None or self.found.translated:
             return
         rank_states(state, self.files, run)

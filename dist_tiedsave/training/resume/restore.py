@@ -27,6 +27,7 @@ from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.load.load_plan import LoadPlan, match_model
 from dist_tiedsave.pipeline.load.warm_start import initialize_missing
 from dist_tiedsave.pipeline.reentry import users_code
+from dist_tiedsave.training.resume import optimizers
 from dist_tiedsave.training.resume.by_position import with_names
 from dist_tiedsave.training.resume.checks.frame import check_frame
 from dist_tiedsave.training.resume.checks.optimizer import check_optimizer_record
@@ -34,7 +35,7 @@ from dist_tiedsave.training.resume.checks.scheduler import check_scheduler_state
 from dist_tiedsave.training.resume.decisions import Count, Loader, compare_counts
 from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run, Unpickle
-from dist_tiedsave.training.state import optimizers, schedulers, stateful
+from dist_tiedsave.training.state import schedulers, stateful
 from dist_tiedsave.training.state.optimizers import ParameterNames
 from dist_tiedsave.training.state.own_files import read_own_files
 from dist_tiedsave.training.state.pickles import read_with

@@ -9,7 +9,6 @@ from typing import Any
 
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import numbered
-from dist_tiedsave.format.malformed import decoding
 from dist_tiedsave.format.optimizer_record import GROUPS, OptimizerRecord
 from dist_tiedsave.format.run_state import RunState, StateKind
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
@@ -75,8 +74,7 @@ class Resumable:
         state, steps, samples = self.state, 0, 0
         assert state
         if self.has_portable_optimizer:
-            with decoding(self.path / numbered("optimizer", 0) / GROUPS):
-                counters = saved_counters(self.optimizer_record(0, files))
+            counters = saved_counters(self.optimizer_record(0, files))
             steps, samples = counters["global_steps"], counters.get("global_samples", 0)
         if state.global_step is not None:
             return state.global_step, samples
