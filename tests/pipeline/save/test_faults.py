@@ -264,14 +264,14 @@ def test_a_slow_hook_on_rank_0_is_progress_while_it_writes(tmp_path):
     def work(rank):
         def slow(models, state_dicts, folder):
             with open(os.path.join(folder, f"large{rank}.bin"), "wb", buffering=0) as file:
-                for _ in range(0 if rank else 30):
+                for _ in range(0 if rank else 60):
                     file.write(b"x")
                     time.sleep(0.1)
 
-        accelerator = job("zero3", register={"timeout": 1.5}).accelerator
+        accelerator = job("zero3", register={"timeout": 3}).accelerator
         accelerator.register_save_state_pre_hook(slow)
         accelerator.wait_for_everyone()
         accelerator.save_state(tmp_path)
 
     run(work)
-    assert (tmp_path / "large0.bin").stat().st_size == 30
+    assert (tmp_path / "large0.bin").stat().st_size == 60
