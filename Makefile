@@ -23,7 +23,8 @@ STACK_TESTS := tests/compat tests/engines tests/hooks/test_deepspeed.py \
 	tests/training/state/test_stateful.py
 
 .PHONY: demo quick test slowest lint test-launch test-stack test-stacks test-s3 test-azure test-hub test-compiled \
-	test-gpu sweep sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines bench
+	test-gpu sweep sweep-architectures sweep-differential sweep-parallel sweep-loops sweep-preemption \
+	sweep-engines bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -86,7 +87,8 @@ test-gpu:
 
 # Each runs even if another fails.
 sweep:
-	$(MAKE) --keep-going sweep-architectures sweep-differential sweep-parallel sweep-preemption sweep-engines ONLY=
+	$(MAKE) --keep-going sweep-architectures sweep-differential sweep-parallel sweep-loops sweep-preemption \
+		sweep-engines ONLY=
 
 # ONLY takes class names.
 sweep-architectures: .venv/ready
@@ -99,6 +101,10 @@ sweep-differential: .venv/sweep-ready
 # ONLY takes class names.
 sweep-parallel: .venv/ready
 	$(BIN)/python -m tests.sweep.parallel $(ONLY)
+
+# ONLY takes the sweep's flags, such as --seed 7.
+sweep-loops: .venv/ready
+	$(BIN)/python -m tests.loops $(ONLY)
 
 # Twenty signals for each engine and front end.
 sweep-preemption: .venv/ready
