@@ -29,6 +29,8 @@ class Lineage(msgspec.Struct, frozen=True):
     unrecorded: list[str] = []
     # Those among them that the run descends from.
     adopted: list[str] = []
+    # Each `fresh=` that this run or an ancestor in its folder began with, sorted and without "lr".
+    fresh: list[list[str]] = []
 
     def descends_from(self, other: Lineage) -> bool:
         last = self.written if other.run == self.run else self.ancestors.get(other.run, -1)

@@ -158,6 +158,7 @@ class Checkpointer:
         return replace(run, objects={}) if resumed else run
 
     def _start_anew(self) -> Position:
+        self._saver.started_anew = True
         for follower in self._follow_loaders():
             follower.start_anew()
         note_start_of_training(self._run().models)
@@ -165,6 +166,7 @@ class Checkpointer:
 
     def _load(self, team: Team, resume: Resume) -> Position:
         assert resume.state
+        resume.settle_fresh(self._saver)
         run = self._run(resume.state.names)
 
         def count_from(position: Position) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import nn
@@ -18,6 +18,8 @@ from dist_tiedsave.storage.series import Checkpoint, Series, of_all_front_ends
 
 # A lineage names this many earlier runs. What older ones wrote is never pruned.
 _MOST_ANCESTORS = 1000
+# Stands for the folder of a run that has none. A real one is absolute.
+NO_FOLDER = Path()
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,22 @@ class Origin:
     ancestors: dict[str, int] = field(default_factory=dict)
     # The checkpoints with no lineage that it descends from.
     adopted: frozenset[Path] = frozenset()
+    # Each `fresh=` that has been applied already. A run in another folder inherits none.
+    fresh: tuple[frozenset[str], ...] = ()
 
 
 def origin_of(path: Path, lineage: Lineage | None, series: Series) -> Origin:
     """Of a run that resumes from `path`. If that has no lineage, it descends from all older ones that have none."""
+    given = path
     if series.number(path) is None:
         path = local.resolved(path)  # it may be a link such as `last`
     folder = local.resolved(path.parent)
     if lineage:
         ancestors = dict([*lineage.ancestors.items(), (lineage.run, lineage.written)][-_MOST_ANCESTORS:])
-        return Origin(path.name, ancestors, frozenset(folder / name for name in lineage.adopted))
+        # A script that names each checkpoint has no folder, and may be the requeued job of any.
+        is_own = series.parent == NO_FOLDER or local.resolved(series.parent) in (folder, local.resolved(given.parent))
+        fresh = tuple(map(frozenset, lineage.fresh)) if is_own else ()
+        return Origin(path.name, ancestors, frozenset(folder / name for name in lineage.adopted), fresh)
     if folder != local.resolved(series.parent):
         return Origin(path.name)
     names = [checkpoint.name for checkpoint in series.checkpoints() if not checkpoint.lineage]
@@ -60,6 +68,11 @@ class History:
         self._unrecorded: dict[Path, list[str]] = {}
         # The same for who saved last, and under which number.
         self._last_saves: dict[Path, tuple[str, int]] = {}
+
+    def note_fresh(self, fresh: frozenset[str]) -> None:
+        """The run has begun with these parts as the script built them."""
+        if fresh and fresh not in self._origin.fresh:
+            self._origin = replace(self._origin, fresh=(*self._origin.fresh, fresh))
 
     def next_lineage(self, path: Path, series: Series | None, saver_id: str) -> Lineage:
         """For the checkpoint at `path`, which may be one of `series`."""
@@ -90,7 +103,8 @@ class History:
         if folder:
             unrecorded = self._unrecorded[folder]
             adopted = [name for name in unrecorded if folder / name in origin.adopted]
-        return Lineage(self._run, self._clock, origin.name, origin.ancestors, unrecorded, adopted)
+        fresh = [sorted(names) for names in origin.fresh]
+        return Lineage(self._run, self._clock, origin.name, origin.ancestors, unrecorded, adopted, fresh)
 
 
 _by_model: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()

@@ -6,7 +6,7 @@ import math
 import re
 import signal
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from dist_tiedsave.core.errors import UsageError
@@ -34,8 +34,19 @@ class Policy:
     every: float | None = None
     signals: tuple[signal.Signals, ...] = ()
     keep_state: int | None = None
+    # What the resume under way leaves as the script built it.
     fresh: frozenset[str] = frozenset()
     strict: bool = True
+    # The rest of `fresh=`, which an earlier resume has applied.
+    spent: frozenset[str] = frozenset()
+
+    @property
+    def fresh_once(self) -> frozenset[str]:
+        """The part of `fresh=` that must not be applied twice. A second "lr" changes nothing."""
+        return (self.fresh | self.spent) - {"lr"}
+
+    def with_spent(self, spent: frozenset[str]) -> Policy:
+        return replace(self, fresh=(self.fresh | self.spent) - spent, spent=spent)
 
     @property
     def has_triggers(self) -> bool:

@@ -34,6 +34,7 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.overwrite import stock_overwrites
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training.history import NO_FOLDER
 from dist_tiedsave.training.resume.phases import Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.resumable import Resumable
@@ -179,7 +180,7 @@ class _Methods:
     def _load(self, call: str, path: Path | None, kwargs: dict[str, Any], *, is_resume: bool) -> Position | None:
         """Unlike load_state, resume() moves the data loaders, and returns None where there is no checkpoint."""
         saver, numbered, run = self.saver, self._series(None), self._run()
-        series, stock = numbered or Series(Path(), ACCELERATE), stock_load(self.accelerator, run, kwargs)
+        series, stock = numbered or Series(NO_FOLDER, ACCELERATE), stock_load(self.accelerator, run, kwargs)
 
         def finish(team: Team, load: Load, found: Resumable) -> Position:
             position = load.finish(team, saver)
@@ -187,13 +188,16 @@ class _Methods:
             return position
 
         with ExitStack() as stack:
-            if "rng" in run.fresh:
-                stack.enter_context(rng.kept())  # the stock code sets the generators whatever we want
             with saver.loading(call, path or series.parent) as team:
                 resume = (Resume.open_if_any if is_resume else Resume.open)(team, series, path, stock)
                 if resume is None:
+                    saver.started_anew = True
                     self._go_on_numbering(team, numbered, None)
                     return None
+                resume.settle_fresh(saver)
+                run = replace(run, fresh=saver.policy.fresh)
+                if "rng" in run.fresh:
+                    stack.enter_context(rng.kept())  # the stock code sets the generators whatever we want
                 load = Load(stack.enter_context(resume), self.progress, run, kwargs, moves_loaders=is_resume)
                 load.check_and_fill(team)
                 if resume.state:

@@ -55,6 +55,8 @@ def open_for_next_train(ours: Hooked, path: Path | None) -> Position:
     ours.shared.opened = None
     with saver.exclusively("resume"), saver.loading("resume", path or series.parent) as team:
         resume = ours.shared.opened = Resume.open_if_any(team, series, path, _stock_load(ours))
+        if resume:
+            resume.settle_fresh(saver)
         return team.lead(lambda: resume.position(ours.run(weights_only=True))) if resume else Position()
 
 
@@ -65,11 +67,12 @@ def _stock_load(ours: Hooked) -> StockLoad:
 
 def open_and_check(ours: Hooked, path: Path | None, opened: Resume | None, during_train: ExitStack) -> Resuming:
     """At the start of train(). `opened` is what the handle's resume() has found. Collective."""
-    series, run = ours.series(), ours.run(weights_only=True)
+    series = ours.series()
     with ours.saver.loading(_CALL, path or series.parent) as team:
         if opened is None or path not in (None, opened.path):
             opened = Resume.open(team, series, path, _stock_load(ours))
-        resume = during_train.enter_context(opened)
+            opened.settle_fresh(ours.saver)
+        resume, run = during_train.enter_context(opened), ours.run(weights_only=True)
         resume.check(team, run)
         if resume.state is None and team.rank == 0:
             _warn_of_lost_optimizer(ours, resume.path)

@@ -161,6 +161,19 @@ def position_of(
     return Position(step, epoch, data.samples, path)
 
 
+def spent_fresh(asked: frozenset[str], applied: Collection[frozenset[str]], lacking: Collection[str]) -> frozenset[str]:
+    """What a resume takes from the checkpoint although `fresh=` names it, so that a requeued job is not reset again.
+
+    `applied` is what the checkpoint's ancestors in the run's folder began with. None of these has "lr".
+
+    asked              applied            the checkpoint is lacking    spent
+    optimizer, data    optimizer, data    nothing                      optimizer, data
+    optimizer, data    optimizer, data    optimizer                    data
+    optimizer, data    optimizer          nothing                      nothing
+    """
+    return asked.difference(lacking) if asked in applied else frozenset()
+
+
 def leaves_to_stock(*, is_its_own: bool, is_unsupported: bool, settles_for_weights: bool) -> bool:
     """Whether a stock checkpoint that we fail to read goes to the stock load, or the resume is refused.
 

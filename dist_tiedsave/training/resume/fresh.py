@@ -48,11 +48,7 @@ class AsBuilt:
     def put_back(self, path: Path) -> None:
         run = self._run
         if run.fresh and world()[0] == 0:
-            logger.warning(
-                "Resuming from %s with fresh=%s, which stay as the script built them. Every resume does so, until you "
-                "take the option out.",
-                path, sorted(run.fresh),
-            )  # fmt: skip
+            logger.warning("Resuming from %s with fresh=%s, which stay as built.", path, sorted(run.fresh))
         for index, built in enumerate(self._optimizers):
             numbers = self._schedulers_of(built.basic)
             is_fresh = index in run.fresh_optimizers

@@ -37,6 +37,7 @@ from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.training.save.saver import Saver
 from dist_tiedsave.training.state import rng
+from dist_tiedsave.transfer.job_store import world
 from dist_tiedsave.transfer.team import Team
 
 _EVERYTHING = Parts()
@@ -111,6 +112,21 @@ class Resume:
         if found.state is None and stock is None:
             raise NoCheckpointError(f"{found.path} holds weights alone, and no training state. Use load_model.")
         return cls(found)
+
+    def settle_fresh(self, saver: Saver) -> None:
+        """Takes out of `saver.policy.fresh` what has been applied already. Call it before the `Run` is made."""
+        found, lacking = self.found, []
+        if found.weights_only:
+            names = found.state.names if found.state else None
+            lacking = ["optimizer", "scheduler", *(names.optimizers + names.schedulers if names else ())]
+        spent = decisions.spent_fresh(saver.policy.fresh_once, found.origin.fresh, lacking)
+        saver.policy = saver.policy.with_spent(spent)
+        if spent and world()[0] == 0:
+            logger.warning(
+                "%s comes from a run that began with fresh=%s, so that is not applied again. "
+                "To apply it again, give this run another folder.",
+                found.path, sorted(spent),
+            )  # fmt: skip
 
     def check(self, team: Team, run: Run) -> None:
         """Collective."""

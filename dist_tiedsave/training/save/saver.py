@@ -78,6 +78,8 @@ class Saver:
         self._has_saved_alone = False
         self._id = uuid.uuid4().hex
         self._history: History | None = None
+        # Whether a resume has found no checkpoint, so that all is as the script built it.
+        self.started_anew = False
         # That of the checkpoint that this run has last saved or loaded.
         self.lineage: Lineage | None = None
 
@@ -158,7 +160,9 @@ class Saver:
 
     def begin_run(self, run: Run, origin: Origin | None = None, saved: RunState | None = None) -> None:
         """Once a checkpoint has been loaded into `run`, or without arguments where training starts anew."""
-        self._history_of(run).begin(origin or Origin())
+        history = self._history_of(run)
+        history.begin(origin or Origin())
+        history.note_fresh(self.policy.fresh_once)
         self.lineage = saved.lineage if saved else None
         if not (saved and saved.non_finite):
             note_start_of_training(run.models)
@@ -209,6 +213,8 @@ class Saver:
         for name, data in rank_files(save_format.described.places, run).items():
             staged.write(name, data)
         history = self._history_of(run)
+        if self.started_anew:
+            history.note_fresh(self.policy.fresh_once)
         with staged.team.waiting_for_disk():
             self.lineage = staged.team.lead(lambda: history.next_lineage(staged.path, after_commit.series, self._id))
         planned = plan_files(staged, contents_of(staged, save_format, framework, self.lineage), self._plan)

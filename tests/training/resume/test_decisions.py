@@ -148,6 +148,20 @@ def test_the_position(data, front_end, fresh, epoch, samples):
 
 
 @pytest.mark.parametrize(
+    ("applied", "lacking", "spent"),
+    [
+        ([], [], set()),
+        ([{"optimizer", "data"}], [], {"optimizer", "data"}),
+        ([{"optimizer", "data"}, {"rng"}], [], {"optimizer", "data"}),
+        ([{"optimizer", "data"}], ["optimizer"], {"data"}),
+        ([{"optimizer"}, {"data"}], [], set()),
+    ],
+)
+def test_which_part_of_fresh_is_not_applied_again(applied, lacking, spent):
+    assert decisions.spent_fresh(frozenset({"optimizer", "data"}), applied, lacking) == spent
+
+
+@pytest.mark.parametrize(
     ("is_its_own", "is_unsupported", "settles", "goes_to_stock"),
     [(False, True, True, False), (True, True, False, True), (True, False, True, True), (True, False, False, False)],
 )
