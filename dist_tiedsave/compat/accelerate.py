@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any, Literal
 
 from dist_tiedsave.compat.base import imported, loaded, need
@@ -43,3 +44,10 @@ def steps_once_per_process(wrapper: Any) -> bool:
     if type(wrapper) not in loaded("accelerate.scheduler", "AcceleratedScheduler"):
         return False
     return bool(wrapper.step_with_optimizer and not wrapper.split_batches)
+
+
+def wrapper_that_steps(scheduler: Any) -> Any:
+    """The prepared scheduler that steps this one once per process, or None. Nothing points from it to its wrapper."""
+    classes = loaded("accelerate.scheduler", "AcceleratedScheduler")
+    wrappers = [found for found in gc.get_objects() if type(found) in classes] if classes else []
+    return next((w for w in wrappers if w.scheduler is scheduler and steps_once_per_process(w)), None)

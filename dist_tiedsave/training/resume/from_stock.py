@@ -77,7 +77,9 @@ def rescale_schedules(run: Run, steps: int, saved_ranks: int, *, say: bool) -> N
         state = schedule.scheduler.state_dict()
         saved = scheduler_record(SavedScheduler(state, is_accelerates=True), steps, saved_ranks)
         if steps and saved.position == steps * saved_ranks:
-            schedulers.restore(schedulers.match(schedule, state, saved, {}), run.batch_size, say=say)
+            # It is too late to refuse: the stock code has loaded everything.
+            matched = schedulers.match(schedule, state, saved, {}, batch_size=run.batch_size, strict=False)
+            schedulers.restore(matched, say=say)
 
 
 def _read(path: Path, front_end: FrontEnd, kind: Kind) -> Pieces[Translated]:

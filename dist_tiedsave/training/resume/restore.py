@@ -119,7 +119,7 @@ def restore(team: Team, found: Resumable, run: Run, files: Path, unpickle: Unpic
             load()
     for matched in schedules:
         with loading_more(type(matched.schedule.scheduler).__name__, "the weights and the optimizer state"):
-            schedulers.restore(matched, run.batch_size, say=team.rank == 0)
+            schedulers.restore(matched, say=team.rank == 0)
     scale = decode(saved_optimizers[0].record.counters).get("cur_scale") if saved_optimizers else None
     if run.scaler is not None and scale:
         run.scaler.load_state_dict({**run.scaler.state_dict(), "scale": float(scale)})
@@ -260,7 +260,18 @@ def _match_schedulers(
             values = read_with(unpickle, files / name)
             check_scheduler_state(values, saved, schedule.scheduler, source)
         is_rebuilt = "lr" in run.fresh or bool(run.fresh_optimizers)
-        matched.append(schedulers.match(schedule, values, saved, saved_groups, source=source, is_rebuilt=is_rebuilt))
+        matched.append(
+            schedulers.match(
+                schedule,
+                values,
+                saved,
+                saved_groups,
+                batch_size=run.batch_size,
+                strict=run.strict,
+                source=source,
+                is_rebuilt=is_rebuilt,
+            )
+        )
     return matched
 
 

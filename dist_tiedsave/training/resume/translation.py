@@ -24,6 +24,7 @@ from dist_tiedsave.format.optimizer_record import (
 from dist_tiedsave.format.run_state import RunState, SchedulerRecord, optimizer_stem
 from dist_tiedsave.training.resume.resumable import Translated
 from dist_tiedsave.training.run import model_folders
+from dist_tiedsave.training.state.curves import position_in
 from dist_tiedsave.training.state.optimizers import MASTER, NOT_SAVED, saved_counters
 from dist_tiedsave.training.state.stateful import with_python_numbers
 from dist_tiedsave.training.state.tagged_json import encode
@@ -97,7 +98,7 @@ def _tensors(optimizer: SavedOptimizer, model: int, weights: Checkpoint | None) 
 
 def scheduler_record(scheduler: SavedScheduler, steps: int | None, ranks: int) -> SchedulerRecord:
     state = scheduler.state
-    position = int(state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else state.get("last_epoch", 0))
+    position = position_in(state)
     here: list[float | None] = []
     if "lr_lambdas" in state and state.get("_last_lr") and state["base_lrs"][0]:
         here = [float(state["_last_lr"][0] / state["base_lrs"][0])]

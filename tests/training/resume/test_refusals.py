@@ -25,6 +25,7 @@ def in_stages(count):
     [
         (linear_decay(40), ReduceLROnPlateau, "needs a metric"),
         (linear_decay(40), lambda o: OneCycleLR(o, 0.01, total_steps=2), "was at step 3, and this has only 2"),
+        (linear_decay(40), ConstantLR, "the learning rate would go from"),
         (in_stages(3), in_stages(2), "had 3 schedulers inside, and this has 2"),
     ],
 )
@@ -74,7 +75,8 @@ def test_a_schedule_of_another_length_does_not_jump_silently(tmp_path):
         job_beside(first, scheduler=linear_decay(100)).accelerator.load_state(tmp_path)
         return list(warnings)
 
-    assert run(work, 1)[0] == ["The schedule is not the one that was saved: its factor here goes from [0.7] to [0.97]."]
+    (said,) = run(work, 1)[0]
+    assert "its factor here goes from [0.7] to [0.97]. The run follows the script's schedule." in said
 
 
 @pytest.mark.parametrize("kind", ["iterator", "random"])

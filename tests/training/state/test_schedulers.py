@@ -6,10 +6,11 @@ import random
 import numpy
 import pytest
 import torch
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, OneCycleLR, SequentialLR
+from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, LambdaLR, LinearLR, OneCycleLR, SequentialLR
 from torch.utils.data import DataLoader
 
-from tests.support.models import TiedNet
+import dist_tiedsave as dts
+from tests.support.models import TiedNet, assert_same, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay
 
@@ -25,11 +26,13 @@ SCHEDULES = {
     "cosine": lambda length: lambda optimizer: CosineAnnealingLR(optimizer, length),
     "one cycle": lambda length: lambda optimizer: OneCycleLR(optimizer, 0.01, total_steps=length),
     "sequential": lambda n: lambda o: SequentialLR(o, [LinearLR(o, 0.1, 1, n // 4), CosineAnnealingLR(o, n)], [n // 4]),
+    "chained": lambda n: lambda o: ChainedScheduler([LinearLR(o, 0.1, 1, n // 4), LinearLR(o, 1, 0.1, n)]),
+    "functions in stages": lambda n: lambda o: SequentialLR(o, [linear_decay(n // 2)(o), linear_decay(n)(o)], [n // 4]),
 }
 
 
-def rates_on_this_rank(path, scheduler, steps, *, load=False, batch=None):
-    live = job("ddp", model=TiedNet, scheduler=scheduler)
+def rates_on_this_rank(path, scheduler, steps, *, load=False, batch=None, **options):
+    live = job("ddp", model=TiedNet, scheduler=scheduler, register=options)
     if batch:
         live.accelerator.prepare(DataLoader(range(99), batch_size=batch))
     if load:
@@ -79,9 +82,78 @@ def test_a_schedule_that_counts_batches_speeds_up_with_the_global_batch(tmp_path
     assert found == pytest.approx([0.01 * (1 - position / 40) for position in (6, 9, 12)]) and not said
 
 
-def test_a_schedule_that_fits_at_neither_scale_gets_a_warning(tmp_path):
-    rates(tmp_path, 2, linear_decay(40), range(3))
-    assert "check the learning rate" in rates(tmp_path, 3, linear_decay(17), range(3, 6), load=True)[1][0]
+def test_a_schedule_that_fits_at_neither_scale_is_refused_and_each_way_on_works(tmp_path):
+    def first(rank):
+        for name in ("refused", "strict", "lr", "cosine"):
+            rates_on_this_rank(tmp_path / name, SCHEDULES["cosine" if name == "cosine" else "linear"](40), range(3))
+        rates_on_this_rank(tmp_path / "samples", linear_decay(40), range(3), batch=2)
+
+    def resumed(name, schedule=None, **options):
+        return rates_on_this_rank(tmp_path / name, schedule or linear_decay(17), range(3, 6), load=True, **options)
+
+    def second(rank):
+        live = job("ddp", model=TiedNet, seed=1, scheduler=linear_decay(17))
+        with pytest.raises(dts.MismatchError, match=r'at either scale.*fresh=\["lr"\].*strict=False'):
+            live.accelerator.load_state(tmp_path / "refused")
+        assert_same(live.weights(), weights(TiedNet(1)))
+        unbroken = live.rates(range(6))[3:]
+        assert resumed("lr", fresh=["lr"]) == pytest.approx(unbroken)
+        cosine = SCHEDULES["cosine"](60)
+        unbroken = job("ddp", model=TiedNet, scheduler=cosine).rates(range(6))[3:]
+        assert resumed("cosine", cosine, fresh=["lr"]) == pytest.approx(unbroken)
+
+        from_saved_position = pytest.approx([0.01 * (1 - position / 17) for position in (9, 12)])
+        assert resumed("samples", batch=2)[1:] == from_saved_position
+        assert resumed("strict", strict=False)[1:] == from_saved_position
+        return warnings
+
+    run(first, 2)
+    assert "may differ from the uninterrupted run's" in run(second, 3)[0][-1]
+
+
+@pytest.mark.parametrize("is_stretched", [True, False])
+def test_a_checkpointer_goes_on_with_the_rates_that_accelerate_had_on_two_ranks(tmp_path, is_stretched):
+    def first(rank):
+        return {kind: rates_on_this_rank(tmp_path / kind, make(20), range(9)) for kind, make in SCHEDULES.items()}
+
+    def resumed(kind, path):
+        model = TiedNet()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        scheduler = SCHEDULES[kind](10 if is_stretched else 20)(optimizer)
+        checkpointer = dts.Checkpointer(tmp_path / f"{kind}-on", {"m": model, "o": optimizer, "s": scheduler})
+        step, found = checkpointer.resume(path).step, []
+        for _ in range(3):
+            found.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        checkpointer.save(step + 3)
+        return found
+
+    for kind, unbroken in run(first, 2)[0].items():
+        if is_stretched and kind == "functions in stages":
+            continue  # its milestone, 5 of 20, has no half
+        assert resumed(kind, tmp_path / kind) + resumed(kind, None) == pytest.approx(unbroken[3:]), kind
+
+
+def test_a_stock_checkpoint_that_does_not_tell_the_position_is_refused(tmp_path):
+    def first(rank):
+        live = job("ddp", model=TiedNet, scheduler=plateau(40), register=None)
+        live.train(range(3))
+        live.accelerator.save_state(tmp_path / "stock")
+
+    def resumed(**options):
+        model = TiedNet()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        scheduler = plateau(26)(optimizer)
+        dts.Checkpointer(tmp_path / "on", {"m": model, "o": optimizer, "s": scheduler}, **options).resume(
+            tmp_path / "stock"
+        )
+        return scheduler.last_epoch
+
+    run(first, 2)
+    with pytest.raises(dts.MismatchError, match="does not tell whether the script stretches"):
+        resumed()
+    assert resumed(strict=False) == resumed(fresh=["lr"]) == 3
 
 
 def test_another_kind_of_scheduler_is_stepped_to_the_same_point(tmp_path):
