@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +109,21 @@ def load_overrides(module: nn.Module) -> list[Any]:
 def load_own_tensors(module: nn.Module, *arguments: Any) -> None:
     """One module's step of `load_state_dict`, pre-hooks included. The arguments are those of a pre-hook."""
     _need(module, _LOAD)(*arguments)
+
+
+def without_load_hooks(module: nn.Module, keeps: Callable[[Any], bool]) -> dict[str, Any]:
+    """The attributes that would leave it only the load hooks that `keeps` picks."""
+    tables = {name: _table(module, name) for name in (_LOAD_PRE_HOOKS, _LOAD_POST_HOOKS)}
+    return {name: {key: hook for key, hook in table.items() if keeps(hook)} for name, table in tables.items()}
+
+
+def with_plain_loading(module: nn.Module) -> dict[str, Any]:
+    """The attribute that would have it load its tensors with torch's own code, and miss none."""
+
+    def load(state: Any, prefix: str, metadata: Any, strict: bool, _: Any, __: Any, errors: list[str]) -> None:
+        _need(nn.Module, _LOAD)(module, state, prefix, metadata, strict, [], [], errors)
+
+    return {_LOAD: load}
 
 
 def state_version(module: nn.Module) -> int:

@@ -111,3 +111,8 @@ def adapter_of_matrix(name: str) -> str | None:
 
 def reset_lora(layer: Any, adapter: str, config: Any) -> None:
     layer.reset_lora_parameters(adapter, config.init_lora_weights)
+
+
+def rank_allocator(module: nn.Module) -> Any:
+    """What prunes the ranks of an AdaLoRA model that is being trained. None for any other module."""
+    return vars(module).get("rankallocator") if isinstance(module, loaded("peft", "AdaLoraModel")) else None

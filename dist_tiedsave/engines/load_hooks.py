@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -23,7 +24,10 @@ from dist_tiedsave.compat.modules import (
     load_pre_hooks,
     parameters_of,
     state_version,
+    with_plain_loading,
+    without_load_hooks,
 )
+from dist_tiedsave.core.patches import patched
 from dist_tiedsave.engines.modules import known_wrappers, unwrap
 
 # FSDP's hooks gather and reshard for torch's own load. Ours writes the shards, so they are never run.
@@ -124,6 +128,26 @@ def outermost(site: Site, names: Collection[str]) -> list[Site]:
     if site.name in names:
         return [site]
     return [found for child in site.children() for found in outermost(child, names)]
+
+
+@contextmanager
+def only_copying(root: Site, adapting: Collection[Site]) -> Iterator[None]:
+    """Inside, `load_state_dict` runs none of the load code that has run already, and FSDP1 gathers nothing."""
+    own_code = {id(inner.module) for site in adapting for inner in site.walk()}
+    with ExitStack() as stack:
+        for module in list(nn.Module.modules(root.module)):
+            stack.enter_context(patched(module, **without_load_hooks(module, _is_torchs_own)))
+            children = children_of(module)
+            if units := {name: c for name, c in children.items() if isinstance(c, fsdp1.wrapper_classes())}:
+                stack.callback(children.update, units)
+                children.update({name: fsdp1.wrapper().inside(unit) for name, unit in units.items()})
+            if id(module) in own_code or any(map(fsdp1.is_flat, parameters_of(module).values())):
+                stack.enter_context(patched(module, **with_plain_loading(module)))
+        yield
+
+
+def _is_torchs_own(hook: Any) -> bool:
+    return _defined_in(hook).startswith(_FSDP_HOOKS)
 
 
 def after_post_hooks(sites: Collection[Site], copies: Mapping[str, nn.Module], keys: Keys) -> Keys:

@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
@@ -114,6 +115,40 @@ def test_a_pruned_adalora_is_loaded_where_the_live_pattern_will_look_for_it(tmp_
 
 def adamw(model):
     return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=0.01)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_adalora_resumes_before_while_and_after_it_prunes(tmp_path, ranks):
+    def trained(first):
+        torch.manual_seed(first)
+        schedule = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 3, "total_step": 9, "deltaT": 2}
+        model = peft.get_peft_model(models.llama(), peft.AdaLoraConfig(target_modules=["q_proj", "v_proj"], **schedule))
+        wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+        optimizer, losses = adamw(model), []
+        checkpointer = dts.Checkpointer(tmp_path / str(first), {"model": wrapped, "optimizer": optimizer})
+        if first:
+            checkpointer.resume(tmp_path / f"0/checkpoint-{first}")
+        for step in range(first, 9):
+            loss = wrapped(**training.batch(step, dist.get_rank() if ranks > 1 else 0, ranks)).loss
+            loss.backward()
+            optimizer.step()
+            model.base_model.update_and_allocate(step)
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            if not first and step + 1 in (1, 5, 7):
+                checkpointer.save(step + 1)
+        return losses, weights(model)
+
+    def work(rank):
+        if ranks > 1:
+            dist.init_process_group("gloo")
+        unbroken, final = trained(0)
+        for first in (1, 5, 7):
+            losses, found = trained(first)
+            assert losses == unbroken[first:]
+            assert_same(found, final)
+
+    run(work, ranks)
 
 
 def last_losses(engine, case, folder, *, resumes):

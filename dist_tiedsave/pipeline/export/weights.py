@@ -15,6 +15,7 @@ from dist_tiedsave.core.names import model_names_for
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.tensors import TensorSet, TensorSpec, cast
 from dist_tiedsave.core.ties import Tie, confirm_ties, find_ties, identity
+from dist_tiedsave.engines.adalora import allocator_state
 from dist_tiedsave.engines.initial import as_constructed
 from dist_tiedsave.engines.model import DescribedModel, describe_values
 from dist_tiedsave.engines.slots import NotPortableError
@@ -162,8 +163,11 @@ def arrange_files(team: Team, weights: Weights, options: Options, lead: Lead, *,
     ties = _ties(team, weights)
     arranged = weights.layout.arrange(ties, options, lead)
     sets = [replace(tensor_set, partial=weights.partial) for tensor_set in arranged.sets]
-    if to_resume and (unlisted := [tie for tie in ties if _is_unlisted(tie, arranged)]):
-        sets.append(replace(keep_once(unlisted, Options()), stem=UNLISTED))
+    if to_resume:
+        unlisted = [tie for tie in ties if _is_unlisted(tie, arranged)]
+        unlisted += [[tensor] for tensor in allocator_state(weights.model)]
+        if unlisted:
+            sets.append(replace(keep_once(unlisted, Options()), stem=UNLISTED))
     return ModelFiles(arranged, sets, weights.partial)
 
 

@@ -18,6 +18,7 @@ from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.stored import FP4, Stored, dtype_name
 from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.ties import Tie, find_ties
+from dist_tiedsave.engines import adalora
 from dist_tiedsave.engines.load_hooks import Keys
 from dist_tiedsave.engines.model import DescribedModel
 from dist_tiedsave.layouts.plain import Layout
@@ -54,6 +55,8 @@ class _Offer:
     duplicates: list[tuple[Source, Source]] = field(default_factory=list)
     # Live tensors that state_dict() does not name, each with what fills it.
     unnamed: list[tuple[Source, TensorSpec]] = field(default_factory=list)
+    # What AdaLoRA keeps outside the state dict.
+    allocators: dict[str, Stored] = field(default_factory=dict)
 
     def fits(self, prefix: str) -> bool:
         faults = [*(tensor.name for tie in self.missing for tensor in tie), *self.unexpected, *self.misshapen]
@@ -97,6 +100,7 @@ class ModelLoad:
         frozen.note_loaded(self.model, (tensor for _, tie in self.offer.found for tensor in tie))
         self.code.hand_over(self.derived)
         self.code.run_post_hooks(self.keys)
+        self.code.call_override()
         if self.plain_masters is None:
             self.model.refresh_masters()
         else:
@@ -217,7 +221,15 @@ def match_model(
             if masters and key in masters:
                 load_plan.pairs.append((saved_masters.get(tie[0].key, source), replace(masters[key], name=tie[0].name)))
     load_plan.pairs += offer.unnamed
+    if offer.allocators and not offer.misfits:
+        _match_allocators(load_plan, model, offer.allocators)
     load_plan.models.append(load)
+
+
+def _match_allocators(load_plan: LoadPlan, model: DescribedModel, stored: Mapping[str, Stored]) -> None:
+    values = {name: torch.empty(s.shape, dtype=torch_dtype(s.dtype), device="cpu") for name, s in stored.items()}
+    load_plan.pairs += [(stored[name], whole(name, value)) for name, value in values.items()]
+    load_plan.after.append(lambda: adalora.restore_allocators(model, values))
 
 
 def names_not_offered(opened: CheckpointReader, model: DescribedModel, layout: Layout) -> set[str]:
@@ -283,7 +295,9 @@ def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, fold
     aliases = [alias for listing in listings.values() for alias in listing.ties if alias not in model.tensors]
     if unlisted := opened.listings.get(posixpath.join(folder, UNLISTED)):
         sources |= {name: source for name, source in unlisted.by_any_name().items() if name in model.tensors}
-        offer.unexpected += [name for name in unlisted.tensors if name not in model.tensors]
+        offer.allocators = {name: s for name, s in unlisted.tensors.items() if adalora.is_allocator_state(name)}
+        others = [name for name in unlisted.tensors if name not in offer.allocators]
+        offer.unexpected += [name for name in others if name not in model.tensors]
         stored |= unlisted.tensors
     offer.entries = {name: stored[name] for name in (*offer.unexpected, *aliases) if name in stored} | sources
     # An export may have PEFT's layers merged and unmerged. A model takes one form, and has no use for the other.

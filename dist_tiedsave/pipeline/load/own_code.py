@@ -2,25 +2,28 @@
 
 Most tensors are streamed from the files into their pieces. A module with a pre-hook or a
 `_load_from_state_dict` of its own is instead handed its stored tensors whole, one such module at a time.
-That comes first and can be undone, since only then is it known whether the checkpoint fits. Post-hooks come last.
+That comes first and can be undone, since only then is it known whether the checkpoint fits. Post-hooks come last,
+but for a `load_state_dict` of the model's own.
 """
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
+from dist_tiedsave.compat import fsdp1
 from dist_tiedsave.compat.base import VersionError
+from dist_tiedsave.compat.deepspeed import is_partitioned
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.views import copy_in, copy_out, read, same_bytes, select
-from dist_tiedsave.engines.load_hooks import Keys, Site, after_post_hooks, outermost
+from dist_tiedsave.engines.load_hooks import Keys, Site, after_post_hooks, only_copying, outermost
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.stand_ins import Held, gathered_by_stock, held_by, snapshot, standing_in
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
@@ -49,7 +52,13 @@ class OwnCode:
         self._same_post_hooks = team.same([site.name for site in self.post_hooked])
         self._root = root
         self._overrides = root.has_own_load_state_dict()
+        self._has_called_override = False
         self._prefixes = tuple(site.prefix for site in self.adapting)
+
+    def may_set(self, owner: str) -> bool:
+        """Whether any load code could set a tensor of the module of this name."""
+        sites = [*self.adapting, *self.post_hooked]
+        return self._overrides or any(f"{owner}.".startswith(site.prefix) for site in sites)
 
     def takes(self, name: str) -> bool:
         """Whether `adapt` loads the tensor of this name."""
@@ -87,7 +96,6 @@ class OwnCode:
                 with _naming_the_module(Site(owner, model.modules[owner]), _ALL_LOADED):
                     model.modules[owner].set_extra_state(value)
         if not others:
-            self._call_override()
             return
         for name, value in others.items():
             for piece in model.tensors[name].pieces:
@@ -95,6 +103,7 @@ class OwnCode:
         # This call would run every hook a second time, and with most entries absent.
         if not self.adapting and not self.post_hooked:
             root.load_state_dict(others, strict=False)
+            self._has_called_override = True
         now = describe(root).tensors
         for name, value in others.items():
             if not same_bytes(now[name], whole(name, value.to(now[name].dtype))):
@@ -103,30 +112,30 @@ class OwnCode:
                     "The model is now partly loaded: build it again from the files, as from_pretrained does."
                 )
 
-    def _call_override(self) -> None:
-        """A class's own load_state_dict() may do more than load, such as copy a network into its target.
+    def call_override(self) -> None:
+        """A class's own load_state_dict() may do more than load, such as copy a network into its target. Collective.
 
-        It gets a copy of what has just been loaded, which is what the files hold.
+        It gets a copy of what has just been loaded. Where that is too much to gather, it gets what stock gives it
+        under ZeRO-3, which is the placeholders.
         """
-        if not self._overrides:
+        if not self._overrides or self._has_called_override:
             return
-        root = self._root
-        is_whole = not any(place.is_in_pieces and not place.is_dtensor for place in held_by(self._model, root))
-        if not is_whole or self.adapting or self.post_hooked:
-            why = "its load hooks would run a second time" if is_whole else "its weights are sharded or offloaded"
-            warn_once(
-                f"The load_state_dict() of {root.title} was not called, because {why}. The weights are loaded. "
-                "Move whatever else it does into a hook, with register_load_state_dict_post_hook."
-            )
-            return
-        with _naming_the_module(root, _ALL_LOADED):
-            state = root.module.state_dict()
-            state.update({name: value.clone() for name, value in state.items() if isinstance(value, torch.Tensor)})
-            method = root.module.load_state_dict
-            # The names have been checked. Accelerate and Trainer pass this too, but an override need not take it.
-            parameters = inspect.signature(method).parameters.values()
-            takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
-            method(state, **({"strict": False} if takes_strict else {}))
+        root, model = self._root, self._model
+        held = [place for place in held_by(model, root) if place.is_in_pieces and not place.is_dtensor]
+        to_gather = [] if model.split else held
+        if sum(place.tensor.nbytes for place in to_gather) > _MOST_BYTES_FOR_A_POST_HOOK:
+            if not all(is_partitioned(place.live) for place in held):
+                warn_once(
+                    f"The load_state_dict() of {root.title} was not called, because its weights are too large to "
+                    "gather. The weights are loaded. Move whatever else it does into a hook, with "
+                    "register_load_state_dict_post_hook."
+                )
+                return
+            to_gather = []
+        with model.filling() if held else nullcontext():
+            with self._whole(to_gather), only_copying(root, self.adapting), _naming_the_module(root, _ALL_LOADED):
+                _load_a_copy(root.module)
+            self._team.barrier()  # the engine ends with collectives, which no rank may enter unless all will
 
     def run_post_hooks(self, keys: Keys) -> None:
         """Runs each post-hook, with whole tensors where stock would have them. Collective."""
@@ -176,6 +185,18 @@ class OwnCode:
         values = {key: whole_on_every_rank(self._team, tensor) for key, tensor in tensors.items()}
         with standing_in(held, values):
             yield
+
+
+def _load_a_copy(module: nn.Module) -> None:
+    state = module.state_dict()
+    for name, param in nn.Module.named_parameters(module):
+        if fsdp1.is_flat(param):
+            state.pop(name, None)
+    state.update({name: value.clone() for name, value in state.items() if isinstance(value, torch.Tensor)})
+    # The names have been checked. Accelerate and Trainer pass this too, but an override need not take it.
+    parameters = inspect.signature(module.load_state_dict).parameters.values()
+    takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+    module.load_state_dict(state, **({"strict": False} if takes_strict else {}))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import torch
 
 from dist_tiedsave.compat.modules import non_persistent_buffers_of
 from dist_tiedsave.core import views
-from dist_tiedsave.core.errors import abbreviate
+from dist_tiedsave.core.errors import MismatchError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.ties import identity
@@ -71,8 +71,29 @@ def initialize_missing(team: Team, load_plan: LoadPlan, memory: NewMemory | None
     Call it on every rank, once the models are matched and before the plan is run. It changes nothing by itself.
     """
     for load in load_plan.models:
+        if memory and load.strict:
+            _refuse_buffers_without_values(load, memory)
         evidence = Evidence(load.model, memory or NewMemory())
         load_plan.after.append(functools.partial(_complete, team, load_plan, load, evidence))
+
+
+def _refuse_buffers_without_values(load: ModelLoad, memory: NewMemory) -> None:
+    """A non-persistent buffer from the meta device has lost its values, unless some code of the model sets it again."""
+    initial, unset, seen = InitialValues(load.model, seed=0), [], set[int]()
+    for owner, module in load.model.modules.items():
+        buffers = non_persistent_buffers_of(module)
+        new = [name for name, live in buffers.items() if live.numel() and memory.is_untouched(live)]
+        new = [name for name in new if id(buffers[name]) not in seen]
+        seen.update(map(id, buffers.values()))
+        if new and not load.code.may_set(owner):
+            values = initial.of(owner, new)
+            unset += [_joined(owner, name) for name in new if name not in values]
+    if unset:
+        raise MismatchError(
+            f"Neither {load.where} nor the model's own code has values for {abbreviate(unset)}, on the meta device. "
+            "Nothing was loaded. Set them before the load, or give their module a reset_parameters() that does. "
+            "To set them afterwards, give strict=False."
+        )
 
 
 def _complete(team: Team, load_plan: LoadPlan, load: ModelLoad, evidence: Evidence) -> None:

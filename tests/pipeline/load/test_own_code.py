@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import dist_tiedsave as dts
+from dist_tiedsave.pipeline.load import own_code
 from tests.support.engines import ENGINES
 from tests.support.models import TiedNet, assert_same, randomized, weights
 from tests.support.ranks import run, warnings
@@ -46,19 +47,54 @@ def test_a_models_own_load_state_dict_runs(tmp_path):
     assert_same(weights(ours.target[0]), weights(stock.target[0]))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
-def test_a_resume_runs_a_models_own_load_state_dict_or_says_that_it_cannot(tmp_path, engine):
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp1", "fsdp1-flat"])
+def test_a_resume_runs_a_models_own_load_state_dict(tmp_path, engine):
     def work(rank):
         live = job(engine, model=WithTarget)
         live.train([0])
         live.accelerator.save_state(tmp_path)
         saved, unbroken = live.weights()["mix.weight"], live.train([1, 2])
         live.accelerator.load_state(tmp_path)
-        is_synced = torch.equal(live.model.module.target[0].weight, saved)
-        assert live.train([1, 2]) == unbroken
-        return is_synced, any("was not called, because its weights are sharded" in said for said in warnings)
+        assert torch.equal(live.model.module.target[0].weight, saved)
+        assert live.train([1, 2]) == unbroken and not warnings
 
-    assert run(work)[0] == ((False, True) if engine == "zero3" else (True, False))
+    run(work)
+
+
+def test_a_zero3_model_that_is_too_large_to_gather_gets_its_load_state_dict_called_as_in_stock(tmp_path):
+    class Counting(TiedNet):
+        loads = 0
+
+        def load_state_dict(self, state_dict, strict=True):
+            self.loads += 1
+            return super().load_state_dict(state_dict, strict)
+
+    def work(rank):
+        own_code._MOST_BYTES_FOR_A_POST_HOOK = 0
+        live = job("zero3", model=Counting)
+        live.accelerator.save_state(tmp_path)
+        unbroken = live.train([0, 1])
+        live.accelerator.load_state(tmp_path)
+        assert live.model.module.loads == 1 and live.train([0, 1]) == unbroken
+
+    run(work)
+
+
+def test_a_models_own_load_state_dict_runs_beside_hooks_which_run_once(tmp_path):
+    def double(module, state_dict, prefix, *_):
+        state_dict[prefix + "weight"] = state_dict[prefix + "weight"] * 2
+
+    def shift(module, keys):
+        module.bias.data += 1
+
+    def build():
+        model = WithTarget()
+        model.mix.register_load_state_dict_pre_hook(double)
+        model.mix.register_load_state_dict_post_hook(shift)
+        return model
+
+    ours, stock = as_stock(build, weights(WithTarget(1)), tmp_path)
+    assert_same(weights(ours.target[0]), weights(stock.target[0]))
 
 
 class Growing(nn.Linear):

@@ -244,8 +244,14 @@ def test_a_buffer_that_cannot_be_rebuilt_is_named(tmp_path, caplog):
     with torch.device("meta"):
         model, second, third = Scaled(), Scaled(), Scaled()
 
-    dts.load_model(model, tmp_path)
-    assert model.scale.isnan().all()
+    model.register_buffer("positions", torch.arange(9, device="meta"), persistent=False)
+    with pytest.raises(dts.MismatchError, match=r"values for scale, positions.*reset_parameters.*strict=False"):
+        dts.load_model(model, tmp_path)
+    assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+
+    model.positions = torch.arange(9)
+    dts.load_model(model, tmp_path, strict=False)
+    assert model.scale.isnan().all() and model.positions.tolist() == list(range(9))
     assert said("values for scale. They are now NaN", caplog.messages)
 
     dts.load_model(emptied(second, zeros), tmp_path)
