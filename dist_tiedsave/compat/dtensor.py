@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from dist_tiedsave.compat.base import check_class, check_mentions, instances, loaded, need
+from dist_tiedsave.compat.base import check_class, check_mentions, imported, instances, loaded, need
+from dist_tiedsave.core.errors import UnsupportedError
 
 _TENSOR = "torch.distributed.tensor"
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
 _FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_COLLECTIVES = "torch.distributed._functional_collectives"
 _GATHERED = "_unsharded_param"
 
 
 def check() -> None:
     loaded(_TENSOR, "DTensor")
+    check_class(_COLLECTIVES, "AsyncCollectiveTensor", "wait")
     loaded(_PLACEMENTS, "_StridedShard")
     check_mentions("torch.distributed.tensor._api", "_local_tensor")
     check_mentions(_PLACEMENTS, "split_factor")
@@ -33,6 +37,45 @@ def local_tensor(value: Any) -> torch.Tensor:
     """The very tensor that this rank holds. `to_local()` would give a view that autograd tracks."""
     local: torch.Tensor = need(value, "_local_tensor", library="torch")
     return local
+
+
+def own_shard(whole: torch.Tensor, *, like: Any) -> torch.Tensor:
+    """A DTensor that is sharded as `like` is. It only slices, so it starts no collective and keeps a subclass."""
+    mesh, local = like.device_mesh, whole
+    for mesh_dimension, placement in enumerate(like.placements):
+        if _is_strided(placement):
+            raise UnsupportedError(
+                "Quantized optimizer state cannot be cut from a full state dict under tensor parallelism",
+                remedy='Save with SHARDED_STATE_DICT, or give fresh=["optimizer"].',
+            )
+        if placement.is_shard():
+            length = local.shape[placement.dim]
+            size = math.ceil(length / mesh.size(mesh_dimension))
+            start = min(size * mesh.get_local_rank(mesh_dimension), length)
+            local = torch.ops.aten.slice.Tensor(local, placement.dim, start, min(start + size, length))
+    if type(local) is torch.Tensor:
+        local = local.clone()  # a slice would keep the whole alive
+    from_local = imported(_TENSOR, "DTensor").from_local
+    shard: torch.Tensor = from_local(local, mesh, like.placements, shape=like.shape, stride=like.stride())
+    return shard.to(like.device)
+
+
+def waited_for(value: Any) -> Any:
+    """A gathered state dict, in which each gather has ended. Its dicts and tensors are changed in place.
+
+    `full_tensor()` does not wait for the tensors inside a subclass, such as the codes of a quantized one. torch.save
+    would write them as far as they have come, and as a class that torch.load refuses.
+    """
+    while isinstance(value, loaded(_COLLECTIVES, "AsyncCollectiveTensor")):
+        value = value.wait()
+    if isinstance(value, dict):
+        for key, item in list(value.items()):
+            if (done := waited_for(item)) is not item:
+                value[key] = done
+    elif isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__") and not is_dtensor(value):
+        for name in value.__tensor_flatten__()[0]:
+            setattr(value, name, waited_for(getattr(value, name)))
+    return value
 
 
 def is_cut(placement: Any) -> bool:

@@ -36,6 +36,8 @@ class Run:
     # What the script calls its models, optimizers and schedulers, if it names them.
     names: Names | None = None
     loaders: Sequence[Follower] = ()
+    # Whether the script's own code loads the optimizer's and the scheduler's pickles.
+    has_own_unpickling: bool = False
     # The options of a resume.
     fresh: frozenset[str] = frozenset()
     strict: bool = True

@@ -36,7 +36,7 @@ from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import loading_more
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.saver import Saver
-from dist_tiedsave.training.state import rng
+from dist_tiedsave.training.state import rng, stock_pickles
 from dist_tiedsave.training.state.stateful import CLIENT_STATE
 from dist_tiedsave.transfer.team import Team
 
@@ -167,6 +167,7 @@ class Load:
             users_code(),
             arrays_of_either_release(),
             whole_optimizer_loads(accelerate.accelerator),
+            stock_pickles.readable(self._run, folder),
         ):
             type(accelerator).load_state(accelerator, str(folder), **self._kwargs)
 

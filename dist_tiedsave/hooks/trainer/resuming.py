@@ -43,6 +43,7 @@ from dist_tiedsave.training.resume.decisions import Loader
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import Parts, loading_more
+from dist_tiedsave.training.state import stock_pickles
 from dist_tiedsave.training.state.rng import seed_new_rank
 from dist_tiedsave.transfer.team import team_of_one
 
@@ -197,6 +198,7 @@ def load_optimizer_and_scheduler(ours: Hooked, checkpoint: str | None) -> None:
         with (
             _stock_reads(ours),
             whole_optimizer_loads(trainer_module()),
+            stock_pickles.readable(ours.run(), resuming.resume.files),
             loading_more("the optimizer's or the scheduler's own file", "the weights"),
         ):
             ours.stock._load_optimizer_and_scheduler(checkpoint)

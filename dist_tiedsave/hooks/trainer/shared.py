@@ -14,7 +14,7 @@ from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.overrides import stock_file_size
 from dist_tiedsave.hooks.setup import engine_name
 from dist_tiedsave.hooks.trainer.course import Course
-from dist_tiedsave.hooks.trainer.on_save import LateCallbacks
+from dist_tiedsave.hooks.trainer.on_save import LateCallbacks, overrides_of
 from dist_tiedsave.hosts.trainer import TRAINER
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
@@ -173,6 +173,7 @@ class Hooked:
             return run
         scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
         schedules = [] if scheduler is None else [Schedule(scheduler)]
+        run = replace(run, has_own_unpickling=bool(overrides_of(trainer, "_load_optimizer_and_scheduler")))
         return replace(run, optimizers=[trainer.optimizer], schedules=schedules, scaler=trainer.accelerator.scaler)
 
     def leads_node(self) -> bool | None:

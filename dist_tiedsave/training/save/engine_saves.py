@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.deepspeed import engine_classes, finish_writing, writing_methods
+from dist_tiedsave.compat.dtensor import waited_for
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import EngineName
 
@@ -35,9 +36,10 @@ def engines_writing(models: Sequence[Any], engine_name: EngineName) -> Iterator[
 
     engines = [model for model in models if isinstance(model, engine_classes())]
     writes = [method for engine in engines for method in writing_methods(engine)]
-    if engine_name.is_fsdp:
-        writes.append((torch, "save"))  # Accelerate's FSDP code calls it directly, and has no object to patch
     with ExitStack() as stack:
+        if engine_name.is_fsdp:  # Accelerate's FSDP code calls torch.save directly, and has no object to patch
+            stack.enter_context(patched(torch, save=functools.partial(_save_when_gathered, torch.save)))
+            writes.append((torch, "save"))
         for owner, name in writes:
             stack.enter_context(patched(owner, **{name: functools.partial(deferring, getattr(owner, name))}))
         yield
@@ -45,3 +47,7 @@ def engines_writing(models: Sequence[Any], engine_name: EngineName) -> Iterator[
             finish_writing(engine)
     if failures:
         raise failures[0]
+
+
+def _save_when_gathered(save: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) -> None:
+    save(waited_for(obj), *args, **kwargs)

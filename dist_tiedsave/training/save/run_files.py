@@ -20,7 +20,7 @@ from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.training.run import Run, model_folders
 from dist_tiedsave.training.save.fallback import SaveFormat, model_files
 from dist_tiedsave.training.save.live_values import began_non_finite, non_finite_state
-from dist_tiedsave.training.state import stateful
+from dist_tiedsave.training.state import stateful, stock_pickles
 from dist_tiedsave.training.state.optimizers import describe_state, optimizer_record
 from dist_tiedsave.training.state.schedulers import Schedule
 from dist_tiedsave.training.state.stateful import Captured
@@ -72,7 +72,7 @@ def contents_of(
     schedules = run.schedules or ()
     if save_format.kind is not StateKind.STOCK:
         for index, schedule in enumerate(schedules):
-            contents.files[run.front_end.scheduler_file(index)] = _scheduler_file(schedule, run)
+            contents.files[run.front_end.scheduler_file(index)] = _scheduler_file(schedule, run, index)
     staged.team.agree({"the other stateful objects": str(list(run.objects))})
     for captured in described.objects:
         _add_object(staged, captured, contents)
@@ -99,11 +99,13 @@ def contents_of(
     return contents
 
 
-def _scheduler_file(schedule: Schedule, run: Run) -> bytes:
-    state = schedule.scheduler.state_dict()
-    if run.front_end.has_stock_save:
-        return stateful.pickled(state)
-    return stateful.safely_pickled(stateful.with_python_numbers(state), type(schedule.scheduler).__name__)
+def _scheduler_file(schedule: Schedule, run: Run, index: int) -> bytes:
+    state = stateful.with_python_numbers(schedule.scheduler.state_dict())
+    if not run.front_end.has_stock_save:
+        return stateful.safely_pickled(state, type(schedule.scheduler).__name__)
+    data = stateful.pickled(state)
+    stock_pickles.check_scheduler_file(run, run.front_end.scheduler_file(index), data)
+    return data
 
 
 def _add_object(staged: StagedSave, captured: Captured, contents: Contents) -> None:

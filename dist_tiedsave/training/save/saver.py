@@ -40,6 +40,7 @@ from dist_tiedsave.training.save.live_values import note_start_of_training
 from dist_tiedsave.training.save.run_files import FrameworkFiles, contents_of
 from dist_tiedsave.training.state.optimizers import bytes_to_come
 from dist_tiedsave.training.state.own_files import write_own_files
+from dist_tiedsave.training.state.stock_pickles import check_stock_files
 from dist_tiedsave.training.triggers.due import Triggers
 from dist_tiedsave.transfer.cpu_memory import reserve_snapshot
 from dist_tiedsave.transfer.job_store import world
@@ -210,6 +211,9 @@ class Saver:
             with_weights = not (save_format.has_our_weights or run.front_end.has_stock_save)
             with staged.foreign_writes() as folder:
                 write_own_files(staged.team, run, folder, with_weights=with_weights)
+        elif save_format.kind is StateKind.STOCK:
+            with staged.team.waiting_for_disk():
+                staged.team.lead(lambda: check_stock_files(run, staged.folder))
         for name, data in rank_files(save_format.described.places, run).items():
             staged.write(name, data)
         history = self._history_of(run)

@@ -1,7 +1,10 @@
 """What cannot be saved by parameter name falls back to other files, with one warning, and never loses the weights."""
 
+import functools
 import json
+from fractions import Fraction
 
+import numpy
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
@@ -55,6 +58,73 @@ def test_optimizer_state_that_is_not_plain_tensors_resumes_exactly(tmp_path, opt
     unbroken = saved_run(tmp_path, "single", 1, **options)
     assert resumed_run(tmp_path, "single", 1, **options) == unbroken
     assert state_of(tmp_path)["native"] and stock_model(LlamaForCausalLM, tmp_path)
+
+
+def wide(seed):
+    """Each of two ranks has enough of the MLP's matrices for torchao to quantize their moments."""
+    return llama(seed, hidden_size=64, intermediate_size=128)
+
+
+@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_quantized_optimizer_state_resumes_under_fsdp2(tmp_path, kind):
+    pytest.importorskip("torchao.optim")
+    options = {"optimizer": adamw_8bit, "model": wide, "fsdp": {"state_dict_type": kind}}
+    unbroken = saved_run(tmp_path, "fsdp2", 2, **options)
+    assert "not a plain dense tensor" in state_of(tmp_path)["native"]
+    assert resumed_run(tmp_path, "fsdp2", 2, **options) == unbroken
+
+
+class Projector:
+    """As GaLore's, it is a plain object in the optimizer's state."""
+
+    def __init__(self):
+        self.scale = torch.ones(())
+
+    def project(self, grad):
+        self.scale *= 0.5
+        return grad * self.scale
+
+
+class Projecting(torch.optim.SGD):
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            param.data -= 0.1 * self.state[param].setdefault("projector", Projector()).project(param.grad)
+
+
+def projecting(model):
+    return Projecting(model.parameters())
+
+
+def test_an_object_of_the_optimizers_own_package_resumes(tmp_path):
+    unbroken = saved_run(tmp_path, "single", 1, optimizer=projecting)
+    assert resumed_run(tmp_path, "single", 1, optimizer=projecting) == unbroken
+
+
+def test_trainer_saves_only_what_it_can_resume(tmp_path):
+    def trained(name, *, resume=None, option=None, rate=lambda step: numpy.cos(step / 9), own=True):
+        trainer = make("single", tmp_path / name, llama(int(bool(resume))))
+        trainer.optimizer = projecting(trainer.model) if own else torch.optim.AdamW(trainer.model.parameters())
+        trainer.optimizer.param_groups[0]["option"] = option
+        trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, rate)
+        trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume))
+        return weights(trainer.model)
+
+    def rate(_):
+        return 1.0
+
+    def work(rank):
+        for own in (True, False):
+            unbroken = trained(f"{own}", own=own)
+            assert_same(trained(f"{own}-on", resume=f"{own}/checkpoint-3", own=own), unbroken)
+        with pytest.raises(dts.UnsupportedError, match=r"optimizer.pt holds fractions.Fraction.*add_safe_globals"):
+            trained("refused", option=Fraction(1, 3))
+        schedule = functools.partial(rate)
+        schedule.share = Fraction(1, 3)
+        with pytest.raises(dts.UnsupportedError, match=r"scheduler.pt holds fractions.Fraction"):
+            trained("refused", rate=schedule)
+
+    run(work, 1)
+    assert not list(tmp_path.glob("refused/checkpoint-*"))
 
 
 def test_dtensors_with_no_plugin_keep_every_ranks_optimizer_state(tmp_path):
