@@ -80,6 +80,23 @@ def test_a_resume_by_name_from_a_checkpoint_whose_optimizer_was_deleted(tmp_path
     assert len(said) == 1 and "optimizer state deleted: the optimizer and scheduler start anew" in said[0]
 
 
+@pytest.mark.parametrize("deleted", ["optimizer.pt", "scheduler.pt"])
+def test_a_stock_checkpoint_whose_optimizer_would_be_lost_is_refused_unless_that_is_fresh(tmp_path, deleted):
+    train("single", 1, tmp_path / "stock", register=None)
+    path = tmp_path / "stock/checkpoint-3"
+    (path / deleted).unlink()
+
+    def work(rank):
+        model = llama(1)
+        with pytest.raises(dts.MismatchError, match=r'optimizer state.*fresh=\["optimizer"\]'):
+            make("single", tmp_path / "a", model).train(str(path))
+        assert_same(weights(model), weights(llama(1)))
+
+    run(work, 1)
+    found, _ = resumed("single", 1, tmp_path / "b", str(path), register={"fresh": ["optimizer"]})
+    assert_same(found, resumed("single", 1, tmp_path / "c", str(path), register=None)[0])
+
+
 class Thrifty(BestAtTwo):
     def on_save(self, args, state, control, **_):
         if state.is_world_process_zero:

@@ -16,7 +16,7 @@ from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.format.run_state import PLAIN, StateKind
 from dist_tiedsave.hooks.device_rng import note_device
-from dist_tiedsave.hooks.trainer import exports
+from dist_tiedsave.hooks.trainer import exports, trl_state
 from dist_tiedsave.hooks.trainer.hub import renew_manifest
 from dist_tiedsave.hooks.trainer.on_save import LateCallbacks, overrides_of, unknown_readers
 from dist_tiedsave.hooks.trainer.shared import Checkpointing, Exposed, Hooked
@@ -27,6 +27,7 @@ from dist_tiedsave.pipeline.save.phases import begin_save
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.engine_saves import engines_writing
 from dist_tiedsave.training.save.fallback import SaveFormat
 from dist_tiedsave.training.save.rewritten import AsCommitted, apply_repair, repair_for
@@ -43,8 +44,14 @@ def dry_run(ours: Hooked, trial: Any) -> None:
         return
     saver, folder = ours.saver, ours.series(trial).parent
     with saver.exclusively(_CALL):
-        run = ours.run(weights_only=ours.args.save_only_model)
+        run = _run_to_save(ours)
         _refuse_what_stock_would(ours, saver.dry_run(f"the dry run of {_CALL}", folder, run, ours.options()))
+
+
+def _run_to_save(ours: Hooked) -> Run:
+    if ours.args.save_only_model:
+        return ours.run(weights_only=True)
+    return replace(ours.run(), objects=trl_state.objects_of(ours.trainer))
 
 
 def _refuse_what_stock_would(ours: Hooked, save_format: SaveFormat) -> None:
@@ -71,8 +78,7 @@ def save_checkpoint(ours: Hooked, model: Any, trial: Any) -> None:
     if overrides_of(ours.trainer, *_WRITING_METHODS) or exports.saves_in_own_way(ours):
         neighbours = ours.stock_output_dir(trial)
     with saver.exclusively(_CALL):
-        run = ours.run(weights_only=ours.args.save_only_model)
-        described = saver.describe_on_all(_CALL, path, run, ours.options())
+        described = saver.describe_on_all(_CALL, path, _run_to_save(ours), ours.options())
         with saver.begin(_CALL, path, described, neighbours=neighbours) as (staged, save_format):
             is_read = _has_unknown_readers(ours, staged.team)
             may_be_rewritten = is_read and shared.in_train and disk.traits(path).has_real_paths

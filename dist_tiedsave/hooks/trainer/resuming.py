@@ -12,6 +12,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ from dist_tiedsave.foreign.stock_load import StockLoad
 from dist_tiedsave.format.run_state import PLAIN, EngineName, StateKind
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.setup import engine_name, setup_of
-from dist_tiedsave.hooks.trainer import data
+from dist_tiedsave.hooks.trainer import data, trl_state
+from dist_tiedsave.hooks.trainer.on_save import overrides_of
 from dist_tiedsave.hooks.trainer.shared import Hooked, Resuming
 from dist_tiedsave.hosts import saved_through
 from dist_tiedsave.hosts.trainer import RNG_FILES, TRAINER, TRAINER_STATE, rng_file
@@ -43,6 +45,7 @@ from dist_tiedsave.training.resume.decisions import Loader
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import Parts, loading_more
+from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.state import stock_pickles
 from dist_tiedsave.training.state.rng import seed_new_rank
 from dist_tiedsave.transfer.team import team_of_one
@@ -76,13 +79,14 @@ def open_and_check(ours: Hooked, path: Path | None, opened: Resume | None, durin
         resume, run = during_train.enter_context(opened), ours.run(weights_only=True)
         resume.check(team, run)
         if resume.state is None and team.rank == 0:
-            _warn_of_lost_optimizer(ours, resume.path)
+            _check_stock_optimizer(ours, resume.path, run)
         if resume.state and not run.fresh & {"data", "train"}:
             check_rank_file(resume.state, resume.files, ours.trainer.train_dataset)  # its loader is not made yet
+        objects = trl_state.objects_to_load(team, ours.trainer, resume, run)
         team.barrier()  # stock may load the weights next, which no rank should do unless all will
         if _is_from_another_front_end(resume):
             resume.files = _with_trainer_state(ours, resume)
-    resuming = Resuming(resume)
+    resuming = Resuming(resume, objects)
     during_train.enter_context(patched(ours.shared, resuming=resuming))
     during_train.enter_context(resuming.patch)
     _stand_in_for_deepspeed(ours, resuming)
@@ -108,17 +112,24 @@ def _with_trainer_state(ours: Hooked, resume: Resume) -> Path:
     return view
 
 
-def _warn_of_lost_optimizer(ours: Hooked, path: Path) -> None:
-    """Stock looks only for its own engine's files, and is silent if there are none."""
-    if ours.trainer.is_deepspeed_enabled or disk.glob(path, "optimizer*"):
+def _check_stock_optimizer(ours: Hooked, path: Path, run: Run) -> None:
+    """Stock looks only for its own engine's files. Unless it finds both, it silently loads neither."""
+    own_ways = overrides_of(ours.trainer, "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
+    if ours.trainer.is_deepspeed_enabled or own_ways:
         return
-    cause = "is in DeepSpeed's own files" if disk.glob(path, "global_step*") else "is not there"
-    logger.warning(
-        "The optimizer state of %s %s, so this run cannot load it. The optimizer and the scheduler start anew, "
-        "and so does the warm-up.",
-        path,
-        cause,
-    )
+    if not disk.glob(path, "*optimizer*"):
+        is_deepspeeds = bool(disk.glob(path, "global_step*"))
+        cause = "has its optimizer state in DeepSpeed's own files" if is_deepspeeds else "has no optimizer state"
+    elif not disk.exists(path / TRAINER.scheduler_file(0)):
+        cause = f"lacks {TRAINER.scheduler_file(0)}, without which Trainer loads no optimizer state"
+    else:
+        return
+    if run.strict and "optimizer" not in run.fresh:
+        raise MismatchError(
+            f"{path} {cause}, so this run cannot go on as it was. Nothing was loaded. Resume from a whole "
+            'checkpoint, or give register fresh=["optimizer"] to go on from the weights alone.'
+        )
+    logger.warning("%s %s. The optimizer and the scheduler start anew, and so does the warm-up.", path, cause)
 
 
 def _stand_in_for_deepspeed(ours: Hooked, resuming: Resuming) -> None:
@@ -212,10 +223,10 @@ def _fill_what_fits(ours: Hooked, resuming: Resuming) -> None:
         _fill(ours, resuming, weights_only=False, strict=not is_plain or resuming.resume.found.weights_only)
     except MismatchError as error:
         # Without an engine, stock resumes its DeepSpeed checkpoints from the weights alone, whatever the optimizer.
-        if not (is_plain and _is_stock_trainers_under_deepspeed(resuming.resume)):
+        if ours.saver.policy.strict or not (is_plain and _is_stock_trainers_under_deepspeed(resuming.resume)):
             raise
         if ours.args.process_index == 0:
-            logger.warning("The optimizer and the scheduler start anew, as they would in stock: %s", error)
+            logger.warning("With strict=False, the optimizer and the scheduler start anew: %s", error)
         _fill(ours, resuming, weights_only=True, strict=False)
 
 
@@ -229,7 +240,8 @@ def _is_stock_trainers_under_deepspeed(resume: Resume) -> bool:
 def _fill(ours: Hooked, resuming: Resuming, *, weights_only: bool, strict: bool = True) -> None:
     resume, saver = resuming.resume, ours.saver
     with saver.exclusively(_CALL), saver.loading(_CALL, resume.path) as team:
-        resume.fill(team, ours.run(weights_only=weights_only), Parts(strict=strict))
+        run = replace(ours.run(weights_only=weights_only), objects=resuming.objects)
+        resume.fill(team, run, Parts(strict=strict))
     resuming.is_filled = True
 
 
@@ -240,8 +252,8 @@ def finish(ours: Hooked, resuming: Resuming) -> None:
     if _is_from_another_front_end(resume):
         # Trainer takes how often to log, evaluate and save from the checkpoint, and this one does not say.
         state.compute_steps(ours.args, state.max_steps)
-    if resuming.weights_are_ours and not resuming.is_filled:
-        # A subclass has loaded the optimizer in its own way, and the weights would have been loaded with it.
+    if (resuming.weights_are_ours or resuming.objects) and not resuming.is_filled:
+        # Stock or a subclass has loaded the optimizer, and these would have been loaded with it.
         _fill(ours, resuming, weights_only=True)
     with ours.saver.loading(_CALL, resume.path) as team:
         own = OwnSteps(move_loaders=lambda *_: data.go_to_place(ours))

@@ -60,6 +60,8 @@ class Resuming:
     """The resume that one call of train() makes."""
 
     resume: Resume
+    # The Trainer's other stateful objects that the checkpoint has.
+    objects: dict[str, Any]
     is_filled: bool = False
     # Holds our stand-in for transformers' deepspeed_load_checkpoint, from the start of train() until its call.
     patch: ExitStack = field(default_factory=ExitStack)

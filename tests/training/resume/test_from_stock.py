@@ -367,12 +367,15 @@ def test_a_malformed_piece_of_a_sharded_state_dict_is_found_before_anything_is_l
     assert_same(weights(live.model), weights(partly_frozen(1)))
 
 
-def test_trainer_still_takes_the_weights_alone_from_deepspeed_where_the_optimizer_is_another(tmp_path, saved):
+def test_trainer_refuses_to_take_the_weights_alone_from_deepspeed_where_the_optimizer_is_another(tmp_path, saved):
     """Stock looks only for optimizer.pt there, and goes on without it."""
     checkpoint, unbroken = saved(through_trainer, "zero3", model=lora)
 
     def work(rank):
-        return through_trainer("single", tmp_path, checkpoint, model=lora, optim="sgd"), warnings
+        with pytest.raises(dts.MismatchError, match=r'SGD.*fresh=\["optimizer"\]'):
+            through_trainer("single", tmp_path, checkpoint, model=lora, optim="sgd")
+        options = {"model": lora, "optim": "sgd", "register": {"strict": False}}
+        return through_trainer("single", tmp_path, checkpoint, **options), warnings
 
     found, said = run(work, 1)[0]
     assert found[0] == pytest.approx(unbroken[0], abs=1e-5)
