@@ -135,6 +135,18 @@ def test_a_checkpointer_goes_on_with_the_rates_that_accelerate_had_on_two_ranks(
         assert resumed(kind, tmp_path / kind) + resumed(kind, None) == pytest.approx(unbroken[3:]), kind
 
 
+def test_a_checkpointer_does_not_speed_up_a_scheduler_that_accelerate_still_steps(tmp_path):
+    def work(rank):
+        cosine = SCHEDULES["cosine"](20)
+        unbroken = rates_on_this_rank(tmp_path / "first", cosine, range(6))
+        live = job("ddp", model=TiedNet, scheduler=cosine, register=None)
+        state = {"m": live.model, "o": live.optimizer.optimizer, "s": live.scheduler.scheduler}
+        dts.Checkpointer(tmp_path / "on", state).resume(tmp_path / "first")
+        assert live.rates(range(3, 6)) == pytest.approx(unbroken[3:])
+
+    run(work, 2)
+
+
 def test_a_stock_checkpoint_that_does_not_tell_the_position_is_refused(tmp_path):
     def first(rank):
         live = job("ddp", model=TiedNet, scheduler=plateau(40), register=None)
