@@ -117,6 +117,8 @@ class RunState(msgspec.Struct, frozen=True):
     lineage: Lineage | None = None
     # The first few trained weights or tensors of optimizer state that hold NaN or infinity.
     non_finite: list[str] = []
+    # For each model, a digest of how it was cut among the ranks, which is empty if it was whole. None if unknown.
+    sharding: list[str] | None = None
 
     @property
     def training_data(self) -> DataRecord | None:

@@ -43,6 +43,7 @@ from dist_tiedsave.training.save.engine_saves import engines_writing
 from dist_tiedsave.training.save.fallback import choose_format
 from dist_tiedsave.training.save.live_values import note_infinite_weights
 from dist_tiedsave.training.save.saver import FrameworkFiles, Saver
+from dist_tiedsave.training.state import rng
 from dist_tiedsave.training.state.stateful import CLIENT_STATE, ClientState
 from dist_tiedsave.transfer.team import Team
 
@@ -73,7 +74,7 @@ def take_over(engine: Any, saver: Saver) -> Handle:
 
 @dataclass
 class _Registered:
-    """A checkpoint is the folder of one tag. As in stock, it holds no RNG state."""
+    """A checkpoint is the folder of one tag."""
 
     engine: Any
     saver: Saver
@@ -102,6 +103,7 @@ class _Registered:
                         type(engine).save_checkpoint(
                             engine, str(folder.parent), folder.name, client.values, False, exclude_frozen_parameters
                         )
+                staged.write(*rng.own_file())
                 leads_node = engine.local_rank == 0 if engine.use_node_local_storage() else None
                 after_commit = AfterCommit(leads_node, latest=(root / LATEST, tag) if save_latest else None)
                 files = FrameworkFiles(global_step=engine.global_steps)
@@ -144,7 +146,10 @@ class _Registered:
         engine, path = self.engine, resume.path
         client = ClientState(team.lead(lambda: _stock_client_state(path)) if resume.found.translated else {})
         run = self._run({CLIENT_STATE: client} if CLIENT_STATE in (state.objects or ()) else {})
-        resume.check(team, run)
+        if flags.load_module_only:
+            run = replace(run, fresh=frozenset({"rng"}))
+        parts = replace(deepspeed_parts(**flags._asdict()), step=False, exact=flags.load_module_strict)
+        resume.check(team, run, parts)
         if resume.found.loaders.weights is Loader.STOCK:
             team.barrier()
             with team.foreign_reads():
@@ -162,7 +167,7 @@ class _Registered:
                 engine.global_steps = position.step
                 engine.global_samples = resume.steps_and_samples()[1] or engine.global_samples
 
-        resume.fill(team, run, deepspeed_parts(**flags._asdict()), _unpickle)
+        resume.fill(team, run, parts, _unpickle)
         resume.finish(team, run, self.saver, OwnSteps(count_from=count_from, move_loaders=None))
         return str(path), {"global_samples": engine.global_samples, **client.values}
 

@@ -7,7 +7,7 @@ from typing import Any
 from dist_tiedsave.foreign.stock_folder import Setup, degrees_of, precision_of
 from dist_tiedsave.format.run_state import PLAIN, EngineName
 from dist_tiedsave.hosts import FrontEnd
-from dist_tiedsave.training.resume.restore import Parts
+from dist_tiedsave.training.resume.parts import Parts
 
 
 def setup_of(accelerator: Any, front_end: FrontEnd) -> Setup:

@@ -82,6 +82,7 @@ def optimizer_entries() -> list[str]:
 def stock_rng_files() -> list[str]:
     """Rank 0's. A stock save writes one of these into every checkpoint to resume from, after the optimizer."""
     files = [front_end.rng for front_end in FRONT_ENDS if front_end.rng and front_end.has_stock_save]
+    files = [rng for rng in files if rng is not OUR_RNG_FILES]
     return list(dict.fromkeys(rng.name(0, ranks) for rng in files for ranks in (1, 2)))
 
 

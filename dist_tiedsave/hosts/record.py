@@ -82,6 +82,10 @@ class FrontEnd:
 
     # Whether the script can give it `fresh=`.
     takes_fresh: bool = True
+    # For messages: how a script goes on without the saved optimizer state or schedulers, or with an inexact result.
+    without_optimizer: str = 'fresh=["optimizer"]'
+    without_scheduler: str = 'fresh=["scheduler"]'
+    not_strict: str = "strict=False"
     # Whether the script names its stateful objects, so that it can be told of one that it lacks.
     names_objects: bool = False
     # After a save at an epoch's last batch: whether training goes on with the next epoch, or first ends this one.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,54 +13,13 @@ from torch.utils.data import DataLoader
 from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.compat.deepspeed_optimizers import wraps_optimizer
 from dist_tiedsave.core.errors import MismatchError, UsageError, abbreviate
-from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.engines.optimizer import is_optimizer
 from dist_tiedsave.engines.zero import find_engines
 from dist_tiedsave.format.run_state import PLAIN, EngineName, Names
 from dist_tiedsave.hosts import FrontEnd
-from dist_tiedsave.training.run import Run
+from dist_tiedsave.training.run import Renamed, Run
+from dist_tiedsave.training.state.plain_values import PlainDict, PlainGenerator
 from dist_tiedsave.training.state.schedulers import Schedule
-
-
-@dataclass(frozen=True)
-class _UpdatedInPlace:
-    """Makes a plain dict stateful."""
-
-    values: dict[Any, Any]
-
-    def state_dict(self) -> dict[Any, Any]:
-        return dict(self.values)
-
-    def load_state_dict(self, state: dict[Any, Any]) -> None:
-        _update(self.values, state)
-
-
-def _update(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """Parameters and the dicts that hold them stay the same objects, since an optimizer may be stepping them."""
-    before = dict(live)
-    live.clear()
-    for key, value in saved.items():
-        old = before.get(key)
-        if isinstance(old, dict) and isinstance(value, dict):
-            _update(old, value)
-            value = old
-        elif isinstance(old, torch.Tensor) and old.is_leaf and old.requires_grad:
-            old.detach().copy_(value.detach())
-            value = old
-        live[key] = value
-
-
-@dataclass(frozen=True)
-class _OfGenerator:
-    """Makes a torch.Generator stateful."""
-
-    generator: torch.Generator
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {"state": self.generator.get_state()}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self.generator.set_state(state["state"])
 
 
 def run_of(state: Mapping[str, Any], front_end: FrontEnd, order: Names | None = None) -> Run:
@@ -72,10 +30,16 @@ def run_of(state: Mapping[str, Any], front_end: FrontEnd, order: Names | None = 
     if not models:
         raise UsageError("state= has no torch.nn.Module or DeepSpeed engine. A checkpoint needs weights.")
     _refuse_an_engines_optimizer(models, optimizers)
+    renamed = []
     if order:
         models = _in_order(models, order.models, "models")
         optimizers = _in_order(optimizers, order.optimizers, "optimizers")
         schedulers = _in_order(schedulers, order.schedulers, "schedulers")
+        # An engine's optimizer and scheduler go by the engine's name, which changes with the engine and is no clue.
+        of_engines = {*models, *order.models}
+        renamed = _renamed("model", list(models), order.models, set())
+        renamed += _renamed("optimizer", list(optimizers), order.optimizers, of_engines)
+        renamed += _renamed("scheduler", list(schedulers), order.schedulers, of_engines)
     engine = next((model for model in models.values() if isinstance(model, engine_classes())), None)
     return Run(
         front_end,
@@ -85,6 +49,7 @@ def run_of(state: Mapping[str, Any], front_end: FrontEnd, order: Names | None = 
         PLAIN if engine is None else EngineName.of_zero(engine.zero_optimization_stage()),
         objects=objects,
         names=Names(list(models), list(optimizers), list(schedulers)),
+        renamed=renamed,
     )
 
 
@@ -119,9 +84,9 @@ def _sorted_by_role(state: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         elif callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
             objects[name] = value
         elif isinstance(value, dict):
-            objects[name] = _UpdatedInPlace(value)
+            objects[name] = PlainDict(value)
         elif isinstance(value, torch.Generator):
-            objects[name] = _OfGenerator(value)
+            objects[name] = PlainGenerator(value)
         else:
             raise UsageError(
                 f"{name!r} is a {type(value).__name__}, which has no state_dict() and load_state_dict(). "
@@ -141,6 +106,14 @@ def _refuse_an_engines_optimizer(models: dict[str, Any], optimizers: dict[str, A
             )
 
 
+def _renamed(kind: str, names: list[str], saved: list[str], exempt: set[str]) -> list[Renamed]:
+    """Those that only their order matches to saved state. The only one of its kind cannot be mistaken."""
+    if len(names) == len(saved) == 1:
+        return []
+    pairs = zip(names, saved, strict=False)
+    return [Renamed(kind, name, old) for name, old in pairs if name != old and exempt.isdisjoint((name, old))]
+
+
 def _in_order(by_name: dict[str, Any], saved: list[str], kind: str) -> dict[str, Any]:
     """Things are loaded by number, so each has to stand where the one of its name was saved.
 
@@ -153,9 +126,6 @@ def _in_order(by_name: dict[str, Any], saved: list[str], kind: str) -> dict[str,
     if len(by_name) >= len(saved):
         new = iter([name for name in by_name if name not in saved])
         names = [name if name in by_name else next(new) for name in saved] + list(new)
-        renamed = [f"{name} gets that of {old}" for name, old in zip(names, saved, strict=False) if name != old]
-        if renamed and len(saved) > 1:
-            warn_once(f"The checkpoint's {kind} have other names. By their order, {abbreviate(renamed)}.")
     else:
         names = saved[: len(by_name)]
         if set(names) != by_name.keys():

@@ -21,6 +21,15 @@ Unpickle = Callable[[Path], Any]
 
 
 @dataclass(frozen=True)
+class Renamed:
+    """A model, optimizer or scheduler that stands where one of another name was saved."""
+
+    kind: str
+    name: str
+    saved_name: str
+
+
+@dataclass(frozen=True)
 class Run:
     front_end: FrontEnd
     models: Sequence[nn.Module]
@@ -41,6 +50,7 @@ class Run:
     # The options of a resume.
     fresh: frozenset[str] = frozenset()
     strict: bool = True
+    renamed: Sequence[Renamed] = ()
 
     @property
     def fresh_models(self) -> set[int]:

@@ -93,6 +93,22 @@ def test_without_the_optimizer_states_the_masters_and_the_counts_are_still_loade
     assert_same(run(second)[0], expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"native": True}])
+def test_dropout_goes_on_as_in_the_unbroken_run(tmp_path, options):
+    def work(rank):
+        live = started("zero2", options, model=lambda seed: llama(seed, attention_dropout=0.3))
+        live.train(BEFORE)
+        live.model.save_checkpoint(tmp_path)
+        unbroken = live.train(AFTER)
+        live.model.load_checkpoint(tmp_path)
+        assert live.train(AFTER) == unbroken
+        random_state = torch.get_rng_state()
+        live.model.load_checkpoint(tmp_path, load_module_only=True)
+        assert torch.equal(torch.get_rng_state(), random_state)
+
+    run(work)
+
+
 def test_tags_and_a_folder_with_no_checkpoint(tmp_path):
     def work(rank):
         engine = started("zero2", {}).model

@@ -75,7 +75,7 @@ def test_a_resume_by_name_from_a_checkpoint_whose_optimizer_was_deleted(tmp_path
     train("single", 1, tmp_path / "stock", register=None)
     (tmp_path / "stock/checkpoint-3/optimizer.pt").unlink()
     expected, _ = resumed("single", 1, tmp_path / "a", str(tmp_path / "stock/checkpoint-3"), register=None)
-    found, said = resumed("single", 1, tmp_path / "b", str(ours))
+    found, said = resumed("single", 1, tmp_path / "b", str(ours), register={"strict": False})
     assert_same(found, expected)
     assert len(said) == 1 and "optimizer state deleted: the optimizer and scheduler start anew" in said[0]
 
@@ -233,7 +233,7 @@ def resumed_without(tmp_path, register, deleted=None, resume="checkpoint-3", bui
     return run(work, 1)[0]
 
 
-@pytest.mark.parametrize("deleted", ["training_args.bin", "rng_state.pth", "scheduler.pt"])
+@pytest.mark.parametrize("deleted", ["training_args.bin", "rng_state.pth"])
 def test_a_file_that_stock_resumes_without_may_be_deleted(tmp_path, deleted):
     is_needless = deleted == "training_args.bin"
     ours, said = resumed_without(tmp_path, {}, deleted, is_needless or "checkpoint-3")

@@ -38,6 +38,9 @@ def test_older_checkpoints_keep_their_weights_and_the_users_files(tmp_path, capl
     assert cli("verify", tmp_path)["would_resume"] == str(tmp_path / "checkpoint-4")
 
     loop = with_checkpointer(tmp_path, shuffled(20, 2), seed=1)
+    with pytest.raises(dts.MismatchError, match=r'taken out by keep_state.*fresh=\["optimizer"\]'):
+        loop.handle.resume(tmp_path / "checkpoint-1")
+    loop = with_checkpointer(tmp_path, shuffled(20, 2), seed=1, strict=False)
     assert loop.handle.resume(tmp_path / "checkpoint-1").step == 1 and not loop.optimizer.state
     assert_same(loop.weights(), first)
     assert "taken out by keep_state" in caplog.text

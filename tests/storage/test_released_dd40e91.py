@@ -65,7 +65,7 @@ def test_a_thinned_checkpoint_gives_its_weights_and_its_successor_resumes(tmp_pa
     def work(rank):
         engines.start_process_group("single")
         live = script("single", model=tiny_llama, seed=1)
-        with dts.Checkpointer(folder, live.state(), keep_state=1) as checkpointer:
+        with dts.Checkpointer(folder, live.state(), keep_state=1, strict=False) as checkpointer:
             checkpointer.resume(folder / "checkpoint-2")
             assert digest(live.weights()) == expected["weights"]["checkpoint-2"]
             assert not live.optimizer.state and "taken out by keep_state" in warnings[0]

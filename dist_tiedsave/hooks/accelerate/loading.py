@@ -70,13 +70,13 @@ class Load:
     def check_and_fill(self, team: Team) -> None:
         """Collective."""
         resume, kwargs = self._resume, self._kwargs
-        resume.check(team, self._run)
+        parts = replace(deepspeed_parts(**kwargs), step=self._moves_loaders)
+        resume.check(team, self._run, parts)
         if resume.state is None:
             return
         self._check_custom_objects(resume.state)
         team.barrier()  # a hook may start a collective, which no rank should enter unless all will
         taken = self._run_hooks(team) if resume.found.loaders.weights is Loader.OURS else []
-        parts = deepspeed_parts(**kwargs)
         parts = replace(parts, strict=parts.strict and kwargs.get("strict", True), skipped_models=taken)
         unpickle = functools.partial(load, **{"map_location": "cpu", **(kwargs.get("load_kwargs") or {})})
         resume.fill(team, self._run, parts, unpickle)
@@ -119,6 +119,7 @@ class Load:
             raise MismatchError(
                 f"{self._resume.path} has {saved} objects from register_for_checkpointing, and this run has "
                 f"{live}. Nothing was loaded. Register the same ones."
+                + ("" if state.objects is None else " To leave the last ones out, give strict=False.")
             )
 
     def _run_hooks(self, team: Team) -> list[int]:

@@ -138,9 +138,11 @@ def _add_on_time(
         elif len(frame) <= _LARGEST_FRAME:
             files[name] = frame
         else:
+            files[name] = stateful.lost_frame()
             warn_once(
                 f"The state of object {captured.name} from register_for_checkpointing differs from rank 0's, and this "
-                "node cannot see the folder, so only rank 0's is kept. Turn on save_on_each_node."
+                "node cannot see the folder, so only rank 0's is kept, and a resume needs strict=False. "
+                "Turn on save_on_each_node."
             )
     return files
 

@@ -42,9 +42,10 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.training.data.saved_places import check_rank_file
 from dist_tiedsave.training.resume.decisions import Loader
+from dist_tiedsave.training.resume.parts import Parts
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
-from dist_tiedsave.training.resume.restore import Parts, loading_more
+from dist_tiedsave.training.resume.restore import loading_more
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.state import stock_pickles
 from dist_tiedsave.training.state.rng import seed_new_rank

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,19 +96,22 @@ class Forgiven:
     """The absent files that are no damage."""
 
     files: list[str]
-    # Whether the optimizer and the scheduler start anew.
     optimizer_deleted: bool = False
     # Those of the files that the resume would have read, although the optimizer state is there.
     missed: tuple[str, ...] = ()
 
+    @property
+    def scheduler_deleted(self) -> bool:
+        return any(hosts.has_role(name, Role.SCHEDULER) for name in self.files)
+
 
 def forgive(absent: list[str], state: RunState | None, *, has_lost_optimizer: bool, by_name: bool) -> Forgiven:
-    """Stock resumes without these files, so we do too.
+    """A checkpoint opens without these files. Whether a run may do without them is for `outcome_of_loss`.
 
     absent                                   is forgiven                    and then
-    all of the optimizer state               always, with any small file    the optimizer and the scheduler start anew
+    all of the optimizer state               always, with any small file    the optimizer has no state to take
     a file that no resume reads              always                         nothing changes
-    a scheduler that stock does without      in a checkpoint given by name  as without the optimizer state
+    a scheduler that stock does without      in a checkpoint given by name  nor has an optimizer that stock would load
     RNG files that stock does without        in a checkpoint given by name  the generators stay as they are
 
     Where we choose the checkpoint, the last two more likely mean a copy that was cut short.
@@ -121,14 +124,44 @@ def forgive(absent: list[str], state: RunState | None, *, has_lost_optimizer: bo
     front_end = hosts.saved_through(state)
     missed = tuple(name for name in absent if front_end.role_of(name) in front_end.optional_roles)
     lacks_scheduler = any(front_end.role_of(name) is Role.SCHEDULER for name in missed)
-    return Forgiven([*unread, *missed], lacks_scheduler, missed)
+    return Forgiven([*unread, *missed], lacks_scheduler and state.kind is not StateKind.PORTABLE, missed)
+
+
+class Outcome(enum.Enum):
+    """What becomes of a resume that cannot give one part of the run its saved state."""
+
+    # The script has asked for that part as it built it.
+    AS_ASKED = enum.auto()
+    # It goes on from the nearest state, with a warning of what that costs.
+    NEAREST = enum.auto()
+    REFUSED = enum.auto()
+
+
+def outcome_of_loss(*, is_left_out: bool, strict: bool) -> Outcome:
+    """A part `is_left_out` if `fresh=` names it, an argument of the load excludes it, or the run has none."""
+    if is_left_out:
+        return Outcome.AS_ASKED
+    return Outcome.REFUSED if strict else Outcome.NEAREST
+
+
+def was_sharded(state: RunState) -> bool:
+    """Whether a rank of the run that saved may have held only a share of the weights or of their masters."""
+    return any(state.sharding or ()) or state.engine not in (PLAIN, EngineName.ZERO_0)
+
+
+def is_sharded_alike(state: RunState, engine: EngineName, ranks: int, sharding: Sequence[str]) -> bool:
+    """Whether each rank holds the share that it held. A `sharding` that was not recorded counts as the same."""
+    has_zero = engine.is_deepspeed or any(state.engine == name for name in EngineName if name.is_deepspeed)
+    if state.ranks != ranks or (has_zero and state.engine != engine):
+        return False
+    return all(saved == live for saved, live in zip(state.sharding or (), sharding, strict=False))
 
 
 class Count(enum.Enum):
     """How the number of live models, optimizers or schedulers compares with the checkpoint's."""
 
     EQUAL = enum.auto()
-    # What has no partner is left out, with a warning.
+    # What has no partner is left out, with a notice.
     TOLERATED = enum.auto()
     REFUSED = enum.auto()
 

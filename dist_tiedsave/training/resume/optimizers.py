@@ -57,10 +57,12 @@ def match_optimizer(
     warn: bool,
     strict: bool = True,
     takes_options: bool = True,
+    unless_inexact: str | None = None,
 ) -> SavedGroups:
     """Adds an optimizer to `load_plan`, or refuses it. Nothing live changes here.
 
-    `source` is where the record is from, for a message.
+    `source` is where the record is from, for a message. `unless_inexact` is the option that would accept unequal step
+    counts, or None if they are accepted.
 
     Parameters are matched by name, whatever their groups and their order. Each live group takes the options of the
     saved group that its parameters were in.
@@ -69,7 +71,7 @@ def match_optimizer(
     |----------------------------------------------------|------------------------------------------------------|
     | is in both, with state                             | it gets that state                                   |
     | is in both, and never had a gradient               | it gets none, or zeros where it shares a flat buffer |
-    | shares a flat buffer with one that took more steps | it gets the higher step count, with a warning        |
+    | shares a flat buffer with one that took more steps | refused, or else it gets the higher step count       |
     | is only in the live optimizer, and frozen          | it gets no state                                     |
     | is only in the live optimizer, and trainable       | refused                                              |
     | is only in the checkpoint, with no state           | ignored                                              |
@@ -92,6 +94,7 @@ def match_optimizer(
     options: dict[int, dict[str, Any]] = {}
     states = {}
     unequal: list[str] = []
+    unstepped: list[str] = []
     regrouped: list[str] = []
     masters = saved_masters(listing, names)
     for slot in optimizer.slots:
@@ -115,12 +118,24 @@ def match_optimizer(
         known = [record.params.get(saved[tensor.key]) if tensor.key in saved else None for tensor in tensors]
         if any(known):
             states[slot.holder] = dict(_slot_state(load_plan, optimizer, slot, saved, known, listing))
-            if len({step_of(state) for state in known}) > 1 or not all(known):
+            if len({step_of(state) for state in known if state} - {0}) > 1:
                 unequal += saved.values()
+            unstepped += [names[t.key] for t, state in zip(tensors, known, strict=True) if not state and t.key in saved]
         elif not strict and not saved:
             states[slot.holder] = optimizer.basic.state.get(slot.holder, {})  # Adagrad makes it in its constructor
     if regrouped and warn:
         logger.warning("%s were saved under other options, and now have their new group's.", abbreviate(regrouped))
+    if unequal and unless_inexact:
+        raise OptimizerMismatchError(
+            f"This engine keeps one step count for {abbreviate(unequal, 4)}, and {source} has unequal ones. Nothing "
+            f"was loaded. Resume without ZeRO or FSDP1, or give {unless_inexact}, with which all get the highest."
+        )
+    if unstepped and warn:
+        logger.warning(
+            "%s never had a gradient. They start with zeros, and share the step count of their flat buffer, as "
+            "they would have all along on this engine.",
+            abbreviate(unstepped, 4),
+        )
     if unequal and warn:
         logger.warning(
             "This engine keeps one step count for %s, and they were saved with unequal ones. All now have the "

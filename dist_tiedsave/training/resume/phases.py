@@ -27,12 +27,15 @@ from dist_tiedsave.storage.records import read_progress
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.data.saved_places import rank_states
 from dist_tiedsave.training.resume import decisions, search
+from dist_tiedsave.training.resume.checks.losses import check_losses
 from dist_tiedsave.training.resume.checks.random_states import check_rng_file
 from dist_tiedsave.training.resume.fresh import AsBuilt
 from dist_tiedsave.training.resume.from_stock import as_portable
 from dist_tiedsave.training.resume.loaders import position_loaders
+from dist_tiedsave.training.resume.objects import MatchedObjects
+from dist_tiedsave.training.resume.parts import Parts
 from dist_tiedsave.training.resume.position import Position
-from dist_tiedsave.training.resume.restore import MatchedObjects, Parts, loading_more, restore
+from dist_tiedsave.training.resume.restore import loading_more, restore
 from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run, Unpickle
 from dist_tiedsave.training.save.saver import Saver
@@ -116,7 +119,7 @@ class Resume:
     def settle_fresh(self, saver: Saver) -> None:
         """Takes out of `saver.policy.fresh` what has been applied already. Call it before the `Run` is made."""
         found, lacking = self.found, []
-        if found.weights_only:
+        if found.weights_only or found.lacks_schedulers:
             names = found.state.names if found.state else None
             lacking = ["optimizer", "scheduler", *(names.optimizers + names.schedulers if names else ())]
         spent = decisions.spent_fresh(saver.policy.fresh_once, found.origin.fresh, lacking)
@@ -128,7 +131,7 @@ class Resume:
                 found.path, sorted(spent),
             )  # fmt: skip
 
-    def check(self, team: Team, run: Run) -> None:
+    def check(self, team: Team, run: Run, parts: Parts = _EVERYTHING) -> None:
         """Collective."""
         found, state = self.found, self.state
         if run.optimizers is not None:
@@ -145,9 +148,6 @@ class Resume:
                 f"{found.path} holds the engine's own files, because {state.native}. They are {misfit}. "
                 "Resume as it was saved, or take the weights alone with load_model."
             )
-        cause = decisions.why_weights_only(state, optimizer_deleted=found.optimizer_deleted)
-        if cause and team.rank == 0:
-            logger.warning("%s %s: the optimizer and scheduler start anew.", found.path, cause)
 
         def is_needed(name: str) -> bool:
             if hosts.is_late_file(name):
@@ -155,6 +155,7 @@ class Resume:
             return not found.is_read_by_pieces(name)
 
         self.files = found.opened.local_files(team, self.scratch_folder(), is_needed)
+        check_losses(found, run, parts, self.files, say=team.rank == 0)
         self._check_files_read_later(team.rank, state, run)
 
     def _check_files_read_later(self, rank: int, state: RunState, run: Run) -> None:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from dist_tiedsave.core.errors import MismatchError, TiedSaveError, abbreviate, as_ours
+from dist_tiedsave.core.errors import MismatchError, TiedSaveError, as_ours
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import numbered
 from dist_tiedsave.core.stored import Listing, Stored
@@ -29,37 +25,21 @@ from dist_tiedsave.pipeline.load.warm_start import initialize_missing
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.training.resume import optimizers
 from dist_tiedsave.training.resume.by_position import with_names
-from dist_tiedsave.training.resume.checks.frame import check_frame
 from dist_tiedsave.training.resume.checks.optimizer import check_optimizer_record
 from dist_tiedsave.training.resume.checks.scheduler import check_scheduler_state
 from dist_tiedsave.training.resume.decisions import Count, Loader, compare_counts
+from dist_tiedsave.training.resume.objects import MatchedObjects, match_objects
+from dist_tiedsave.training.resume.parts import Parts
 from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run, Unpickle
-from dist_tiedsave.training.state import schedulers, stateful
+from dist_tiedsave.training.state import schedulers
+from dist_tiedsave.training.state.local_shards import sharding_digest
 from dist_tiedsave.training.state.optimizers import ParameterNames
 from dist_tiedsave.training.state.own_files import read_own_files
 from dist_tiedsave.training.state.pickles import read_with
 from dist_tiedsave.training.state.schedulers import SavedGroups
 from dist_tiedsave.training.state.tagged_json import decode
 from dist_tiedsave.transfer.team import Team
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What the caller wants loaded. The defaults take everything."""
-
-    optimizers: bool = True
-    schedulers: bool = True
-    # Whether the optimizers get their master weights, even if the rest of their state is left out.
-    masters: bool = True
-    # Whether the checkpoint and a model must have the same tensors.
-    strict: bool = True
-    # The numbers of the models that other code has loaded.
-    skipped_models: Collection[int] = ()
-
-
-# Each stateful object, with what gives its state dict.
-MatchedObjects = list[tuple[Any, Callable[[], Any]]]
 
 
 @dataclass(frozen=True)
@@ -85,15 +65,22 @@ def restore(team: Team, found: Resumable, run: Run, files: Path, unpickle: Unpic
     assert state
     masters_of = run.real_optimizers() if parts.masters else []
     is_ours = found.loaders.optimizers is Loader.OURS
+    # A schedule goes on beside a new optimizer only where the script has asked for that optimizer.
+    has_schedulers = not found.lacks_schedulers and (
+        is_ours or (found.weights_only and parts.leaves_out_optimizers(run))
+    )
+    is_rebuilt, is_exact = "lr" in run.fresh or bool(run.fresh_optimizers), run.strict and parts.exact
     run = replace(
         run,
         optimizers=run.optimizers if is_ours and parts.optimizers else None,
-        schedules=run.schedules if is_ours and parts.schedulers else None,
+        schedules=run.schedules if has_schedulers and parts.schedulers else None,
     )
     _check_counts(team, found, run)
-    models = []
+    described = []
     if state.has_our_weights and found.loaders.weights is Loader.OURS:
-        models = [joining.to_fill(team, describe(model, to_fill=True)) for model in run.models]
+        described = [describe(model, to_fill=True) for model in run.models]
+    shardings = [sharding_digest(model) for model in described] if run.objects else []
+    models = [joining.to_fill(team, model) for model in described]
     own_loads, saved_optimizers = [], []
     if state.kind is StateKind.PER_RANK:
         with_weights = not (state.has_our_weights or run.front_end.has_stock_save)
@@ -108,9 +95,9 @@ def restore(team: Team, found: Resumable, run: Run, files: Path, unpickle: Unpic
     _match_models(
         team, found, load_plan, models, with_masters, skip=skip, strict=parts.strict, may_resize=not run.strict
     )
-    saved_groups = _match_optimizers(team, run, load_plan, saved_optimizers)
-    schedules = _match_schedulers(found, run, files, unpickle, saved_groups)
-    objects = _match_objects(team, found, run, load_plan, files)
+    saved_groups = _match_optimizers(team, run, load_plan, saved_optimizers, is_exact=is_exact)
+    schedules = _match_schedulers(found, run, files, unpickle, saved_groups, is_rebuilt=is_rebuilt)
+    objects = match_objects(team, found, run, load_plan, files, shardings, is_exact=is_exact)
 
     initialize_missing(team, load_plan)
     load_plan.run(team, found.opened)
@@ -149,20 +136,33 @@ def _check_counts(team: Team, found: Resumable, run: Run) -> None:
     state = found.state
     assert state
 
-    def check(what: str, saved: int, live: int, fresh: set[int], *, may_lack_state: bool = False) -> None:
+    def check(what: str, saved: int, live: int, fresh: set[int], option: str, *, may_lack_state: bool = False) -> None:
         count = compare_counts(saved, live, fresh, may_lack_state=may_lack_state or not run.strict)
         if count is Count.REFUSED:
-            raise MismatchError(f"{found.path} has {saved} {what}, and this run has {live}. Prepare the same.")
+            raise MismatchError(
+                f"{found.path} has {saved} {what}, and this run has {live}. Nothing was loaded. Prepare the same, "
+                f"or give {option}."
+            )
         if count is Count.TOLERATED and team.rank == 0:
-            logger.warning("%s has %d %s, and %d are prepared to take them.", found.path, saved, what, live)
+            rest = "The last ones are not loaded" if saved > live else "The last ones stay as the script built them"
+            logger.warning("%s has %d %s, and %d are prepared to take them. %s.", found.path, saved, what, live, rest)
 
-    check("models", len(state.models), len(run.models), run.fresh_models)
+    front_end = run.front_end
+    check("models", len(state.models), len(run.models), run.fresh_models, front_end.not_strict)
     if run.optimizers is not None:
-        check("optimizers", state.optimizers, len(run.real_optimizers()), run.fresh_optimizers)
+        live = len(run.real_optimizers())
+        check("optimizers", state.optimizers, live, run.fresh_optimizers, front_end.without_optimizer)
     if run.schedules is not None:
         # Trainer always has a scheduler, and a script of another front end may have had none.
-        is_others = saved_through(state) is not run.front_end
-        check("schedulers", len(state.schedulers), len(run.schedules), run.fresh_schedulers, may_lack_state=is_others)
+        added = run.schedules[len(state.schedulers) :]
+        is_harmless = saved_through(state) is not front_end and all(map(_is_constant, added))
+        counts = len(state.schedulers), len(run.schedules)
+        check("schedulers", *counts, run.fresh_schedulers, front_end.without_scheduler, may_lack_state=is_harmless)
+
+
+def _is_constant(schedule: schedulers.Schedule) -> bool:
+    record = schedule.record(None)
+    return {*record.here, *record.curve} == {1.0}
 
 
 def _saved_optimizers(found: Resumable, run: Run, models: list[DescribedModel], files: Path) -> list[_SavedOptimizer]:
@@ -227,7 +227,7 @@ def _match_models(
 
 
 def _match_optimizers(
-    team: Team, run: Run, load_plan: LoadPlan, saved_optimizers: list[_SavedOptimizer]
+    team: Team, run: Run, load_plan: LoadPlan, saved_optimizers: list[_SavedOptimizer], *, is_exact: bool
 ) -> dict[int, SavedGroups]:
     """Returns which saved group each live one was, by the id of each optimizer's list of groups."""
     saved_groups = {}
@@ -239,12 +239,19 @@ def _match_optimizers(
             saved_groups[id(live_groups)] = optimizers.match_optimizer(
                 load_plan, saved.optimizer, saved.names, saved.record, saved.listing,
                 source=saved.source, warn=team.rank == 0, strict=run.strict, takes_options="lr" not in run.fresh,
+                unless_inexact=run.front_end.not_strict if is_exact else None,
             )  # fmt: skip
     return saved_groups
 
 
 def _match_schedulers(
-    found: Resumable, run: Run, files: Path, unpickle: Unpickle, saved_groups: dict[int, SavedGroups]
+    found: Resumable,
+    run: Run,
+    files: Path,
+    unpickle: Unpickle,
+    saved_groups: dict[int, SavedGroups],
+    *,
+    is_rebuilt: bool,
 ) -> list[schedulers.MatchedSchedule]:
     assert found.state
     matched = []
@@ -259,7 +266,6 @@ def _match_schedulers(
             source = found.path / name
             values = read_with(unpickle, files / name)
             check_scheduler_state(values, saved, schedule.scheduler, source)
-        is_rebuilt = "lr" in run.fresh or bool(run.fresh_optimizers)
         matched.append(
             schedulers.match(
                 schedule,
@@ -272,44 +278,4 @@ def _match_schedulers(
                 is_rebuilt=is_rebuilt,
             )
         )
-    return matched
-
-
-def _match_objects(team: Team, found: Resumable, run: Run, load_plan: LoadPlan, files: Path) -> MatchedObjects:
-    state, manifest = found.state, found.opened.manifest
-    assert state
-    saved = state.objects or []
-    wanted = [name for name in run.objects if name not in run.fresh]
-    absent = [name for name in wanted if name not in saved]
-    if absent and run.strict and saved_through(state) is run.front_end:
-        raise MismatchError(
-            f"{found.path} has no state for {abbreviate(absent)}. Nothing was loaded. "
-            "Name it in fresh=, or resume without it and add it afterwards."
-        )
-    if absent and team.rank == 0:
-        logger.warning("%s has no state for %s, which is left as the script built it.", found.path, abbreviate(absent))
-    if team.rank == 0 and run.front_end.names_objects and (unused := [n for n in saved if n not in run.objects]):
-        logger.warning("%s has state for %s, which state= lacks. It is not loaded.", found.path, abbreviate(unused))
-
-    by_shape = stateful.dtensors_by_shape(run.models) if saved else {}
-    load = functools.partial(torch.load, map_location="cpu", weights_only=not run.front_end.unpickles_objects_in_full)
-    matched = []
-    for name in (name for name in wanted if name in saved):
-        assert manifest
-        own_frames = {rank for rank in range(1, state.ranks) if stateful.frame_file(name, rank) in manifest.files}
-        if own_frames and state.ranks != team.size and team.rank == 0:
-            logger.warning(
-                "The state of %s differed between the %d ranks that saved it. Each of those gets its own back, and "
-                "any further rank gets rank 0's.",
-                type(run.objects[name]).__name__,
-                state.ranks,
-            )
-        file = stateful.frame_file(name, team.rank if team.rank in own_frames else 0)
-        frame, listing = read_with(load, files / file), found.opened.listings[stateful.stem_of(name)]
-        check_frame(frame, run.objects[name], listing, found.path / file, is_rank_0s=team.rank not in own_frames)
-        # Stock Accelerate and DeepSpeed hand an object its tensors on the CPU.
-        state_dict = stateful.match(
-            load_plan, run.objects[name], frame, listing, by_shape, on_cpu=run.front_end.has_stock_save
-        )
-        matched.append((run.objects[name], state_dict))
     return matched

@@ -41,10 +41,18 @@ class Resumable:
     skipped: tuple[Path, ...] = ()
     translated: Translated | None = None
     origin: Origin = field(default_factory=Origin)
+    scheduler_deleted: bool = False
 
     @property
     def weights_only(self) -> bool:
         return why_weights_only(self.state, optimizer_deleted=self.optimizer_deleted) is not None
+
+    @property
+    def lacks_schedulers(self) -> bool:
+        """Without the optimizer state, only those of a portable checkpoint can be loaded."""
+        if self.state is None or not self.weights_only:
+            return self.scheduler_deleted
+        return self.scheduler_deleted or not self.state.schedulers or self.state.kind is not StateKind.PORTABLE
 
     @property
     def loaders(self) -> Loaders:
@@ -68,6 +76,15 @@ class Resumable:
         if self.translated:
             return self.translated.optimizers[index]
         return read_optimizer_record(files / numbered("optimizer", index) / GROUPS)
+
+    def has_uncounted_steps(self, files: Path) -> bool:
+        """Whether its optimizer has state, such as SGD's momentum, and nothing tells after how many steps."""
+        state = self.state
+        if state is None or state.global_step is not None or state.schedulers or not self.has_portable_optimizer:
+            return False
+        record = self.optimizer_record(0, files)
+        is_counted = saved_counters(record)["global_steps"] or any("step" in p.scalars for p in record.params.values())
+        return not is_counted and any(param.tensors for param in record.params.values())
 
     def steps_and_samples(self, files: Path) -> tuple[int, int]:
         """The optimizer steps and the samples that were done, or 0 where the checkpoint does not tell."""

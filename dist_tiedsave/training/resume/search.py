@@ -13,7 +13,7 @@ from dist_tiedsave.foreign.stock_folder import front_end_of
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState
-from dist_tiedsave.hosts import is_optimizer_file, saved_through
+from dist_tiedsave.hosts import Role, has_role, is_optimizer_file, saved_through
 from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint, open_if_intact
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import Folder, open_folder, parse_run_state
@@ -71,7 +71,8 @@ def _newest(team: Team, series: Series) -> Resumable | None:
     if weights_only := [series.parent / checkpoint.path for checkpoint in checkpoints if checkpoint.is_state_dropped]:
         raise DamagedError(
             f"No checkpoint in {series.parent} has optimizer state: keep_state took it out of those that are left. "
-            f"To go on from the weights alone, give the path of one, such as {weights_only[0]}."
+            f"To go on from the weights alone, give the path of one, such as {weights_only[0]}, and "
+            f"{series.front_end.without_optimizer}."
         )
     if diverged := [series.parent / checkpoint.path for checkpoint in checkpoints if checkpoint.is_non_finite]:
         raise DamagedError(
@@ -148,7 +149,9 @@ def _open(team: Team, path: Path, series: Series, *, by_name: bool) -> Resumable
     opened = open_if_intact(team, path, stems, whole=True, gone=survey.forgiven.files)
     if isinstance(opened, Unusable):
         return opened
-    return Resumable(path, opened, survey.state, deleted, origin=survey.origin)
+    return Resumable(
+        path, opened, survey.state, deleted, origin=survey.origin, scheduler_deleted=survey.forgiven.scheduler_deleted
+    )
 
 
 def _survey(path: Path, series: Series, *, by_name: bool) -> _Survey | Unusable[DamagedError]:
@@ -165,8 +168,8 @@ def _survey(path: Path, series: Series, *, by_name: bool) -> _Survey | Unusable[
         forgiven = forgive(absent, state, has_lost_optimizer=optimizer_was_deleted(folder), by_name=by_name)
     except DamagedError as error:
         return Unusable(error)
-    if forgiven.missed:
-        logger.warning("%s lacks %s, so this resume is not exact.", path, abbreviate(forgiven.missed))
+    if random_states := [name for name in forgiven.missed if has_role(name, Role.RNG)]:
+        logger.warning("%s lacks %s, so the run draws other random numbers.", path, abbreviate(random_states))
     return _Survey(state, origin, forgiven)
 
 

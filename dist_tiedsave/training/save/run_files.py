@@ -21,6 +21,7 @@ from dist_tiedsave.training.run import Run, model_folders
 from dist_tiedsave.training.save.fallback import SaveFormat, model_files
 from dist_tiedsave.training.save.live_values import began_non_finite, non_finite_state
 from dist_tiedsave.training.state import stateful, stock_pickles
+from dist_tiedsave.training.state.local_shards import sharding_digest
 from dist_tiedsave.training.state.optimizers import describe_state, optimizer_record
 from dist_tiedsave.training.state.schedulers import Schedule
 from dist_tiedsave.training.state.stateful import Captured
@@ -95,6 +96,7 @@ def contents_of(
         data=[place.record for place in described.places],
         pacing=framework.pacing,
         lineage=lineage,
+        sharding=[sharding_digest(model) for model in described.models] if described.objects else None,
     )
     return contents
 

@@ -14,6 +14,7 @@ import torch
 from dist_tiedsave.hosts import OUR_RNG_FILES
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.checksums import crc32
+from dist_tiedsave.training.state.device_generators import device_states, set_device_states
 from dist_tiedsave.training.state.pickles import load_safely
 from dist_tiedsave.training.state.stateful import pickled
 from dist_tiedsave.transfer.job_store import world
@@ -55,22 +56,28 @@ def borrowed(states: CpuStates) -> Iterator[None]:
 @contextmanager
 def kept() -> Iterator[None]:
     """Whatever happens inside, this rank's generators are afterwards as they were."""
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with borrowed(cpu_states()), torch.random.fork_rng(devices):
+    states = all_states()
+    try:
         yield
+    finally:
+        set_all_states(states)
 
 
 def all_states() -> dict[str, Any]:
-    """This rank's generators, with that of its GPU."""
+    """This rank's generators, with those of its accelerators."""
     states: dict[str, Any] = {**cpu_states()}
+    if devices := device_states():
+        states["devices"] = devices
     if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state()
+        states["cuda"] = torch.cuda.get_rng_state()  # all that earlier releases read or wrote
     return states
 
 
 def set_all_states(states: Any) -> None:
     _set_cpu_states(states)
-    if "cuda" in states and torch.cuda.is_available():
+    if "devices" in states:
+        set_device_states(states["devices"])
+    elif "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])
 
 

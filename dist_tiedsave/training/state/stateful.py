@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy
 import torch
+from torch import nn
 
 from dist_tiedsave.compat import deepspeed
 from dist_tiedsave.compat.dtensor import is_dtensor
@@ -39,6 +40,8 @@ from dist_tiedsave.training.state import placeholders
 # A frame has (_REFERENCE, name, kind) for a tensor, and (_INLINE_ARRAY, tensor) for a numpy array that stays in it.
 _REFERENCE, _INLINE_ARRAY = "tiedsave.tensor", "tiedsave.array"
 _KINDS: dict[type, str] = {torch.Tensor: "tensor", torch.nn.Parameter: "parameter", numpy.ndarray: "array"}
+# The whole frame of a rank whose state differed, and could not reach the folder.
+_LOST = "tiedsave.lost"
 # The name among the objects of DeepSpeed's client_state.
 CLIENT_STATE = "client_state"
 
@@ -101,8 +104,7 @@ def frame_file(name: str, rank: int = 0) -> str:
 def capture(name: str, stateful: Any, models: Sequence[torch.nn.Module] = (), *, may_pickle: bool) -> Captured:
     """`models` are those that are saved beside it. Local, unless the object's own state_dict() is collective."""
     state = stateful.state_dict()
-    values: dict[str, Any] = {}
-    _map(state, values.setdefault)
+    values = leaves(state)
     partitioned = placeholders.parameters_to_save(values, stateful, models)
     tensors: dict[str, TensorSpec] = {}
     for path, value in (values | partitioned).items():
@@ -147,6 +149,28 @@ def own_frame(captured: Captured, rank_0s: Summary) -> bytes | None:
     if own.frame_crc32 == rank_0s.frame_crc32 and same == own.tensors.keys():
         return None
     return frame_of(captured, same | (captured.tensors.keys() - own.tensors.keys()))
+
+
+def lost_frame() -> bytes:
+    return pickled(_LOST)
+
+
+def is_lost(frame: Any) -> bool:
+    return isinstance(frame, str) and frame == _LOST
+
+
+def leaves(state: Any) -> dict[str, Any]:
+    """All that nested dicts, lists and tuples hold, by path."""
+    values: dict[str, Any] = {}
+    _map(state, values.setdefault)
+    return values
+
+
+def saved_shapes(frame: Any, listing: Listing) -> dict[str, tuple[int, ...]]:
+    """Of the tensors that a frame holds or refers to."""
+    stored, values = listing.by_any_name(), leaves(frame)
+    shapes = {path: tuple(leaf.shape) for path, leaf in values.items() if type(leaf) in (torch.Tensor, nn.Parameter)}
+    return shapes | {path: stored[leaf[1]].shape for path, leaf in values.items() if _is_marked(leaf, _REFERENCE)}
 
 
 def frame_of(captured: Captured, referred: Collection[str]) -> bytes:
@@ -224,9 +248,7 @@ def match(
     in `by_shape`. Nothing live is written to, since the object may share those tensors with others. The exception is
     a ZeRO-3 parameter, which load_state_dict cannot fill: its partitions are filled, and the object is given it back.
     """
-    live: dict[str, Any] = {}
-    if listing.tensors:
-        _map(stateful.state_dict(), live.setdefault)
+    live = leaves(stateful.state_dict()) if saved_shapes(frame, listing) else {}
     stored, made = listing.by_any_name(), dict[Stored, torch.Tensor]()
     partitioned = placeholders.parameters_behind(live, stateful)
     partitioned = {name: param for name, param in partitioned.items() if name in stored}
@@ -241,7 +263,12 @@ def match(
             load_plan.pairs.append((source, replace(describe_value(made[source]), name=source.name)))
         return leaf
 
-    def resolve(_: str, leaf: Any) -> Any:
+    def resolve(path: str, leaf: Any) -> Any:
+        if type(leaf) in (torch.Tensor, nn.Parameter):  # this rank's own, which was read onto the CPU
+            moved = leaf.detach().to(_device_for(live.get(path), on_cpu=on_cpu))
+            if type(leaf) is nn.Parameter:
+                return leaf if moved.device == leaf.device else nn.Parameter(moved, leaf.requires_grad)
+            return leaf if moved.device == leaf.device else moved
         if _is_marked(leaf, _INLINE_ARRAY):
             return leaf[1].numpy()
         if not _is_marked(leaf, _REFERENCE):
@@ -339,5 +366,8 @@ def _empty(source: Stored, live: Any, *, on_cpu: bool) -> torch.Tensor:
                 "Nothing was loaded. Build the object as it was saved."
             )
         return torch.empty_like(live.detach(), dtype=dtype)
-    device = live.device if isinstance(live, torch.Tensor) and not on_cpu and not live.is_meta else "cpu"
-    return torch.empty(source.shape, dtype=dtype, device=device)
+    return torch.empty(source.shape, dtype=dtype, device=_device_for(live, on_cpu=on_cpu))
+
+
+def _device_for(live: Any, *, on_cpu: bool) -> torch.device:
+    return live.device if isinstance(live, torch.Tensor) and not on_cpu and not live.is_meta else torch.device("cpu")

@@ -13,7 +13,7 @@ from dist_tiedsave.hosts.checkpointer import CHECKPOINTER
 from dist_tiedsave.hosts.trainer import TRAINER
 from dist_tiedsave.storage.series import Checkpoint, in_order_of_choice, last_written_first
 from dist_tiedsave.training.resume import decisions
-from dist_tiedsave.training.resume.decisions import Count, Forgiven, Loader, Loaders
+from dist_tiedsave.training.resume.decisions import Count, Forgiven, Loader, Loaders, Outcome
 
 OURS, STOCK, NOBODY = Loader.OURS, Loader.STOCK, Loader.NOBODY
 PLAIN, ZERO_2, ZERO_3, FSDP2 = EngineName.PLAIN, EngineName.ZERO_2, EngineName.ZERO_3, EngineName.FSDP2
@@ -96,7 +96,7 @@ ARGUMENTS, SCHEDULER, RNG = "training_args.bin", "scheduler.pt", "rng_state_1.pt
         ([], "trainer", False, True, Forgiven([])),
         ([SCHEDULER, "notes.pt"], "trainer", True, False, Forgiven([SCHEDULER, "notes.pt"], True)),
         ([ARGUMENTS], "trainer", False, False, Forgiven([ARGUMENTS])),
-        ([SCHEDULER], "trainer", False, True, Forgiven([SCHEDULER], True, (SCHEDULER,))),
+        ([SCHEDULER], "trainer", False, True, Forgiven([SCHEDULER], False, (SCHEDULER,))),
         ([RNG, ARGUMENTS], "trainer", False, True, Forgiven([ARGUMENTS, RNG], False, (RNG,))),
         ([SCHEDULER, RNG], "trainer", False, False, Forgiven([])),
         (["scaler.pt"], "trainer", False, True, Forgiven([])),
@@ -122,6 +122,41 @@ def test_which_absent_files_are_no_damage(absent, front_end, lost_optimizer, by_
 )
 def test_a_run_with_more_or_fewer_optimizers(in_checkpoint, live, fresh, may_lack_state, expected):
     assert decisions.compare_counts(in_checkpoint, live, fresh, may_lack_state=may_lack_state) is expected
+
+
+def test_stock_loads_no_optimizer_without_its_scheduler():
+    forgiven = decisions.forgive([SCHEDULER], saved("trainer", **STOCK_FILES), has_lost_optimizer=False, by_name=True)
+    assert forgiven.optimizer_deleted and forgiven.scheduler_deleted
+
+
+@pytest.mark.parametrize(
+    ("is_left_out", "strict", "expected"),
+    [
+        (False, True, Outcome.REFUSED),
+        (False, False, Outcome.NEAREST),
+        (True, True, Outcome.AS_ASKED),
+        (True, False, Outcome.AS_ASKED),
+    ],
+)
+def test_a_part_that_cannot_get_its_state(is_left_out, strict, expected):
+    assert decisions.outcome_of_loss(is_left_out=is_left_out, strict=strict) is expected
+
+
+@pytest.mark.parametrize(
+    ("state", "live", "was_sharded", "is_alike"),
+    [
+        (saved(sharding=[""]), (PLAIN, 2, [""]), False, True),
+        (saved(sharding=[""]), (PLAIN, 3, [""]), False, False),
+        (saved(sharding=[""]), (PLAIN, 2, ["a"]), False, False),
+        (saved(sharding=["a"]), (FSDP2, 2, ["a"]), True, True),
+        (saved(sharding=["a"]), (PLAIN, 2, ["b"]), True, False),
+        (saved(engine=ZERO_2, sharding=[""]), (PLAIN, 2, [""]), True, False),
+        (saved(engine=ZERO_3), (ZERO_3, 2, ["a"]), True, True),
+        (saved(engine=ZERO_3), (FSDP2, 2, ["a"]), True, False),
+    ],
+)
+def test_whether_each_rank_holds_the_share_that_it_held(state, live, was_sharded, is_alike):
+    assert (decisions.was_sharded(state), decisions.is_sharded_alike(state, *live)) == (was_sharded, is_alike)
 
 
 INSIDE = DataRecord("train", epoch=2, offset=8, samples=72, is_trained_on=True)

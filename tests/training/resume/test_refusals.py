@@ -167,13 +167,16 @@ def test_errors_have_the_classes_that_stock_raises(tmp_path, register):
     run(work, 1)
 
 
-def test_load_state_without_the_optimizer_folder_takes_the_weights_and_says_so(tmp_path):
+def test_load_state_without_the_optimizer_folder_takes_the_weights_only_if_asked_to(tmp_path):
     def work(rank):
         live = job("zero2")
         live.accelerator.save_state(tmp_path)
         live.train([0])
         if rank == 0:
             shutil.rmtree(tmp_path / "optimizer")
+        with pytest.raises(dts.MismatchError, match=r'optimizer state deleted.*fresh=\["optimizer"\]'):
+            live.accelerator.load_state(tmp_path)
+        dts.register(live.accelerator, strict=False)
         live.accelerator.load_state(tmp_path)
         return live.weights(), list(warnings)
 

@@ -205,7 +205,7 @@ def test_a_parameter_that_never_had_a_gradient(tmp_path, engine):
     def work(rank):
         live = job(engine, model=with_unused, seed=1)
         live.accelerator.load_state(tmp_path)
-        return live.train(AFTER), any("unequal" in line for line in warnings)
+        return live.train(AFTER), any("never had a gradient" in line for line in warnings)
 
     losses, warned = run(work, 1 if engine == "single" else 2)[0]
     assert losses == pytest.approx(unbroken, abs=1e-5) and warned == (engine in ZERO)

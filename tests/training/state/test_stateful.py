@@ -113,6 +113,10 @@ def test_state_that_differs_from_rank_to_rank_is_kept_for_each(tmp_path, front_e
     for rank, (found, said) in enumerate(run(second, 2)):
         assert_state(found, rank)
         assert not said
+    if engine == "zero3":  # there a tensor that differs may be a shard
+        with pytest.raises(AssertionError, match="has local shards in the state of Box"):
+            run(second, 1)
+        return
     on_three = run(second, 3)
     for (found, _), rank in zip(on_three, (0, 1, 0), strict=True):
         assert_state(found, rank)

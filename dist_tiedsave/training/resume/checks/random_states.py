@@ -27,6 +27,12 @@ def check_rng_file(files: Path, layout: RngFiles, rank: int, saved_ranks: int, l
     states = load_safely(files / name)
     with decoding(files / name):
         check_cpu_states(states, layout.keys)
+        if layout is OUR_RNG_FILES:
+            for kind, generators in states.get("devices", {}).items():
+                require_count(generators["current"], f"the current device of {kind!r}")
+                require(isinstance(generators["states"], list), f"the states of {kind!r}", generators, "a list")
+                for state in generators["states"]:
+                    check_generator_state(state, f"a state of {kind!r}")
         if layout is OUR_RNG_FILES and "cuda" in states:
             check_generator_state(states["cuda"], "'cuda'")
             if torch.cuda.is_available():
