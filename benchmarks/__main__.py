@@ -12,9 +12,9 @@ from tests.support.environment import ON_GPU
 # isort: split
 import torch
 
-from benchmarks import due, models, parts, planner, report, scale
+from benchmarks import due, models, parts, planner, report, resume, scale
 
-PARTS = [*parts.TIMED, "planner", "scale", "due"]
+PARTS = [*parts.TIMED, "planner", "scale", "due", "resume"]
 RANKS = 1 if ON_GPU and torch.cuda.device_count() == 1 else 2
 QUICK = {"parts": ["export", "stall"], "rounds": 2, "scale": 0.4}
 
@@ -45,6 +45,8 @@ def main() -> None:
             results["scale"] = scale.measure(scratch)
         if "due" in args.parts:
             results["due"] = due.measure(scratch)
+        if "resume" in args.parts:
+            results["resume"] = resume.measure(scratch, args.rounds)
     if "planner" in args.parts:
         results["planner"] = planner.measure()
     print(f"{results['gpu'] or 'CPU'}, ranks: {RANKS}, torch {torch.__version__}")

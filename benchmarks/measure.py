@@ -66,7 +66,7 @@ def summary(seconds: list[float], nbytes: int, memory: list[int]) -> dict:
     }
 
 
-def _reset_peak_memory() -> bool:
+def reset_peak_memory() -> bool:
     """False in a container that does not allow it. Memory is then not reported."""
     try:
         Path("/proc/self/clear_refs").write_text("5")
@@ -88,7 +88,7 @@ def _once(contender: Contender, folder: Path) -> tuple[float, int]:
         flush(folder, rank, ranks, evict=True)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier contender freed would hide this one's
-    _reset_peak_memory()
+    reset_peak_memory()
     before = status("VmRSS")
     _wait_for_all()
     began = time.perf_counter()
@@ -132,6 +132,6 @@ def compare(contenders: list[Contender], scratch: Path, rounds: int, place: Plac
                 clear(folder)
     by_rank: list = [None] * dist.get_world_size()
     dist.all_gather_object(by_rank, memory)
-    if not _reset_peak_memory():
+    if not reset_peak_memory():
         by_rank = []
     return {name: summary(seconds[name], sizes[name], [rank[name] for rank in by_rank]) for name in seconds}

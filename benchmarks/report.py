@@ -22,6 +22,8 @@ def tables(results: dict) -> Iterator[str]:
     if "due" in results:
         yield "\n| | median ms |\n|---|--:|"
         yield from (f"| {name} | {seconds * 1000:.2f} |" for name, seconds in results["due"].items())
+    if "resume" in results:
+        yield from _resume_table(results["resume"])
     if "scale" in results:
         counts = results["scale"]
         yield f"\n| ranks | {' | '.join(map(str, counts))} |\n|---|{'--:|' * len(counts)}"
@@ -33,6 +35,18 @@ def tables(results: dict) -> Iterator[str]:
             yield (
                 f"| {name} | {row['tensors']:,} | {row['files']:,} | {row['bytes'] / 1e9:,.0f} "
                 f"| {row['plan_seconds']:.2f} | {row['plan_memory'] / 2**20:.1f} |"
+            )
+
+
+def _resume_table(sources: dict) -> Iterator[str]:
+    yield "\n| | samples in | median s | range s | time / first | extra MiB | first reading s |"
+    yield "|---|--:|--:|--:|--:|--:|--:|"
+    for name, rows in sources.items():
+        for place, row in rows.items():
+            memory = "" if row["extra_memory"] is None else f"{row['extra_memory'] / 2**20:.1f}"
+            yield (
+                f"| {name} | {place:,} | {row['median']:.3f} | {row['fastest']:.3f}-{row['slowest']:.3f} "
+                f"| {row['median'] / rows[min(rows)]['median']:.2f} | {memory} | {row['reading']:.2f} |"
             )
 
 
