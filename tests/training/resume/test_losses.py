@@ -9,7 +9,7 @@ from torch import nn
 
 import dist_tiedsave as dts
 from tests.support import trainers
-from tests.support.loops import network
+from tests.support.loops import network, shuffled, with_checkpointer
 from tests.support.models import assert_same, llama, weights
 from tests.support.nodes import on_node
 from tests.support.ranks import run
@@ -60,6 +60,16 @@ def test_trainer_goes_on_from_such_a_copy_only_with_a_fresh_optimizer(tmp_path):
         assert_same(train(copied, fresh=["optimizer"]), train(tmp_path / "checkpoint-3", fresh=["optimizer"]))
 
     run(work, 1)
+
+
+def test_a_checkpointer_with_a_loader_goes_on_from_such_a_copy_with_what_the_errors_name(tmp_path):
+    first = with_checkpointer(tmp_path, shuffled(12, 2)).run(1, stop=2)
+    copied = copy_without_subfolders(tmp_path / "checkpoint-2", tmp_path / "copy")
+    with pytest.raises(dts.MismatchError, match=FRESH_OPTIMIZER):
+        with_checkpointer(tmp_path, shuffled(12, 2), seed=1).handle.resume(copied)
+    rest = with_checkpointer(tmp_path, shuffled(12, 2), seed=1, fresh=["optimizer", "data"])
+    assert rest.handle.resume(copied).step == 2
+    assert_same(rest.weights(), first.weights())
 
 
 def test_a_script_with_no_optimizer_takes_the_weights_of_such_a_copy(tmp_path):
