@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from dist_tiedsave.compat.base import imported, loaded, need
 
 # The modules whose code starts a data loader's workers.
 STARTS_WORKERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+_TORCHDATAS_SAMPLERS = "torchdata.stateful_dataloader.sampler"
 # Keys in the state_dict() of torchdata's StatefulDataLoader.
 _COUNTS = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step", "_steps_since_snapshot")
 _SNAPSHOTS = ("_snapshot", "_main_snapshot")
@@ -63,8 +65,48 @@ def base_of(loader: Any) -> Any:
 
 def iterates_as_usual(loader: Any) -> bool:
     """Whether each pass takes its indices from the sampler, as a subclass with its own __iter__ need not."""
-    known: tuple[Any, ...] = (DataLoader, *loaded("torchdata.stateful_dataloader", "StatefulDataLoader"))
+    known: tuple[Any, ...] = loader_classes()
     return is_prepared(loader) or any(type(loader).__iter__ is kind.__iter__ for kind in known)
+
+
+def is_strided(sampler: Any) -> bool:
+    """Whether it gives every n-th sample of one order, as a DistributedSampler does."""
+    known: tuple[Any, ...] = (DistributedSampler, *loaded(_TORCHDATAS_SAMPLERS, "StatefulDistributedSampler"))
+    return any(type(sampler).__iter__ is kind.__iter__ for kind in known)
+
+
+def is_torchdatas(sampler: Any) -> bool:
+    return type(sampler).__module__ == _TORCHDATAS_SAMPLERS
+
+
+def loader_classes() -> tuple[type, ...]:
+    """Those that define how a loader is iterated."""
+    return (DataLoader, *loaded("torchdata.stateful_dataloader", "StatefulDataLoader"))
+
+
+def is_out_of_order(loader: Any) -> bool:
+    """Whether its workers' batches come as they get ready. torch has had the option since 2.6."""
+    return bool(loader.num_workers > 1 and not need(loader, "in_order", library="torch"))
+
+
+def samples_behind(batches: Any) -> Iterator[Any]:
+    """The stream's own iterator, from which an iterator with no workers takes the samples of its batches."""
+    samples: Iterator[Any] = need(need(batches, "_dataset_fetcher", library="torch"), "dataset_iter", library="torch")
+    return samples
+
+
+def unused_iterators(loader: Any) -> list[Any]:
+    """Those that were made of `loader` and have given no batch. The loader itself keeps no list of them."""
+    kind = imported("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+    sampler, own = need(loader, "_index_sampler", library="torch"), need(loader, "_iterator", library="torch")
+    found = [value for value in gc.get_objects() if issubclass(type(value), kind) and value is not own]
+    return [one for one in found if vars(one).get("_index_sampler") is sampler and vars(one).get("_num_yielded") == 0]
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """A stream of the `datasets` library would begin each later pass at the state that was loaded into it."""
+    if isinstance(dataset, loaded("datasets.iterable_dataset", "IterableDataset")):
+        dataset.load_state_dict({})
 
 
 def passes_of(loader: Any) -> int | None:

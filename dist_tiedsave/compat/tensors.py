@@ -50,3 +50,8 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     for name in _GRADIENT_HOOKS:
         if hooks := need(first, name, library="torch"):
             setattr(first, name, hooks)
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. A write through `.data` or by a captured graph is not counted."""
+    return 0 if tensor.is_inference() else int(need(tensor, "_version", library="torch"))

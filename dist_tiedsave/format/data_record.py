@@ -20,7 +20,7 @@ Method = Literal["index", "own state", "reading"]
 
 
 class DataRecord(msgspec.Struct, frozen=True):
-    """One data loader. All counts are over all ranks."""
+    """One data loader, as rank 0 has followed it. Each count is that rank's, times `shares`."""
 
     name: str
     # The epochs that are over, and how much of the present one has been trained on.
@@ -40,6 +40,13 @@ class DataRecord(msgspec.Struct, frozen=True):
     # The number of ranks that each had a part of the order to themselves.
     shares: Ranks = 1
     method: Method = "index"
+    # Set where nothing proves how the ranks' parts make up one order: how many different parts they have read.
+    readers: Ranks | None = None
+
+    @property
+    def distinct_samples(self) -> int:
+        """Ranks that read alike, as under tensor parallelism, count once."""
+        return self.samples * (self.readers or self.shares) // self.shares
 
 
 class PacingRecord(msgspec.Struct, frozen=True):

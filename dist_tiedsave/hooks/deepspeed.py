@@ -154,7 +154,7 @@ class _Registered:
             team.barrier()
             with team.foreign_reads():
                 loaded, client_state = _stock_load(engine, str(resume.files.parent), resume.files.name, flags)
-            resume.finish(team, run, self.saver, OwnSteps(move_loaders=None))
+            resume.finish(team, run, self.saver, OwnSteps())
             return (loaded if disk.traits(path).has_real_paths else loaded and str(path)), client_state
         if flags.custom_load_fn is not None:
             raise UsageError(
@@ -168,7 +168,7 @@ class _Registered:
                 engine.global_samples = resume.steps_and_samples()[1] or engine.global_samples
 
         resume.fill(team, run, parts, _unpickle)
-        resume.finish(team, run, self.saver, OwnSteps(count_from=count_from, move_loaders=None))
+        resume.finish(team, run, self.saver, OwnSteps(count_from=count_from))
         return str(path), {"global_samples": engine.global_samples, **client.values}
 
     def _leave_to_stock(self, team: Team, load_dir: str, tag: object, flags: _Flags) -> tuple[str | None, Any]:

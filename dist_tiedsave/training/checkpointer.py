@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
 
 from dist_tiedsave.compat import check_installed
 from dist_tiedsave.compat.deepspeed import engine_classes
@@ -23,7 +23,7 @@ from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
-from dist_tiedsave.training.data.follower import Follower
+from dist_tiedsave.training.data.followed import FollowedInState
 from dist_tiedsave.training.data.steps import StepCounter
 from dist_tiedsave.training.policy import Interval, Policy, Signals, checked_policy
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
@@ -76,6 +76,7 @@ class Checkpointer:
         )
         self.__setstate__((as_path(folder), state, keep, options, background, policy))
         note_infinite_weights(self._run().models)
+        self._followed.take_over_iterators()
         self._saver.triggers.listener.listen()
 
     def __getstate__(self) -> _Arguments:
@@ -88,7 +89,7 @@ class Checkpointer:
         self._series = Series(folder, CHECKPOINTER)
         self._saver = Saver(options, native=False, in_background=background, policy=policy)
         self._counter = StepCounter()
-        self._followers: dict[str, Follower] = {}
+        self._followed = FollowedInState(self._counter, self._state)
 
     def save(self, step: int) -> Report:
         """Collective. With `background=True` it returns once the state is copied, and the report is empty.
@@ -98,6 +99,7 @@ class Checkpointer:
         step, saver, call = _checked_step(step), self._saver, "Checkpointer.save"
         with saver.exclusively(call):
             path = self._series.path(step)
+            self._credit_unseen_steps(step)
             with saver.begin(call, path, saver.describe_on_all(call, path, self._run())) as (staged, save_format):
                 staged.team.agree({"the step": str(step)})
                 staged.write(*rng.own_file())
@@ -109,7 +111,9 @@ class Checkpointer:
     def due(self) -> bool:
         """Whether to save now, because of `every` or `signals`. Collective, and the same on all ranks."""
         engines = [value for value in self._state.values() if isinstance(value, engine_classes())]
-        is_accumulating = self._counter.is_accumulating(self._follow_loaders())
+        # The script may have replaced one.
+        self._counter.watch(engines, [v for v in self._state.values() if isinstance(v, torch.optim.Optimizer)])
+        is_accumulating = self._counter.is_accumulating(self._followed.loaders())
         is_accumulating |= any(engine.micro_steps % engine.gradient_accumulation_steps() for engine in engines)
         return self._saver.triggers.due(is_accumulating=is_accumulating)
 
@@ -120,6 +124,8 @@ class Checkpointer:
             with saver.loading(call, given or self._series.parent) as team:
                 resume = Resume.open_if_any(team, self._series, given)
                 position = self._load(team, resume) if resume else self._start_anew()
+            self._counter.unseen_steps(position.step)
+            self._followed.note_generators()
             saver.dry_run(call, self._series.parent, self._for_dry_run(resumed=resume is not None))
         return position
 
@@ -135,32 +141,34 @@ class Checkpointer:
             self._saver.close()
         finally:
             self._counter.stop()
-            while self._followers:
-                self._followers.popitem()[1].stop()
+            self._followed.stop()
 
     def _run(self, order: Names | None = None) -> Run:
         run, policy = roles.run_of(self._state, CHECKPOINTER, order), self._saver.policy
         self._counter.watch(run.models, run.real_optimizers())
-        return replace(run, loaders=self._follow_loaders(), fresh=policy.fresh, strict=policy.strict)
+        return replace(
+            run,
+            loaders=self._followed.loaders(),
+            waiting_places=self._followed.waiting,
+            fresh=policy.fresh,
+            strict=policy.strict,
+        )
 
-    def _follow_loaders(self) -> list[Follower]:
-        loaders = {name: value for name, value in self._state.items() if isinstance(value, DataLoader)}
-        for name, follower in list(self._followers.items()):
-            if loaders.get(name) is not follower.loader or follower.loader is None:
-                self._followers.pop(name).stop()
-        for name in loaders.keys() - self._followers.keys():
-            self._followers[name] = Follower(name, loaders[name], self._counter.activity)
-        return [self._followers[name] for name in loaders]
+    def _credit_unseen_steps(self, step: int) -> None:
+        """The script's own count comes first: a captured graph, for one, runs no hook."""
+        if unseen := self._counter.unseen_steps(step):
+            for follower in self._followed.loaders():
+                follower.track.credit_steps(unseen)
 
     def _for_dry_run(self, *, resumed: bool) -> Run:
         """An object's state_dict() may change it. After a resume we know that it can be saved, and do not call it."""
-        run = replace(self._run(), loaders=())
+        run = replace(self._run(), loaders=(), waiting_places=None)
         return replace(run, objects={}) if resumed else run
 
     def _start_anew(self) -> Position:
         self._saver.started_anew = True
-        for follower in self._follow_loaders():
-            follower.start_anew()
+        self._followed.loaders()
+        self._followed.start_anew()
         note_start_of_training(self._run().models)
         return Position()
 

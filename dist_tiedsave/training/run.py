@@ -14,6 +14,7 @@ from dist_tiedsave.engines.optimizer import is_optimizer
 from dist_tiedsave.format.run_state import EngineName, Names
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.training.data.follower import Follower
+from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.state.schedulers import Schedule
 
 # Reads one of the front end's pickles.
@@ -47,6 +48,10 @@ class Run:
     loaders: Sequence[Follower] = ()
     # Whether the script's own code loads the optimizer's and the scheduler's pickles.
     has_own_unpickling: bool = False
+    # The front end's own dict of saved places whose loaders have not arrived. None if a resume is to move no loader.
+    waiting_places: dict[str, Place] | None = None
+    # The batches of one optimizer step, if the front end knows them.
+    accumulation: int | None = None
     # The options of a resume.
     fresh: frozenset[str] = frozenset()
     strict: bool = True

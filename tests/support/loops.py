@@ -25,11 +25,11 @@ class Rows(Dataset):
 
 
 class Stream(IterableDataset):
-    def __init__(self, count):
-        self.count = count
+    def __init__(self, count, first=0):
+        self.count, self.first = count, first
 
     def __iter__(self):
-        return iter(range(self.count))
+        return iter(range(self.first, self.count))
 
 
 def noisy_collate(rows):

@@ -30,7 +30,6 @@ from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.resume.decisions import Loader
 from dist_tiedsave.training.resume.from_stock import rescale_schedules
-from dist_tiedsave.training.resume.loaders import position_loaders
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import loading_more
@@ -59,7 +58,7 @@ class Load:
         self._resume, self._progress, self._accelerator = resume, progress, progress.accelerator
         self._kwargs, self._moves_loaders = kwargs, moves_loaders
         if not moves_loaders:
-            run = replace(run, loaders=())  # load_state leaves them to the stock code
+            run = replace(run, loaders=(), waiting_places=None)  # load_state leaves them to the stock code
         if resume.state and resume.state.objects is None:
             run = replace(run, objects={})  # the stock code loads its pickles of them
         self._run = run
@@ -86,7 +85,7 @@ class Load:
         hooks = users_hooks(self._accelerator, "load_hooks")
         if self._resume.found.opened.manifest:
             hooks[-1] = LoadHook(self._accelerator)
-        self._call_stock({"load_hooks": hooks})
+        self._call_stock({"load_hooks": hooks, "loaders": []} if self._moves_loaders else {"load_hooks": hooks})
         self._generators = rng.all_states()
 
     def finish(self, team: Team, saver: Saver) -> Position:
@@ -95,7 +94,6 @@ class Load:
         own = OwnSteps(
             load_stock_files=functools.partial(self._load_stock_files if resume.state else self._rescale, team),
             count_from=self._count_from,
-            move_loaders=position_loaders if self._moves_loaders else None,
             set_generators=functools.partial(self._set_generators, team.rank),
         )
         steps_in_stock = 0 if resume.state else self._progress.counter.own_steps()
@@ -155,7 +153,7 @@ class Load:
         # The stock code wants as many objects as there are pickles, whether or not we have use for them.
         customs = held(accelerator, "custom_objects") if state.objects is None else [None] * pickles
         lists["custom_objects"] = [_StandIn(custom, resume.loaded_so_far()) for custom in customs[:pickles]]
-        if (self._moves_loaders and state.data) or "data" in self._run.fresh:
+        if self._moves_loaders or "data" in self._run.fresh:
             lists["loaders"] = []  # or stock would give a stateful loader one rank's state
         return lists
 

@@ -85,9 +85,14 @@ class _Methods:
         return series_of(self.accelerator, self.folder) if is_numbered else None
 
     def _run(self) -> Run:
-        policy = self.saver.policy
+        policy, progress = self.saver.policy, self.progress
         return replace(
-            run_of(self.accelerator), loaders=self.progress.loaders(), fresh=policy.fresh, strict=policy.strict
+            run_of(self.accelerator),
+            loaders=progress.loaders(),
+            waiting_places=progress.followed.waiting,
+            accumulation=self.accelerator.gradient_accumulation_steps,
+            fresh=policy.fresh,
+            strict=policy.strict,
         )
 
     def _options(self) -> Options:
@@ -129,13 +134,14 @@ class _Methods:
         accelerator, project, saver = self.accelerator, self.accelerator.project_configuration, self.saver
         if not accelerator.sync_gradients:
             warn_once("save_state was called between two optimizer steps. The gradients so far are not saved.")
+        self.progress.credit_unseen_steps()
         run, options = self._run(), self._options()
         if kwargs.get("exclude_frozen_parameters"):
             options = replace(options, trainable_only=True)
         if kwargs.get("client_state") and run.engine.is_deepspeed:
             run = replace(run, objects={**run.objects, CLIENT_STATE: ClientState(kwargs["client_state"])})
         if not self.progress.knows_place:
-            run = replace(run, loaders=())
+            run = replace(run, loaders=(), waiting_places=None)
         each_node = project.save_on_each_node and accelerator.num_processes > 1
         # A save that fails uses up its number too: it may have been committed, and other ranks have counted it.
         counts, together = True, each_node or run.engine.may_shard
@@ -166,13 +172,13 @@ class _Methods:
             position = self._load("resume", path, {"load_kwargs": None}, is_resume=True)
             if position is None:
                 self.progress.knows_place = True
-                for follower in self.progress.loaders():
-                    follower.start_anew()
+                self.progress.followed.start_anew()
             else:
                 accelerator.step = 0  # the loaders go on from the first batch of a gradient accumulation
+                self.progress.followed.note_generators()
             if series:
                 # An object's state_dict() may change it. After a resume we know that it can be saved.
-                run = replace(self._run(), loaders=())
+                run = replace(self._run(), loaders=(), waiting_places=None)
                 saver.dry_run("resume", folder, replace(run, objects={}) if position else run, self._options())
         saver.triggers.restart_clock()
         return position or Position()

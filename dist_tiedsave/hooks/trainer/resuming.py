@@ -257,7 +257,7 @@ def finish(ours: Hooked, resuming: Resuming) -> None:
         # Stock or a subclass has loaded the optimizer, and these would have been loaded with it.
         _fill(ours, resuming, weights_only=True)
     with ours.saver.loading(_CALL, resume.path) as team:
-        own = OwnSteps(move_loaders=lambda *_: data.go_to_place(ours))
+        own = OwnSteps(move_loaders=lambda: data.go_to_place(ours))
         resume.finish(team, ours.run(weights_only=True), ours.saver, own)
     if not ours.args.auto_find_batch_size:  # which resumes again at each size
         resume.found.opened.release()

@@ -22,7 +22,7 @@ from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.resume_copy import RESUME_COPY
 from dist_tiedsave.storage.series import Series
-from dist_tiedsave.training.data.follower import Follower, follower_of
+from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.resume.decisions import Loader
 from dist_tiedsave.training.resume.phases import Resume
@@ -169,7 +169,7 @@ class Hooked:
         trainer, policy, following = self.trainer, self.saver.policy, self.shared.following
         run = Run(TRAINER, [trainer.model_wrapped], None, None, engine_name(trainer.accelerator))
         run = replace(run, fresh=policy.fresh, strict=policy.strict)
-        if following and follower_of(following.follower.loader):
+        if following and following.follower.is_following:
             run = replace(run, loaders=[following.follower])
         if weights_only:
             return run

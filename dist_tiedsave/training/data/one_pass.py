@@ -1,48 +1,58 @@
-"""One pass of a loader over its data: counts what has been trained on, and can begin in the middle."""
+"""One pass of a loader over its data: counts what has been handed out, and what has been trained on."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import msgspec
 
-from dist_tiedsave.core.log import logger
-from dist_tiedsave.training.data import shuffle
-from dist_tiedsave.training.data.order import Order, length_of
+from dist_tiedsave.format.data_record import DataRecord
+from dist_tiedsave.training.data.order import Order
 from dist_tiedsave.training.data.place import Place, RankState
-from dist_tiedsave.training.state import rng
-from dist_tiedsave.transfer.job_store import world
-
-_OPENING = 16
+from dist_tiedsave.training.data.trail import Trail
 
 
 class Pass:
-    """`activity` gives a number that changes with each optimizer step."""
+    """`activity` gives a number that changes with each optimizer step, and `gradients` a value for each backward."""
 
-    def __init__(self, start: Place, order: Order, activity: Callable[[], int]) -> None:
-        self.start, self._activity = start, activity
-        self.is_resumed = start.record.offset > 0
-        self.state = RankState(opening={}, batches_per_step=start.state.get("batches_per_step", 0))
+    def __init__(
+        self, start: Place, order: Order, activity: Callable[[], int], gradients: Callable[[], Hashable]
+    ) -> None:
+        self.start, self._activity, self._gradients = start, activity, gradients
+        self.is_resumed = start.is_inside_epoch
+        # How the epoch began.
+        self.state = RankState(opening={})
+        self.trail = Trail()
         # Batches that the script has been given, and those of them that an optimizer step has followed.
-        self.handed = self._trained = 0
-        self.is_at_end = self.is_exhausted = self.is_closed = False
-        self._last_activity = activity()
+        self.handed = self.trained = 0
+        self.batches_per_step = start.state.get("batches_per_step", 0)
+        self.is_at_end = self.is_exhausted = self.is_closed = self.has_had_backward = False
+        self._last_activity, self._gradients_at_start = activity(), gradients()
         # The activity at which the training last came to the end of another loader.
         self._other_ended_at: int | None = None
+        # This rank's items before the first batch, and in each batch.
+        self.first_position, self._per_batch = order.own_offset(start.record.offset), order.per_batch
         self._batch_size, self._shares, self._length = order.batch_size, order.shares, order.length
-        self._drawn = 0
         # Where the sampler makes whole batches: the samples before each one.
-        self._samples_before = array("q", [0]) if order.is_of_batches else None
+        self.samples_before = array("q", [0]) if order.is_of_batches else None
 
     def note_steps(self) -> None:
-        if not self.is_closed and self._last_activity != (now := self._activity()):
-            self.state["batches_per_step"] = max(self.state["batches_per_step"], self.handed - self._trained)
-            self._last_activity, self._trained = now, self.handed
+        if self.is_closed:
+            return
+        if self._last_activity != (now := self._activity()):
+            self.batches_per_step = max(self.batches_per_step, self.handed - self.trained)
+            self._last_activity, self.trained = now, self.handed
+        if self.handed and not (self.trained or self.has_had_backward):
+            self.has_had_backward = self._gradients() not in (None, self._gradients_at_start)
+
+    def note_batch(self, *, is_at_end: bool) -> None:
+        # An evaluation never trains, and must not keep a note of every batch.
+        is_evaluation = not (self.trained or self.has_had_backward) and self.handed > max(self.batches_per_step, 1)
+        self.trail.forget_before(self._position_after(self.handed if is_evaluation else self.trained))
+        self.handed += 1
+        self.is_at_end = is_at_end
 
     def note_end_of_other(self) -> None:
         if not self.is_closed:
@@ -53,6 +63,14 @@ class Pass:
         self.note_steps()
         self.is_closed = True
 
+    def move_start(self, *, epochs: int, samples: int = 0, items: int = 0) -> None:
+        """For a pass that turns out to be of a later epoch. `items` of this rank's belong to the earlier ones."""
+        record = self.start.record
+        self.start = self.start.with_record(
+            epoch=record.epoch + epochs, samples=record.samples + samples, offset=record.offset - items * self._shares
+        )
+        self.first_position -= items
+
     @property
     def is_over(self) -> bool:
         """Whether the script's loop has come to its end, and was not broken off.
@@ -61,106 +79,54 @@ class Pass:
         """
         if self.is_exhausted or not self.is_closed:
             return self.is_exhausted
-        return self._other_ended_at == self._last_activity or (self.is_trained_on and self.place().record.is_at_end)
+        return self._other_ended_at == self._last_activity or (self.is_trained_on and self.record().is_at_end)
 
     @property
     def is_trained_on(self) -> bool:
         self.note_steps()
-        return self._trained > 0
+        return self.trained > 0
 
     @property
     def has_untrained_batches(self) -> bool:
         self.note_steps()
-        return not self.is_closed and self.handed > self._trained
+        return not self.is_closed and self.handed > self.trained
 
-    def place(self) -> Place:
-        """Gradients are not saved, so batches that no step has followed do not count."""
-        start = self.start.record
-        if self.is_trained_on and not start.is_trained_on and not self.is_resumed:
+    def place(self, *, counts_handed: bool = False) -> Place:
+        """Gradients are not saved, so batches that no step has followed do not count, unless it `counts_handed`."""
+        record, position = self.record(counts_handed=counts_handed), self._position_after(self._done(counts_handed))
+        state: RankState = {**self.state, **self.trail.state_at(position), "batches_per_step": self.batches_per_step}
+        state["opening"] = self.state["opening"] | self.trail.witnesses(position)
+        if not record.offset and self.handed:
+            state["has_begun"] = True
+        return replace(self.start, record=record, state=state, is_derived=False)
+
+    def record(self, *, counts_handed: bool = False) -> DataRecord:
+        start, batches = self.start.record, self._done(counts_handed)
+        is_training = self.is_trained_on or (self.has_had_backward and self.is_exhausted)
+        if is_training and not start.is_trained_on and not self.is_resumed:
             start = msgspec.structs.replace(start, epoch=0, samples=0)  # the passes so far were no training
-        batches = self._trained if self.is_trained_on and not self.is_exhausted else self.handed
         offset = start.offset + batches * self._batch_size
         is_at_end = self.is_at_end and batches == self.handed
-        if self._length is not None and self._length <= offset and self._drawn <= self._length + self._batch_size:
+        # An endless sampler may have a nominal length.
+        if self._length is not None and self._length <= offset and self.trail.drawn <= self._length + self._batch_size:
             offset, is_at_end = max(self._length, start.offset), True
-        record = msgspec.structs.replace(
+        return msgspec.structs.replace(
             start,
             offset=offset,
             samples=start.samples + self._samples_in(offset) - self._samples_in(start.offset),
             is_at_end=is_at_end,
-            is_trained_on=start.is_trained_on or self.is_trained_on,
+            is_trained_on=start.is_trained_on or is_training,
         )
-        state = self.state.copy()
-        if batches != self.handed:
-            state.pop("before_fetch", None)
-        return Place(record, state)
+
+    def _done(self, counts_handed: bool) -> int:
+        self.note_steps()
+        return self.handed if counts_handed or self.is_exhausted else self.trained
+
+    def _position_after(self, batches: int) -> int:
+        return self.first_position + batches * self._per_batch
 
     def _samples_in(self, offset: int) -> int:
-        before = self._samples_before
+        before = self.samples_before
         if before is None or len(before) == 1:
             return offset
         return before[min(offset // self._shares, len(before) - 1)] * self._shares
-
-    def indices(self, order: Order) -> Iterator[Any]:
-        """Stands in for the sampler's items.
-
-        The loader goes on to skip whole batches, after its own padding, so that at the same batch size the last batch
-        is the unbroken run's. Here only what is left over of a batch is dropped.
-        """
-        offset = self.start.record.offset
-        before = order.own_offset(offset)
-        with self._drawing(order):
-            self.state["shuffle"] = shuffle.capture(order.sampler)
-            items = self._noting(iter(order.sampler), order)
-            done = list(itertools.islice(items, before))
-        self._check_opening()
-        yield from done[before % order.per_batch :]
-        count = order.own_items_after(offset)
-        if count is None:
-            yield from items
-        else:
-            # This rank may have one item fewer than another. It makes that up as the sampler itself would.
-            rest = list(items)
-            yield from (rest + (done or rest)[:1])[:count]
-
-    def _drawing(self, order: Order) -> AbstractContextManager[None]:
-        if saved := self.start.state.get("shuffle"):
-            return shuffle.replayed(saved, order.sampler, is_of_batches=order.is_of_batches)
-        return rng.borrowed(rng.cpu_states()) if self.is_resumed else nullcontext()
-
-    def _noting(self, items: Iterator[Any], order: Order) -> Iterator[Any]:
-        stride, first = (order.shares, order.share) if order.is_strided else (1, 0)
-        for item in items:
-            if self._drawn < _OPENING:
-                index = item[0] if isinstance(item, list) and item else item
-                if isinstance(index, int):
-                    self.state["opening"][first + self._drawn * stride] = int(index)
-            self._drawn += 1
-            if self._samples_before is not None:
-                self._samples_before.append(self._samples_before[-1] + (length_of(item) or 1))
-            yield item
-
-    def _check_opening(self) -> None:
-        saved, record = self.start.state.get("opening", {}), self.start.record
-        differs = any(saved.get(position, index) != index for position, index in self.state["opening"].items())
-        if differs and world()[0] == 0:
-            logger.warning(
-                "The sampler of the data loader %r has not drawn the order that epoch %d had. The first %d of its new "
-                "order are left out, so in this epoch up to that many are repeated and as many are skipped. "
-                "Let the sampler draw from a torch.Generator, or from a seed and the epoch.",
-                record.name, record.epoch, record.offset,
-            )  # fmt: skip
-
-    def fetches(self, begin: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """Stands in for the batches of a loader with no workers, which Accelerate fetches one ahead."""
-        fetch = functools.partial(next, iter(begin()), _END)
-        saved = self.start.state.get("before_fetch")
-        with rng.borrowed(saved) if saved else nullcontext():
-            batch = fetch()
-        while batch is not _END:
-            yield batch
-            self.state["before_fetch"] = rng.cpu_states()
-            batch = fetch()
-
-
-_END = object()

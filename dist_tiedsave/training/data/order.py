@@ -16,7 +16,7 @@ from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.format.data_record import Method
@@ -36,6 +36,19 @@ class Order:
     drop_last: bool
     shares: int
     share: int
+    # How many of the base loader's batches make up one that the script gets. A dispatcher fetches for every rank.
+    fetches: int = 1
+    # Whether the loader's __iter__ is torch's, torchdata's or Accelerate's.
+    iterates_as_usual: bool = True
+
+    @property
+    def per_fetch(self) -> int:
+        return self.per_batch // self.fetches
+
+    @property
+    def is_per_rank(self) -> bool:
+        """Whether each rank reads a part of its own, of which nothing proves how it lies in a whole."""
+        return self.shares > 1 and not self.is_strided
 
     @property
     def batch_size(self) -> int:
@@ -44,7 +57,7 @@ class Order:
 
     @property
     def is_strided(self) -> bool:
-        return type(self.sampler).__iter__ is DistributedSampler.__iter__
+        return loaders.is_strided(self.sampler)
 
     @property
     def length(self) -> int | None:
@@ -81,7 +94,7 @@ def order_of(loader: Any, *, iterates_as_usual: bool) -> Order:
     base = loaders.base_of(loader)
     rank, ranks = world()
     # How many of the base loader's batches make up one step's, on all ranks together.
-    batches = 1 if not loaders.is_dispatcher(loader) or loader.split_batches else ranks
+    batches = fetches = 1 if not loaders.is_dispatcher(loader) or loader.split_batches else ranks
     shares = 1 if loaders.is_prepared(loader) else ranks
 
     owner, attribute = base, index_attribute(base)
@@ -101,15 +114,28 @@ def order_of(loader: Any, *, iterates_as_usual: bool) -> Order:
     is_stream = isinstance(base.dataset, IterableDataset)
     if is_stream and loaders.fetches_ahead(loader):
         shares = getattr(base.dataset, "num_processes", ranks)
-    if type(sampler).__iter__ is DistributedSampler.__iter__:
+    if loaders.is_strided(sampler):
         shares, rank = sampler.num_replicas, sampler.rank
 
     method: Method = "index" if iterates_as_usual and not is_stream else "reading"
-    # Accelerate's stateful loader does not keep the shuffle, so there an index does better.
-    index_does_better = method == "index" and loaders.is_prepared(loader) and not has_own_state(base.dataset)
-    if has_own_state(base) and not index_does_better:
+    # An index is exact wherever the order can be drawn again. A stateful loader's own state may lose the shuffle.
+    has_hidden_state = has_own_state(base.dataset) or (has_own_state(sampler) and not loaders.is_torchdatas(sampler))
+    if has_own_state(base) and (method != "index" or has_hidden_state):
         method = "own state"
-    return Order(method, owner, attribute, sampler, is_of_batches, size * batches, drop_last, shares, rank % shares)
+    per_batch, share = size * batches, rank % shares
+    return Order(
+        method,
+        owner,
+        attribute,
+        sampler,
+        is_of_batches,
+        per_batch,
+        drop_last,
+        shares,
+        share,
+        fetches,
+        iterates_as_usual,
+    )
 
 
 def index_attribute(base: Any) -> str:

@@ -38,9 +38,22 @@ def name_of(rank: int) -> str:
 
 
 def encode(states: dict[str, RankState], *, refuses_objects: bool) -> bytes:
+    states = {name: _with_plain_dataset_state(state) for name, state in states.items()}
     if refuses_objects:
         return stateful.packed(states, "a data loader", may_pickle=False)
     return stateful.pickled({name: _with_own_state_apart(state) for name, state in states.items()})
+
+
+def _with_plain_dataset_state(state: RankState) -> RankState:
+    """A dataset's state only spares a resume the reading, so one that is not plain data is left out."""
+    if "dataset_state" not in state:
+        return state
+    with suppress(Exception):  # an object's own code for pickling may raise anything
+        stateful.packed(state["dataset_state"], "a dataset", may_pickle=False)
+        return state
+    without = state.copy()
+    del without["dataset_state"]
+    return without
 
 
 def _with_own_state_apart(state: RankState) -> RankState:

@@ -57,7 +57,7 @@ def replayed(saved: Shuffle, sampler: Any, *, is_of_batches: bool) -> Iterator[N
     if (own := generator_of(sampler)) is not None:
         set_state(own, saved["generator"])
     elif saved["has_generator"] and "generator" in live:
-        settings["generator"] = torch.Generator()
+        settings["generator"] = torch.Generator(torch.get_default_device())
         set_state(settings["generator"], saved["generator"])
     with ExitStack() as stack:
         if settings:
@@ -68,13 +68,20 @@ def replayed(saved: Shuffle, sampler: Any, *, is_of_batches: bool) -> Iterator[N
 
 def generator_of(value: Any) -> torch.Generator | None:
     generator = getattr(value, "generator", None)
-    return generator if isinstance(generator, torch.Generator) else None
+    # torch.manual_seed() returns the global generator, which is no sampler's own.
+    return generator if isinstance(generator, torch.Generator) and generator is not torch.default_generator else None
 
 
 def set_state(generator: torch.Generator | None, state: torch.Tensor | None) -> None:
     """A generator on another kind of device cannot take the state, and is left as it is."""
     if generator is not None and state is not None and generator.get_state().shape == state.shape:
         generator.set_state(state)
+
+
+def has_seed_of(generator: torch.Generator, state: torch.Tensor) -> bool:
+    other = torch.Generator(generator.device)
+    set_state(other, state)
+    return other.initial_seed() == generator.initial_seed()
 
 
 def attributes_of(sampler: Any) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from dist_tiedsave.training.data.one_pass import Pass
 
@@ -25,47 +26,67 @@ class SamplerStandIn:
         return getattr(self._sampler, name)
 
 
-class Batches:
-    """What iter(loader) returns. The first batch is fetched inside `beginning`."""
+@dataclass
+class Begun:
+    """A pass whose iterator has been made."""
 
-    def __init__(
-        self,
-        loader: Any,
-        one: Pass,
-        batches: Any,
-        beginning: Callable[[], Any],
-        *,
-        on_batch: Callable[[Pass], None],
-        on_end: Callable[[Pass], None],
-    ) -> None:
+    one: Pass
+    batches: Iterator[Any]
+    # The loader's own iterator, whose length and attributes a script may ask for.
+    source: Any = None
+    # The first batch is fetched inside this.
+    around_fetch: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
+class Tracker(Protocol):
+    # Changes with each resume.
+    generation: int
+
+    def begin_pass(self, begin: Callable[[], Iterator[Any]]) -> Begun: ...
+
+    def note_batch(self, one: Pass) -> None: ...
+
+    def note_end(self, one: Pass) -> None: ...
+
+
+class Batches:
+    """What iter(loader) returns. If a resume has come since then, it goes on from the saved place."""
+
+    def __init__(self, loader: Any, tracker: Tracker, begin: Callable[[], Iterator[Any]], begun: Begun) -> None:
         self._loader = loader  # `iter(DataLoader(...))` has no other reference to it
-        self._pass, self._batches, self._beginning = one, batches, beginning
-        self._on_batch, self._on_end = on_batch, on_end
+        self._tracker, self._generation, self._begin, self._begun = tracker, tracker.generation, begin, begun
+        self.before_first: Callable[[Batches, Pass], None] | None = None
 
     def __iter__(self) -> Batches:
         return self
 
     def __next__(self) -> Any:
-        one, beginning, self._beginning = self._pass, self._beginning, nullcontext
-        one.note_steps()
-        with beginning():
-            batch = next(self._batches, self)
+        if self._generation != self._tracker.generation:
+            self._begun.one.close()
+            self._generation, self._begun = self._tracker.generation, self._tracker.begin_pass(self._begin)
+        begun = self._begun
+        if self.before_first and not begun.one.handed:
+            self.before_first(self, begun.one)
+        around_fetch, begun.around_fetch = begun.around_fetch, nullcontext
+        begun.one.note_steps()
+        with around_fetch():
+            batch = next(begun.batches, self)
         if batch is self:
-            self._on_end(one)
+            self._tracker.note_end(begun.one)
             raise StopIteration
-        self._on_batch(one)
+        self._tracker.note_batch(begun.one)
         return batch
 
     def __del__(self) -> None:
-        self._pass.close()
+        self._begun.one.close()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._batches, name)
+        return getattr(self._begun.source, name)
 
 
 class SizedBatches(Batches):
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self._loader)
 
     def __bool__(self) -> bool:
         return True

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from dist_tiedsave.compat.deepspeed import engine_classes
+from dist_tiedsave.compat.tensors import writes_to
 from dist_tiedsave.engines.optimizer import innermost
 from dist_tiedsave.training.data.follower import Follower
 
 
 class StepCounter:
-    """A DeepSpeed engine counts its own steps. Any other optimizer gets a hook."""
+    """A DeepSpeed engine counts its own steps. Any other optimizer gets a hook.
+
+    An optimizer such as SAM never runs its hook. Until one has run, a change to the weights counts as a step.
+    """
 
     def __init__(self) -> None:
         # The steps of the first optimizer, and of any.
@@ -24,6 +29,11 @@ class StepCounter:
         self._hooks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._leader: weakref.ref[Any] | None = None
         self._when_last_asked = 0
+        # The changes to the weights that no hook has told of, and torch's count of writes to them.
+        self._unhooked = 0
+        self._weight_versions: list[int] = []
+        # The caller's own number of the last step that it has told, and our activity at that time.
+        self._told = (0, 0)
 
     def watch(self, models: Sequence[Any], optimizers: Sequence[Any]) -> None:
         """Call it again whenever there may be new ones."""
@@ -40,6 +50,7 @@ class StepCounter:
                 # A compiled step would be compiled again for each value of the count.
                 hook = torch.compiler.disable(functools.partial(StepCounter._count, self))
                 self._hooks[basic] = basic.register_step_post_hook(hook)
+        self.activity()  # notes the weights as they are
 
     def stop(self) -> None:
         while self._hooks:
@@ -69,13 +80,39 @@ class StepCounter:
 
     def activity(self) -> int:
         """A number that changes with each step of any optimizer. It never waits for a device."""
-        return self._any + sum(int(engine.global_steps) for engine in self._live_engines())
+        if not self._any:
+            before, self._weight_versions = self._weight_versions, [writes_to(p) for p in self._last_parameters()]
+            self._unhooked += len(before) == len(self._weight_versions) and before != self._weight_versions
+        return self._any + self._unhooked + sum(int(engine.global_steps) for engine in self._live_engines())
+
+    def gradients(self) -> Hashable:
+        """A value that changes with each backward. None while there are no gradients."""
+        if engines := self._live_engines():
+            return tuple(int(engine.micro_steps) for engine in engines)
+        grads = [param.grad for param in self._last_parameters() if param.grad is not None]
+        return tuple((id(grad), writes_to(grad)) for grad in grads) or None
+
+    def sees_steps(self) -> bool:
+        return bool(self._hooks or self._engines)
+
+    def unseen_steps(self, step: int) -> int:
+        """How many of the steps up to the caller's `step` we did not see, since it last told us its count."""
+        (earlier_step, earlier_activity), self._told = self._told, (step, self.activity())
+        return max(0, (step - earlier_step) - (self._told[1] - earlier_activity))
+
+    def _last_parameters(self) -> list[Any]:
+        """One trained parameter of each optimizer."""
+        found: list[Any] = []
+        for optimizer in self._hooks:
+            params = (param for group in optimizer.param_groups for param in reversed(group["params"]))
+            found += itertools.islice((param for param in params if param.requires_grad), 1)
+        return found
 
     def is_accumulating(self, loaders: Sequence[Follower]) -> bool:
         """For a script that accumulates by hand: work has been done, and no step has come since the last call."""
-        if self._has_stepped_since_asked() or not (self._hooks or self._engines):
+        if self._has_stepped_since_asked() or not self.sees_steps():
             return False
-        return any(loader.has_untrained_batches for loader in loaders) or self._has_gradients()
+        return any(loader.track.has_untrained_batches for loader in loaders) or self._has_gradients()
 
     def _has_stepped_since_asked(self) -> bool:
         before, self._when_last_asked = self._when_last_asked, self.activity()

@@ -191,7 +191,7 @@ def position_of(
     if "data" in fresh or data.name in fresh:
         return Position(step, path=path)
     epoch = data.epoch + 1 if data.is_at_end and front_end.skips_ended_epoch else data.epoch
-    return Position(step, epoch, data.samples, path)
+    return Position(step, epoch, data.distinct_samples, path)
 
 
 def spent_fresh(asked: frozenset[str], applied: Collection[frozenset[str]], lacking: Collection[str]) -> frozenset[str]:

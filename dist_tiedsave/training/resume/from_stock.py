@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import posixpath
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from dist_tiedsave.core.errors import UnsupportedError
+from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.names import ADAPTER
 from dist_tiedsave.foreign.stock_folder import (
     Kind,
+    front_end_of,
+    kinds_in,
 )
 from dist_tiedsave.foreign.stock_load import StockLoad, origin_if_ours_to_load
 from dist_tiedsave.foreign.stock_run import SavedScheduler, read_stock_run
@@ -64,6 +67,15 @@ def as_portable(team: Team, found: Resumable, stock: StockLoad | None) -> Resuma
         raise UnsupportedError(f"{path} holds no weights under a name that stock code gives them.")
     was_deleted = origin[0].needs_optimizer and not state.optimizers and not state.only_model
     return replace(found, opened=opened, state=state, optimizer_deleted=was_deleted, translated=translated)
+
+
+def progress_in_stock(path: Path) -> tuple[int | None, int]:
+    """The steps that a checkpoint has done, if we can tell them without its stock load, and its number of ranks."""
+    with suppress(TiedSaveError):
+        if front_end := front_end_of(path):
+            state = translate(read_stock_run(path, front_end, kinds_in(path)[0], lazy=True), path)[0].state
+            return state.global_step, state.ranks
+    return None, 1
 
 
 def rescale_schedules(run: Run, steps: int, saved_ranks: int, *, say: bool) -> None:

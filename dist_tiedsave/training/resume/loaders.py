@@ -1,47 +1,89 @@
-"""Takes a run's data loaders to their saved places."""
+"""Finds the place of each of a run's data loaders in a checkpoint, and takes them there."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.log import logger
+from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.format.run_state import RunState
-from dist_tiedsave.training.data.saved_places import saved_places
-from dist_tiedsave.training.resume.resumable import Resumable
+from dist_tiedsave.training.data.derived import place_after
+from dist_tiedsave.training.data.follower import Follower
+from dist_tiedsave.training.data.order import length_of
+from dist_tiedsave.training.data.place import Place
+from dist_tiedsave.training.data.saved_places import saved_places, waiting_places
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.transfer.job_store import world
 
 
-def position_loaders(found: Resumable, files: Path, run: Run) -> None:
-    places = saved_places(found.state, files, run) if found.state else {}
-    for follower in run.loaders:
-        if follower in places:
-            follower.go_to(places[follower])
-        else:
-            follower.start_anew()
-    if world()[0] > 0 or "data" in run.fresh:
-        return
-    if not places and any(follower.name not in run.fresh for follower in run.loaders):
-        logger.warning(
-            "%s does not record a place in the data, so the loaders start from epoch 0 and repeat what was trained on.",
-            found.path,
-        )
-    elif found.state:
-        _warn_of_other_loaders(found.state, {place.record.name for place in places.values()} | run.fresh)
+@dataclass(frozen=True)
+class Places:
+    of_loaders: dict[Follower, Place] = field(default_factory=dict)
+    # By the name of a loader that the script has not made yet.
+    waiting: dict[str, Place] = field(default_factory=dict)
+    # Set if the checkpoint records no place, and the training's follows from its step.
+    derived: DataRecord | None = None
+
+    def move_loaders(self, run: Run) -> None:
+        for follower in run.loaders:
+            if follower in self.of_loaders:
+                follower.go_to(self.of_loaders[follower])
+            else:
+                follower.start_anew()
+        if run.waiting_places is not None:
+            run.waiting_places.clear()
+            run.waiting_places.update(self.waiting)
 
 
-def _warn_of_other_loaders(state: RunState, placed: set[str]) -> None:
+def places_in(state: RunState | None, files: Path, run: Run, progress: Callable[[], tuple[int | None, int]]) -> Places:
+    """Refuses a loader that cannot take its place. Nothing live changes.
+
+    `progress` gives the steps that were done, if the checkpoint tells, and the ranks that did them. It is collective.
+    """
+    if "data" in run.fresh or run.waiting_places is None:
+        return Places()
+    if state and state.data:
+        if world()[0] == 0:
+            _mention_epochs(state)
+        return Places(saved_places(state, files, run), waiting_places(state, files, run))
+    followers = [follower for follower in run.loaders if follower.name not in run.fresh]
+    if not followers:
+        return Places()
+    # Nothing tells which loader was trained on. One for evaluation is usually the shorter.
+    follower = max(followers, key=lambda follower: length_of(follower.loader) or math.inf)
+    place = _derived_place(follower, run, *progress())
+    return Places({follower: place}, derived=place.record) if place else Places()
+
+
+def _derived_place(follower: Follower, run: Run, steps: int | None, saved_ranks: int) -> Place | None:
+    if steps == 0:
+        return None
+    if steps is None:
+        cause = "nor how many steps were done"
+    elif run.accumulation is None:
+        cause = "and nothing tells how many batches a step took"
+    elif saved_ranks != world()[1]:
+        cause = f"nor the batch size that its {saved_ranks} ranks had"
+    else:
+        length = length_of(follower.loader)
+        epoch, steps = divmod(steps, math.ceil(length / run.accumulation)) if length else (0, steps)
+        return place_after(follower, epoch, steps * run.accumulation, run)
+    Place(DataRecord(follower.name), strict=run.strict).refuse(
+        f"the checkpoint does not record a place in the data, {cause}",
+        "it starts from epoch 0, and repeats what was trained on",
+    )
+    return None
+
+
+def _mention_epochs(state: RunState) -> None:
     trained = [record for record in state.data if record.is_trained_on]
-    if absent := [repr(record.name) for record in trained if record.name not in placed]:
-        logger.warning(
-            "The run was trained on the data loader %s, which this one does not have yet. A loader that is made after "
-            "resume() begins at the start of its data. Make each one before it, and once for all epochs.",
-            abbreviate(absent),
-        )
-    elif len({record.epoch for record in trained}) > 1:
+    if len({record.epoch for record in trained}) > 1:
         logger.warning(
             "Several data loaders were read between optimizer steps, and they are in different epochs: %s. Each goes "
             "on from its own place. The Position is that of the first, so put first the one whose epochs you count.",
-            ", ".join(f"{record.name!r} in {record.epoch}" for record in trained),
+            abbreviate([f"{record.name!r} in {record.epoch}" for record in trained]),
         )

@@ -25,15 +25,14 @@ from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.pipeline.open.stand_in_folders import real_folder
 from dist_tiedsave.storage.records import read_progress
 from dist_tiedsave.storage.series import Series
-from dist_tiedsave.training.data.saved_places import rank_states
 from dist_tiedsave.training.resume import decisions, search
 from dist_tiedsave.training.resume.checks.losses import check_losses
 from dist_tiedsave.training.resume.checks.random_states import check_rng_file
 from dist_tiedsave.training.resume.fresh import AsBuilt
-from dist_tiedsave.training.resume.from_stock import as_portable
-from dist_tiedsave.training.resume.loaders import position_loaders
 from dist_tiedsave.training.resume.objects import MatchedObjects
 from dist_tiedsave.training.resume.parts import Parts
+from dist_tiedsave.training.resume.from_stock import as_portable, progress_in_stock
+from dist_tiedsave.training.resume.loaders import Places, places_in
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import loading_more, restore
 from dist_tiedsave.training.resume.resumable import Resumable
@@ -55,8 +54,8 @@ class OwnSteps:
     load_stock_files: Callable[[], None] | None = None
     # Tells the front end how many steps were done.
     count_from: Callable[[Position], None] | None = None
-    # Is given the checkpoint, its small files and the run. None leaves the loaders where they are.
-    move_loaders: Callable[[Resumable, Path, Run], None] | None = position_loaders
+    # Without this step, the run's loaders go to the places that `check` has found for them.
+    move_loaders: Callable[[], None] | None = None
     # Without this step, the generators are set from our own RNG files, if the front end uses those.
     set_generators: Callable[[], None] | None = None
 
@@ -71,6 +70,7 @@ class Resume:
         self._scratch = ExitStack()
         self._built: AsBuilt | None = None
         self._objects: MatchedObjects = []
+        self._places = Places()
         self._progress: tuple[int, int] | None = None
 
     @property
@@ -138,6 +138,7 @@ class Resume:
             self.note_as_built(run)
         if state is None:
             self.files = real_folder(team, found.path, self.scratch_folder())
+            self._places = places_in(None, self.files, run, lambda: team.lead(lambda: progress_in_stock(self.files)))
             return
 
         misfit = decisions.misfit_of_own_files(
@@ -157,6 +158,7 @@ class Resume:
         self.files = found.opened.local_files(team, self.scratch_folder(), is_needed)
         check_losses(found, run, parts, self.files, say=team.rank == 0)
         self._check_files_read_later(team.rank, state, run)
+        self._places = places_in(state, self.files, run, lambda: (state.global_step, state.ranks))
 
     def _check_files_read_later(self, rank: int, state: RunState, run: Run) -> None:
         """These are read when it is too late to change nothing."""
@@ -165,7 +167,6 @@ class Resume:
             self.found.optimizer_record(0, self.files)  # the position comes from it, even if no optimizer is loaded
         if manifest is None or self.found.translated:
             return
-        rank_states(state, self.files, run)
         if run.front_end.rng and "rng" not in run.fresh:
             check_rng_file(self.files, run.front_end.rng, rank, state.ranks, manifest.files)
 
@@ -198,7 +199,9 @@ class Resume:
         if own.count_from:
             own.count_from(position)
         if own.move_loaders:
-            own.move_loaders(self.found, self.files, run)
+            own.move_loaders()
+        else:
+            self._places.move_loaders(run)
         if "rng" not in run.fresh:
             self._set_generators(run, own)
 
@@ -214,6 +217,9 @@ class Resume:
 
     def position(self, run: Run, steps_in_stock: int = 0) -> Position:
         """Where the run will stand. Before `check`, only a rank that sees the folder can tell."""
+        if derived := self._places.derived:
+            step = self.steps_and_samples()[0] if self.state else steps_in_stock
+            return Position(step, derived.epoch, derived.samples, self.path)
         if self.state:
             step, samples = self.steps_and_samples()
             return decisions.position_of(self.state, run.front_end, run.fresh, self.path, step=step, samples=samples)

@@ -91,7 +91,9 @@ def describe_run(run: Run, options: Options, *, native: bool) -> DescribedRun:
     refuse_copied_models(run.models)
     described = _describe_models_and_optimizers(run, options, native=native)
     sharded = described.is_sharded or any(captured.is_sharded for captured in objects)
-    return replace(described, objects=objects, is_sharded=sharded, places=[loader.place() for loader in run.loaders])
+    waiting = [place for name, place in (run.waiting_places or {}).items() if name == place.record.name]
+    places = [*(loader.place() for loader in run.loaders), *waiting]
+    return replace(described, objects=objects, is_sharded=sharded, places=places)
 
 
 def _describe_models_and_optimizers(run: Run, options: Options, *, native: bool) -> DescribedRun:

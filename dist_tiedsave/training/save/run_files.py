@@ -17,6 +17,7 @@ from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage.resume_copy import RESUME_COPY
+from dist_tiedsave.training.data.saved_places import records_of
 from dist_tiedsave.training.run import Run, model_folders
 from dist_tiedsave.training.save.fallback import SaveFormat, model_files
 from dist_tiedsave.training.save.live_values import began_non_finite, non_finite_state
@@ -93,7 +94,7 @@ def contents_of(
         front_end=run.front_end.name,
         objects=list(run.objects),
         names=run.names,
-        data=[place.record for place in described.places],
+        data=records_of(staged.team, described.places),
         pacing=framework.pacing,
         lineage=lineage,
         sharding=[sharding_digest(model) for model in described.models] if described.objects else None,

@@ -11,6 +11,32 @@ from dist_tiedsave.training.triggers.signals import Listener
 from dist_tiedsave.transfer.job_store import world
 from dist_tiedsave.transfer.vote import Vote
 
+# Launchers kill a job 30 seconds after the signal, and the save needs some of those.
+_SECONDS_AFTER_SIGNAL = 10
+_LONGEST_FIRST_ACCUMULATION = 64
+
+
+class _Waiting:
+    """A save waits for the end of a gradient accumulation, but not for steps that we cannot see.
+
+    the accumulation has lasted                                      the save waits
+    no more calls than one that has ended                            yes
+    longer, and a signal came over 10 seconds ago                    no
+    over twice as long as any that has ended, and over 64 calls      no, nor does any other until a step is seen
+    """
+
+    def __init__(self) -> None:
+        self._calls = self._longest = 0
+
+    def goes_on(self, *, is_accumulating: bool, is_overdue: bool) -> bool:
+        if not is_accumulating:
+            self._calls, self._longest = 0, max(self._longest, self._calls)
+            return False
+        self._calls += 1
+        if self._calls <= self._longest:
+            return True
+        return not is_overdue and self._calls <= max(2 * self._longest, _LONGEST_FIRST_ACCUMULATION)
+
 
 class Triggers:
     def __init__(self, policy: Policy, timeout: float) -> None:
@@ -19,6 +45,7 @@ class Triggers:
         # The signal that all ranks have agreed to stop for, once they have saved.
         self._stops_for: int | None = None
         self._since = time.monotonic()
+        self._waiting = _Waiting()
         self._has_been_asked = self._has_exited = False
 
     def stop(self) -> None:
@@ -43,8 +70,11 @@ class Triggers:
         every = self._policy.every
         # Only rank 0 takes part in every save, so only its clock counts.
         is_late = every is not None and world()[0] == 0 and time.monotonic() - self._since >= every
-        number, late, accumulating = self._vote.highest([self.listener.received or 0, is_late, is_accumulating])
-        if accumulating:
+        received = self.listener.received
+        is_overdue = received is not None and time.monotonic() - self.listener.received_at >= _SECONDS_AFTER_SIGNAL
+        votes = [received or 0, is_late, is_accumulating, is_overdue]
+        number, late, accumulating, overdue = self._vote.highest(votes)
+        if self._waiting.goes_on(is_accumulating=bool(accumulating), is_overdue=bool(overdue)):
             return False
         self._stops_for = number or None
         return bool(number or late)

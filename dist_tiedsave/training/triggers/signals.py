@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
@@ -21,6 +22,7 @@ class Listener:
     def __init__(self, signals: Sequence[signal.Signals]) -> None:
         self.signals = signals
         self.received: int | None = None
+        self.received_at = 0.0
         self._earlier: dict[int, Any] = {}
         # The signals whose earlier handler is running, or has to wait for the end of a save or a load.
         self._passing_on: set[int] = set()
@@ -62,7 +64,8 @@ class Listener:
                 self._pass_on(number, None)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.received = self.received or number
+        if self.received is None:
+            self.received, self.received_at = number, time.monotonic()
         if self._held is None:
             self._pass_on(number, frame)
         else:

@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+import re
 from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import DataLoaderConfiguration
-from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
@@ -34,6 +35,8 @@ LOADERS = {
     "weighted": lambda: DataLoader(Rows(11), 3, sampler=WeightedRandomSampler(range(1, 12), 11)),
     "by length": lambda: DataLoader(Rows(11), 3, sampler=LengthGroupedSampler(3, lengths=[1, 2] * 5 + [1])),
     "batch sampler": lambda: DataLoader(Rows(11), batch_sampler=uneven_batches()),
+    "global generator": lambda: DataLoader(Rows(11), 3, shuffle=True, generator=torch.default_generator),
+    "stateful, torch's sampler": lambda: StatefulDataLoader(Rows(11), 3, sampler=RandomSampler(Rows(11))),
     "stream": lambda: DataLoader(Stream(11), 3),
     "stateful": lambda: StatefulDataLoader(Rows(11), 3, shuffle=True),
 }
@@ -76,6 +79,8 @@ def test_a_checkpointer_ends_as_the_unbroken_run_wherever_it_was_stopped(tmp_pat
         ("ddp", "workers", {"use_seedable_sampler": True, "data_seed": 3}),
         ("ddp", "shuffled", {"dispatch_batches": True}),
         ("ddp", "shuffled", {"use_stateful_dataloader": True}),
+        ("ddp", "random collate", {"dispatch_batches": True}),
+        ("ddp", "stream", {"use_stateful_dataloader": True}),
         ("ddp", "batch sampler", {}),
         ("ddp", "stream", {}),
         ("ddp", "stream", {"dispatch_batches": False, "use_stateful_dataloader": True}),
@@ -235,7 +240,7 @@ def test_other_ways_to_go_through_the_data_resume_too(tmp_path, front_end, scrip
     run(work, 1)
 
 
-def test_a_resume_names_a_loader_that_is_missing_and_loaders_in_different_epochs(tmp_path, caplog):
+def test_a_resume_names_loaders_in_different_epochs(tmp_path, caplog):
     model, state = network(), {"aside": DataLoader(Rows(40), 3), "data": DataLoader(Rows(6), 3)}
     run_state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
     checkpointer, aside = dts.Checkpointer(tmp_path, run_state | state), iter(state["aside"])
@@ -245,8 +250,6 @@ def test_a_resume_names_a_loader_that_is_missing_and_loaders_in_different_epochs
     checkpointer.save(2)
     checkpointer.resume()
     assert "'aside' in 0, 'data' in 1" in caplog.text
-    dts.Checkpointer(tmp_path, run_state).resume()
-    assert "loader 'aside', 'data', which this one does not have yet" in caplog.text
 
 
 def test_batches_whose_gradients_were_not_applied_are_given_again(tmp_path):
@@ -270,43 +273,60 @@ class Unrepeatable:
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "message", "rows"),
+    ("before", "after", "cause", "nearest"),
     [
-        (LOADERS["stream"], lambda: DataLoader(Stream(11), 4), "2 of them are repeated", list(range(4, 11))),
-        (shuffled(11, 3), lambda: DataLoader(Rows(9), 3), "9 rows, not 11. The epoch begins again", list(range(9))),
-        (LOADERS["stateful"], lambda: StatefulDataLoader(Rows(11), 2, shuffle=True), "batch of 3, and now 2", None),
+        (shuffled(11, 3), lambda: DataLoader(Rows(9), 3), "9 rows, not 11.*the epoch begins again", list(range(9))),
         (
             lambda: DataLoader(Rows(9), 3, sampler=Unrepeatable(list(range(9)))),
             lambda: DataLoader(Rows(9), 3, sampler=Unrepeatable(list(range(9))[::-1])),
-            "up to that many are repeated and as many are skipped",
+            "has not drawn the order.*repeated",
             [2, 1, 0],
+        ),
+        (
+            lambda: DataLoader(Rows(40), 20, sampler=Unrepeatable([*range(40), *range(20)])),
+            lambda: DataLoader(Rows(40), 20, sampler=Unrepeatable([*range(20), *range(39, 19, -1), *range(20)])),
+            "has not drawn the order",
+            list(range(20)),
+        ),
+        (LOADERS["stream"], lambda: DataLoader(Stream(11, first=1), 3), "not come to the sample", [7, 8, 9, 10]),
+        (
+            lambda: DataLoader(Stream(11), 3, num_workers=1),
+            lambda: DataLoader(Stream(11), 4, num_workers=1),
+            "global batch was 3, not 4",
+            list(range(4, 11)),
         ),
     ],
 )
-def test_a_loader_that_cannot_be_positioned_exactly_says_what_is_repeated(
-    tmp_path, caplog, before, after, message, rows
+def test_a_loader_that_cannot_take_its_place_is_refused_unless_the_script_accepts_the_nearest(
+    tmp_path, caplog, before, after, cause, nearest
 ):
     with_checkpointer(tmp_path, before).run(1, stop=2)
-    seen = with_checkpointer(tmp_path, after).run(1).seen[0]
-    assert len(caplog.messages) == 1 and message in caplog.text
-    assert rows is None or seen == rows
+    refused = with_checkpointer(tmp_path, after)
+    with pytest.raises(dts.MismatchError, match=cause) as raised:
+        refused.run(1)
+    assert not refused.seen and 'fresh=["data"]' in str(raised.value) and "strict=False" in str(raised.value)
+    assert with_checkpointer(tmp_path, after, strict=False).run(1).seen[0] == nearest
+    assert re.search(cause, caplog.text)
 
 
-def test_load_state_moves_no_loader_and_resume_says_when_it_cannot(tmp_path):
+@pytest.mark.parametrize("kind", ["stream", "stateful"])
+def test_a_stream_and_a_stateful_loader_give_each_sample_once_at_another_batch_size(tmp_path, kind):
+    first = with_checkpointer(tmp_path, LOADERS[kind]).run(1, stop=2)
+    other = {"stream": lambda: DataLoader(Stream(11), 4), "stateful": lambda: StatefulDataLoader(Rows(11), 4, True)}
+    each_once([first.seen, with_checkpointer(tmp_path, other[kind], seed=1).run(1).seen], 1, 11, most_padding=1)
+
+
+def test_load_state_moves_no_loader_and_the_place_of_a_later_checkpoint_follows_from_its_step(tmp_path):
     def work(rank):
         loop = with_accelerate("single", tmp_path, lambda: DataLoader(Rows(9), 3))
         with pytest.raises(ValueError, match="no complete checkpoint"):
             loop.accelerator.load_state()
-        assert loop.run(1, stop=2).start == dts.Position()
+        assert loop.run(2, stop=5).start == dts.Position()
         loop.accelerator.load_state()
         assert next(iter(loop.loader)).tolist() == [0, 1, 2]
-        assert loop.save(2) == tmp_path / "checkpoint_1"
-        assert loop.handle.resume().step == 2 and "does not record a place in the data" in warnings.pop()
-
-        loop.handle.remove()
-        loop.accelerator.save_state(tmp_path / "stock")
-        dts.register(loop.accelerator).resume(tmp_path / "stock")
-        assert len(warnings) == 1 and "does not record a place in the data" in warnings[0]
+        assert loop.save(5) == tmp_path / "checkpoint_1"
+        rest = with_accelerate("single", tmp_path, lambda: DataLoader(Rows(9), 3)).run(2)
+        assert (rest.start.step, rest.start.epoch, rest.start.samples, rest.seen) == (5, 1, 15, {1: [6, 7, 8]})
 
     run(work, 1)
 

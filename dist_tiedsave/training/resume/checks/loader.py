@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import msgspec
+
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.format.malformed import require, require_count
+from dist_tiedsave.training.data.place import OwnRecord
 from dist_tiedsave.training.data.shuffle import SETTINGS
 from dist_tiedsave.training.resume.checks.random_states import check_cpu_states, check_generator_state
 
@@ -22,11 +25,24 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
     for key, value in state.items():
         if key in ("shuffle", "stream"):
             _check_shuffle(value, key)
-        elif key == "before_fetch":
+        elif key in ("before_fetch", "before_first_fetch"):
             check_cpu_states(value)
+        elif key == "before_fetches":
+            require(isinstance(value, list), repr(key), value, "a list")
+            for states in value:
+                check_cpu_states(states)
+        elif key == "record":
+            _check_own_record(value, record)
+        elif key == "digests":
+            is_pair = isinstance(value, tuple) and len(value) == 2 and all(type(n) is int or n is None for n in value)
+            require(is_pair, repr(key), value, "two digests")
+        elif key in ("has_begun", "is_replaced"):
+            require(type(value) is bool, repr(key), value, "True or False")
+        elif key == "state_at":
+            require_count(value, repr(key), most=state.get("record", {}).get("offset", record.offset))
         elif key in ("loader_generator", "sampler_generator", "sampler_generator_at_start"):
             check_generator_state(value, repr(key))
-        elif key in ("batches_per_step", "passes"):
+        elif key in ("batches_per_step", "passes", "drawn"):
             require_count(value, repr(key))
         elif key == "sampler_epoch":
             require_count(value, repr(key), **_SEEDS)
@@ -35,6 +51,12 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
             require(is_indices, repr(key), value, "a dict of whole numbers")
         elif key == "pickled_own_state":
             require(isinstance(value, bytes), repr(key), value, "bytes")
+
+
+def _check_own_record(own: Any, record: DataRecord) -> None:
+    keys = OwnRecord.__required_keys__
+    require(isinstance(own, dict) and own.keys() == keys, "'record'", own, f"a dict with {', '.join(sorted(keys))}")
+    msgspec.convert({"name": record.name, **own}, DataRecord)
 
 
 def check_own_state(own_state: Any, record: DataRecord, loader: Any) -> None:
