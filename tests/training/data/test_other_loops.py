@@ -114,7 +114,7 @@ def accumulating_over_epochs(live):
     checkpointer = dts.Checkpointer(live.folder, {**live.state, "data": loader})
     start = checkpointer.resume()
     count = start.step * 5
-    for _ in range(start.epoch, 15):
+    for _ in range(start.epoch, 30):
         for batch in loader:
             live.backward(batch)
             count += 1
@@ -165,7 +165,11 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_checkpointer_resumes_exactly(tmp_path, name):
-    check(SCRIPTS[name], tmp_path, [1], [4], [5, 5, 6], [2, 3, 10])
+    check(SCRIPTS[name], tmp_path, [1], [4], [5, 6], [2, 3, 10])
+
+
+def test_a_save_before_the_step_may_come_again_right_after_the_resume(tmp_path):
+    check(saving_before_the_step, tmp_path, [0, 0, 1], [5, 5, 6])
 
 
 def prepared_late(live, *, each_epoch):
@@ -207,7 +211,7 @@ def own_shares(live, make):
 def test_ranks_with_shares_of_unequal_length_each_get_their_own_place(tmp_path):
     shares = {
         "rows": lambda rank: DataLoader(list(range(47))[rank::2], 4, shuffle=True),
-        "streams": lambda rank: DataLoader(Stream(9 + 4 * rank), 2),
+        "streams": lambda rank: DataLoader(Stream(9 + 13 * rank, first=9 * rank), 2),
     }
 
     def work(rank):
@@ -315,10 +319,14 @@ def test_a_datasets_stream_takes_its_own_state_where_the_witness_agrees(
         stream = stream.shuffle(seed=1, buffer_size=shuffle_buffer) if shuffle_buffer else stream
         return loader_class(stream, 4, collate_fn=lambda rows: noisy_collate([row["row"] for row in rows]))
 
-    unbroken = with_checkpointer(tmp_path / "unbroken", make).run(2)
-    first = with_checkpointer(tmp_path, make).run(2, stop=15)
+    def train(folder, seed=0, stop=None):
+        loop = with_checkpointer(folder, make, seed=seed)
+        loop.optimizer.param_groups[0]["lr"] = 1e-4
+        return loop.run(2, stop=stop)
+
+    unbroken, first = train(tmp_path / "unbroken"), train(tmp_path, stop=15)
     read.clear()
-    rest = with_checkpointer(tmp_path, make, seed=1).run(2)
+    rest = train(tmp_path, seed=1)
     assert {0: first.seen[0] + rest.seen[0], 1: rest.seen[1]} == unbroken.seen
     assert_same(rest.weights(), unbroken.weights())
     if not shuffle_buffer:
