@@ -95,6 +95,11 @@ def samples_behind(batches: Any) -> Iterator[Any]:
     return samples
 
 
+def set_collate_function(batches: Any, collate: Callable[[Any], Any]) -> None:
+    """For an iterator with no workers."""
+    need(batches, "_dataset_fetcher", library="torch").collate_fn = collate
+
+
 def unused_iterators(loader: Any) -> list[Any]:
     """Those that were made of `loader` and have given no batch. The loader itself keeps no list of them."""
     kind = imported("torch.utils.data.dataloader", "_BaseDataLoaderIter")

@@ -145,7 +145,7 @@ def test_a_stream_goes_on_by_samples_and_says_what_it_repeats(tmp_path):
         rest = make("single", tmp_path, 2, rows=Tokens(0), max_steps=4)
         rest.train()
         assert [row for _, rows, _ in rest.batches for row in rows] == list(range(6, 24))
-        assert any("6 samples that were done are read again" in message for message in warnings)
+        assert any("first 6 items are read again" in message for message in warnings)
 
     run(work, 1)
 
@@ -153,10 +153,12 @@ def test_a_stream_goes_on_by_samples_and_says_what_it_repeats(tmp_path):
 @pytest.mark.parametrize(("length", "last_step"), [({"max_steps": 7}, 7), ({"num_train_epochs": 3}, 9)])
 @pytest.mark.parametrize("stop", [2, 5])
 def test_on_a_larger_dataset_it_ends_at_stocks_last_step(tmp_path, length, last_step, stop):
+    nearest = {"strict": False}  # in the middle of an epoch, samples are repeated
+
     def work(rank):
         only_once("single")
         until_stopped(make("single", tmp_path, 12, stop=stop, rows=ROWS[:24], **length))
-        rest = make("single", tmp_path, 12, rows=ROWS * (4 if "max_steps" in length else 1), **length)
+        rest = make("single", tmp_path, 12, rows=ROWS * (4 if "max_steps" in length else 1), register=nearest, **length)
         rest.train()
         assert [step for step, _, _ in rest.batches] == list(range(stop, last_step))
 

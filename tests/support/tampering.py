@@ -10,6 +10,9 @@ import torch
 class Touch:
     """Unpickling one in full makes a file."""
 
+    def __deepcopy__(self, memo):
+        return self
+
     def __init__(self, path):
         self.path = path
 

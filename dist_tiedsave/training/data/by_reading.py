@@ -205,4 +205,6 @@ class Seeker:
                 torch.default_generator.manual_seed(seed)
                 digests.append(self._read_on(Reading(self.begin()), self.order.per_fetch).digests)
         self._put_back(as_built)
+        if self.one.start.state.get("digests", (None, None))[0] is None:
+            digests = [Digests(None, each.batch) for each in digests]  # only the collated batch was compared
         return witness.agree(*digests) is False

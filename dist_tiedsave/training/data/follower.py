@@ -92,7 +92,7 @@ class Follower:
             place = place.without("loader_generator", "sampler_generator", "sampler_epoch", "passes", "own_state")
             generators = None
         self.go_to(fitted(place, self.loader, self.order()))
-        self.track.generators_for_next_pass = generators
+        self.track.generators_for_next_pass, self.track.has_arrived_late = generators, True
 
     def _is_made_for_one_epoch(self, place: Place) -> bool:
         generator, saved = shuffle.generator_of(self.order().sampler), place.state.get("sampler_generator")

@@ -97,6 +97,8 @@ class Beginning:
         else:
             by_reading.note_start(one, order, self._base)
             source = begin()
+            if self._base.collate_fn is self._digester:
+                loaders.set_collate_function(source, self._digester)  # Accelerate may have made it in advance
         if not loaders.is_prepared(self._loader):
             self.source = source
         fetches = Fetches(one, order, self._base, source, self._digester)

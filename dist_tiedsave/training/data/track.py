@@ -50,7 +50,7 @@ class Track:
         self._beginnings = iterating.Beginnings()
         self._has_started_workers = self.has_drawn_seed = self.is_resumed = False
         # Whether it has taken over from another loader, as where a script makes one for each epoch.
-        self.is_replacement = False
+        self.is_replacement = self.has_arrived_late = False
         self.generators_for_next_pass: dict[str, Any] | None = None
         self.begin_at(Place(DataRecord("")))
         methods: dict[str, Callable[..., Any]] = {"__iter__": self._iterate}
@@ -91,6 +91,9 @@ class Track:
         self._counted: Pass | None = None
         # The batches and the samples of each whole pass since then that did not count.
         self._passed_over: list[tuple[int, int]] = []
+        # The batches at the end of the counted passes that no step has followed.
+        self._untrained_before = 0
+        self._first_counted: Pass | None = None
         self._has_unseen_steps = False
 
     @property
@@ -105,9 +108,10 @@ class Track:
     def is_spent(self) -> bool:
         """Whether it has been trained on for just one pass, as a loader is that was made for one epoch."""
         current = self._current()
-        if current is None or current is not self._newest or self._counted or not current.is_closed:
+        if current is None or self._first_counted not in (None, current) or not current.is_closed:
             return False
-        return current.record().is_trained_on and (self.is_replacement or current.record().epoch == 0)
+        record = current.record()
+        return record.is_trained_on and (self.is_replacement or self.has_arrived_late or record.epoch == 0)
 
     def count_after(self, done: DataRecord) -> None:
         """Its epochs and samples come after those of another loader."""
@@ -175,9 +179,7 @@ class Track:
         if steps is None:
             newest.trained += untrained // per_step * per_step if untrained > per_step and not newest.is_closed else 0
             return
-        earlier = sum(batches for batches, _ in self._passed_over)
-        if self._counted and self._counted is not newest:
-            earlier += self._counted.handed - self._counted.trained
+        earlier = self._untrained_before + sum(batches for batches, _ in self._passed_over)
         for before in (earlier, 0):
             left = before + untrained - steps * per_step
             if 0 <= left <= min(per_step, untrained):
@@ -185,7 +187,7 @@ class Track:
                 if before:
                     samples = sum(samples for _, samples in self._passed_over)
                     newest.move_start(epochs=len(self._passed_over), samples=samples)
-                    self._counted, self._passed_over = None, []
+                    self._counted, self._passed_over, self._untrained_before = None, [], 0
                 return
 
     def start_of_next_pass(self) -> Place:
@@ -295,8 +297,10 @@ class Track:
 
     def _note_end_of_newest(self) -> None:
         newest, current = self._newest, self._current(is_leaving=True)
-        if current is newest:
-            self._passed_over = []
+        if current and current is newest:
+            carried = 0 if current.trained else self._untrained_before
+            self._passed_over, self._untrained_before = [], carried + current.handed - current.trained
+            self._first_counted = self._first_counted or current
         elif newest and newest.is_over and len(self._passed_over) < _MOST_PASSED_OVER:
             self._passed_over.append((newest.handed, newest.record().samples - newest.start.record.samples))
         self._counted = current

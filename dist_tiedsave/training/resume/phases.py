@@ -29,10 +29,10 @@ from dist_tiedsave.training.resume import decisions, search
 from dist_tiedsave.training.resume.checks.losses import check_losses
 from dist_tiedsave.training.resume.checks.random_states import check_rng_file
 from dist_tiedsave.training.resume.fresh import AsBuilt
-from dist_tiedsave.training.resume.objects import MatchedObjects
-from dist_tiedsave.training.resume.parts import Parts
 from dist_tiedsave.training.resume.from_stock import as_portable, progress_in_stock
 from dist_tiedsave.training.resume.loaders import Places, places_in
+from dist_tiedsave.training.resume.objects import MatchedObjects
+from dist_tiedsave.training.resume.parts import Parts
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import loading_more, restore
 from dist_tiedsave.training.resume.resumable import Resumable
