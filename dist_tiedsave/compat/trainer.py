@@ -90,6 +90,11 @@ class TrainingValues:
         return self.epochs, self.steps_per_epoch, *self._others, self.steps
 
 
+def batch_size_of(trainer: Any) -> int:
+    """In one process. auto_find_batch_size and transformers 4's resume change it, and leave the arguments."""
+    return int(need(trainer, "_train_batch_size", library="transformers"))
+
+
 def jit_callback(trainer: Any) -> Any:
     """The callback of enable_jit_checkpoint, if that is on. Its `jit_manager` has `is_checkpoint_requested`."""
     if is_version_4() or not need(trainer.args, "enable_jit_checkpoint", library="transformers"):

@@ -30,18 +30,15 @@ def make(engine, out, kind="GRPO", *, register=(), **options):
     words = [f"w{3 + row} w{9 + row} " for row in range(4 * state.num_processes)]
     defaults = {"max_steps": 11, "save_steps": 1, "learning_rate": 0.01, "per_device_train_batch_size": 2}
     defaults |= {"gradient_checkpointing": False, **engines.trainer_arguments(engine)}
+    args = getattr(trl, f"{kind}Config")(str(out), **defaults | ({} if kind == "DPO" else GRPO) | options)
+    name, tokenizer = llama().name_or_path, models.tokenizer()
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    rows, more = {"prompt": words}, {"reward_funcs": sum_of_tokens}
     if kind == "DPO":
-        rows, more = {"prompt": words, "chosen": words[::-1], "rejected": words}, {}
-    else:
-        rows, more, defaults = {"prompt": words}, {"reward_funcs": sum_of_tokens}, defaults | GRPO
-    args = getattr(trl, f"{kind}Config")(str(out), **defaults | options)
-    trainer = getattr(trl, f"{kind}Trainer")(
-        llama().name_or_path,
-        args=args,
-        train_dataset=Dataset.from_dict(rows),
-        processing_class=models.tokenizer(),
-        **more,
-    )
+        rows |= {"chosen": words[::-1], "rejected": words}
+        more = {"ref_model": LlamaForCausalLM.from_pretrained(name)}
+    cls = getattr(trl, f"{kind}Trainer")
+    trainer = cls(name, args=args, train_dataset=Dataset.from_dict(rows), processing_class=tokenizer, **more)
     if register is not None:
         dts.register(trainer, **dict(register))
     return trainer

@@ -6,48 +6,61 @@ shown the step that leads to the right epoch and batch. The loader itself then s
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
-import msgspec
 from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat.trainer import TrainingValues, is_version_4, trainer_module
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import overriding, patched
-from dist_tiedsave.format.data_record import DataRecord, PacingRecord
+from dist_tiedsave.format.data_record import PacingRecord
 from dist_tiedsave.hooks.trainer.course import Course, plan_course
 from dist_tiedsave.hooks.trainer.shared import Following, Hooked
-from dist_tiedsave.hosts.trainer import TRAINER
-from dist_tiedsave.storage.records import read_progress
+from dist_tiedsave.hooks.trainer.start import Start, agreed_start
+from dist_tiedsave.hooks.trainer.stock_place import draw_workers_seed
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.order import length_of
-from dist_tiedsave.training.data.place import Place
-from dist_tiedsave.training.data.saved_places import saved_places
 from dist_tiedsave.training.state.pacing import pace
 
 
 def set_initial_training_values(ours: Hooked, args: Any, dataloader: Any, *more: Any, **options: Any) -> Any:
+    """Collective in a resume, which it may refuse."""
     values = TrainingValues(ours.stock.set_initial_training_values(args, dataloader, *more, **options))
     stop_following(ours)
-    if not ours.shared.in_train or not _can_follow(ours, dataloader, values):
+    if not ours.shared.in_train:
         return values.as_stock()
 
-    follower = Follower("train", dataloader, lambda: ours.trainer.state.global_step, only_steps_count=True)
-    step, place, is_recorded = _starting_place(ours, follower, values)
-    batches, left = length_of(dataloader), follower.batches_left(place.record)
-    accumulation, skipped, steps_left_in_epoch = args.gradient_accumulation_steps, 0, values.steps_per_epoch
+    with ExitStack() as on_failure:
+        follower = None
+        if _can_follow(ours, dataloader, values):
+            follower = Follower("train", dataloader, lambda: ours.trainer.state.global_step, only_steps_count=True)
+            on_failure.callback(follower.stop)
+        start = agreed_start(ours, follower)
+        if follower:
+            _follow(ours, follower, start, values)
+        on_failure.pop_all()
+    return values.as_stock()
+
+
+def _follow(ours: Hooked, follower: Follower, start: Start, values: TrainingValues) -> None:
+    step, place, accumulation = start.step, start.place, ours.args.gradient_accumulation_steps
+    batches, left = length_of(follower.loader), follower.batches_left(place.record)
+    skipped, steps_left_in_epoch = 0, values.steps_per_epoch
     if batches is not None and left is not None and place.record.offset:
         skipped, steps_left_in_epoch = (batches - left) // accumulation, math.ceil(left / accumulation)
     else:
         left = None
-        if not is_recorded:
-            skipped = step % values.steps_per_epoch
+        if batches is None and place.record.offset:
+            # The rest of a stream may be empty. Stock ends the run there, unless it has skipped something.
+            steps_done = place.record.offset // follower.order().batch_size // accumulation
+            skipped = min(max(steps_done, 1), step)
 
     steps_behind = (place.record.epoch + 1) * values.steps_per_epoch - steps_left_in_epoch
-    course = _plan(ours, values, step=step, steps_behind=steps_behind)
+    course = _plan(ours, values, start, steps_behind=steps_behind)
     if course.is_rescaled:
         values.rescale(course.schedule_length, course.last_step, has_length=batches is not None)
     if batches is not None and step < course.last_step:
@@ -60,12 +73,11 @@ def set_initial_training_values(ours: Hooked, args: Any, dataloader: Any, *more:
         follower,
         place,
         course,
-        is_recorded,
+        start.is_recorded,
         shown_step=epoch * values.steps_per_epoch + (skipped if step < course.last_step else 0),
         batches_in_epoch=None if left is None else skipped * accumulation + left,
     )
     ours.shared.following.patches.callback(follower.stop)
-    return values.as_stock()
 
 
 def _can_follow(ours: Hooked, loader: Any, values: TrainingValues) -> bool:
@@ -76,46 +88,9 @@ def _can_follow(ours: Hooked, loader: Any, values: TrainingValues) -> bool:
     return batches is None or math.ceil(batches / ours.args.gradient_accumulation_steps) == values.steps_per_epoch
 
 
-def _starting_place(ours: Hooked, follower: Follower, values: TrainingValues) -> tuple[int, Place, bool]:
-    """The step and the place to go on from, and whether the checkpoint records that place."""
-    resuming, start = ours.shared.resuming, DataRecord(follower.name)
-    if resuming is None:
-        return 0, Place(start), False
-    files, state = resuming.resume.files, resuming.resume.state
-    step, epochs_done = read_progress(files, TRAINER)
-    if "data" in ours.saver.policy.fresh:
-        return step, Place(start), True
-
-    run = replace(ours.run(weights_only=True), loaders=[follower])
-    place = saved_places(state, files, run).get(follower) if state else None
-    is_recorded = place is not None
-    if place is None:
-        epoch, steps = divmod(step, values.steps_per_epoch)
-        batch_size = follower.order().batch_size * ours.args.gradient_accumulation_steps
-        samples = step * ours.trainer.get_total_train_batch_size(ours.args)
-        place = Place(msgspec.structs.replace(start, epoch=epoch, offset=steps * batch_size, samples=samples))
-        if epochs_done and length_of(follower.loader):
-            _warn_if_moved(ours, epochs_done, step / values.steps_per_epoch, values)
-    if place.record.offset and follower.batches_left(place.record) == 0:
-        place = Place(place.next_epoch().record, {**place.state, "passes": place.record.epoch + 1})
-    elif ours.args.ignore_data_skip:
-        place = Place(msgspec.structs.replace(place.record, offset=0))
-    return step, place, is_recorded
-
-
-def _warn_if_moved(ours: Hooked, saved: float, now: float, values: TrainingValues) -> None:
-    if abs(saved - now) * values.steps_per_epoch >= 1 and ours.args.process_index == 0:
-        logger.warning(
-            "The checkpoint is from epoch %.2f and records no place in the data. With this batch size and dataset, "
-            "Trainer goes on from epoch %.2f, and so %s the data between.",
-            saved, now, "repeats" if now < saved else "skips",
-        )  # fmt: skip
-
-
-def _plan(ours: Hooked, values: TrainingValues, *, step: int, steps_behind: int) -> Course:
-    args, resuming = ours.args, ours.shared.resuming
+def _plan(ours: Hooked, values: TrainingValues, start: Start, *, steps_behind: int) -> Course:
+    args, step, saved = ours.args, start.step, start.pacing
     size = ours.trainer.get_total_train_batch_size(args)
-    saved = resuming.resume.state.pacing if resuming and resuming.resume.state else None
     live = PacingRecord(size, size, values.steps_per_epoch, args.max_steps, size)
     course = plan_course(
         live, saved, step=step, epochs=args.num_train_epochs, stock_steps=values.steps, steps_behind=steps_behind
@@ -172,19 +147,24 @@ def go_to_place(ours: Hooked) -> None:
 
 
 def _stand_in_for_skipping(ours: Hooked, following: Following) -> None:
-    stock, resuming = trainer_module().skip_first_batches, ours.shared.resuming
+    resuming = ours.shared.resuming
     assert resuming
 
-    def skip_first_batches(loader: Any, *args: Any, **kwargs: Any) -> Any:
+    def skip(stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
         if loader is not following.follower.loader:
             return stock(loader, *args, **kwargs)
         if following.is_recorded:
             # Stock loads them after it has fetched a step's batches, and a collator may draw from them.
             ours.trainer._load_rng_state(resuming.folder)
             following.first_epoch.enter_context(patched(ours.trainer, _load_rng_state=lambda checkpoint: None))
+        else:
+            draw_workers_seed(following.follower)
         return loader
 
-    following.first_epoch.enter_context(patched(trainer_module(), skip_first_batches=skip_first_batches))
+    # A subclass may skip in its own way in the second, which transformers 4 lacks.
+    for owner, name in ((trainer_module(), "skip_first_batches"), (ours.trainer, "get_resumed_dataloader")):
+        if stock := getattr(owner, name, None):
+            following.first_epoch.enter_context(patched(owner, **{name: functools.partial(skip, stock)}))
 
 
 def run_epoch(ours: Hooked, *args: Any, **kwargs: Any) -> Any:
@@ -203,6 +183,19 @@ def after_step(ours: Hooked) -> None:
     following.first_epoch.close()
     if not following.follower.has_begun:
         following.follower.stop()  # a subclass trains on another loader, of which we know nothing
+
+
+def after_epoch(ours: Hooked) -> None:
+    """The rest of a stream may have had too few batches for a step. Its epoch is over all the same."""
+    following, resuming = ours.shared.following, ours.shared.resuming
+    if following is None or resuming is None:
+        return
+    is_first = ours.trainer.state.global_step == following.course.first_step and not following.has_ended_epoch
+    following.has_ended_epoch = True
+    if is_first and following.place.record.offset:
+        following.follower.go_to(following.place.next_epoch())
+        if not resuming.has_set_generators:  # transformers 4 sets them only at a batch
+            ours.trainer._load_rng_state(resuming.folder)
 
 
 def stop_following(ours: Hooked) -> None:

@@ -3,12 +3,14 @@
 Trainer makes its engine and its optimizer in the middle of train(), so the phases of a resume fall into its methods:
 
 open, check    the start of train(). The handle's resume() opens earlier
+(the place)    set_initial_training_values, where the data loader exists. It is the last that can be refused early
 fill           _load_optimizer_and_scheduler
 finish         on_train_begin. Stock asks for the generators only later, once it has reached its first batch
 """
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -52,6 +54,8 @@ from dist_tiedsave.training.state.rng import seed_new_rank
 from dist_tiedsave.transfer.team import team_of_one
 
 _CALL = "resume_from_checkpoint"
+# A subclass with one of these may count on the weights being loaded when stock loads them.
+_EXPECTING_WEIGHTS = ("_load_from_checkpoint", "_inner_training_loop", "set_initial_training_values")
 
 
 def open_for_next_train(ours: Hooked, path: Path | None) -> Position:
@@ -169,12 +173,23 @@ def inner_training_loop(ours: Hooked, batch_size: int | None, *args: Any, **kwar
 def load_from_checkpoint(ours: Hooked, folder: str, model: Any) -> None:
     resuming, path = ours.shared.resuming, as_path(folder)
     if resuming and folder == resuming.folder:
+        if not resuming.has_place and not overrides_of(ours.trainer, *_EXPECTING_WEIGHTS):
+            resuming.postponed = functools.partial(load_from_checkpoint, ours, folder, model)
+            return
         if resuming.weights_are_ours or (resuming.resume.state is None and _load_stock_weights(ours, path)):
             return
     elif _load_our_weights(ours, path):
         return
     with _for_stock(ours, folder) as files, _stock_reads(ours):
         ours.stock._load_from_checkpoint(files, model)
+
+
+def load_postponed(ours: Hooked) -> None:
+    """Once the place in the data is settled, and before the engine and the optimizer are made."""
+    if resuming := ours.shared.resuming:
+        load, resuming.postponed, resuming.has_place = resuming.postponed, None, True
+        if load:
+            load()
 
 
 def load_sentence_model(ours: Hooked, checkpoint_path: str, model: Any = None) -> None:
@@ -196,6 +211,7 @@ def load_sentence_model(ours: Hooked, checkpoint_path: str, model: Any = None) -
 
 
 def load_optimizer_and_scheduler(ours: Hooked, checkpoint: str | None) -> None:
+    load_postponed(ours)  # a library may have replaced the loop with one that does not ask for the training values
     resuming = ours.shared.resuming
     if resuming:
         resuming.resume.note_as_built(ours.run())
@@ -264,6 +280,8 @@ def finish(ours: Hooked, resuming: Resuming) -> None:
 
 
 def load_rng_state(ours: Hooked, checkpoint: str | None) -> None:
+    if ours.shared.resuming:
+        ours.shared.resuming.has_set_generators = True
     if "rng" in ours.saver.policy.fresh:
         return
     resuming, rank, ranks = ours.shared.resuming, ours.args.process_index, ours.args.world_size

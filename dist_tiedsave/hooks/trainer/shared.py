@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -63,6 +64,10 @@ class Resuming:
     # The Trainer's other stateful objects that the checkpoint has.
     objects: dict[str, Any]
     is_filled: bool = False
+    has_set_generators: bool = False
+    # Stock's load of the weights, while it waits until the place in the data can no longer be refused.
+    postponed: Callable[[], None] | None = None
+    has_place: bool = False
     # Holds our stand-in for transformers' deepspeed_load_checkpoint, from the start of train() until its call.
     patch: ExitStack = field(default_factory=ExitStack)
 
@@ -90,6 +95,7 @@ class Following:
     # What makes stock go to the right epoch and batch, and how many batches it then has to expect there.
     shown_step: int
     batches_in_epoch: int | None
+    has_ended_epoch: bool = False
     # What is undone at the end of the call, and within that after its first step.
     patches: ExitStack = field(default_factory=ExitStack)
     first_epoch: ExitStack = field(default_factory=ExitStack)

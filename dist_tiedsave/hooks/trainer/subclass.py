@@ -69,7 +69,9 @@ class TrainerWithHooks(Trainer):
     # The place in the data.
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **options: Any) -> Any:
-        return data.set_initial_training_values(hooked(self), args, dataloader, *more, **options)
+        values = data.set_initial_training_values(hooked(self), args, dataloader, *more, **options)
+        resuming.load_postponed(hooked(self))
+        return values
 
     def _load_callback_state(self) -> None:
         data.load_callback_state(hooked(self))

@@ -17,7 +17,7 @@ from dist_tiedsave.storage.disk import as_path
 
 def train(ours: Hooked, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
     trainer, shared, handler = ours.trainer, ours.shared, ours.trainer.callback_handler
-    stock_begin, stock_on_save = handler.on_train_begin, handler.on_save
+    stock_begin, stock_on_save, stock_epoch_end = handler.on_train_begin, handler.on_save, handler.on_epoch_end
     trial = args[0] if args else kwargs.get("trial")
 
     # This is the first point, in every version of Trainer, at which the engine and the optimizer are there.
@@ -34,13 +34,17 @@ def train(ours: Hooked, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) 
         with pickled_without_token(ours.args):
             return checkpoints.on_save(ours, stock_on_save, *arguments, **options)
 
+    def on_epoch_end(*arguments: Any, **options: Any) -> Any:
+        data.after_epoch(ours)
+        return stock_epoch_end(*arguments, **options)
+
     def after_step() -> None:
         data.after_step(ours)
         shared.late_callbacks.run_if_committed(ours.saver)
 
     opened, shared.opened = shared.opened, None
     with ExitStack() as stack:
-        stack.enter_context(patched(handler, on_train_begin=on_train_begin, on_save=on_save))
+        stack.enter_context(patched(handler, on_train_begin=on_train_begin, on_save=on_save, on_epoch_end=on_epoch_end))
         stack.enter_context(patched(shared, in_train=True))
         stack.enter_context(Triggered(trainer, ours.saver).during_train(after_step))
         stack.callback(data.stop_following, ours)

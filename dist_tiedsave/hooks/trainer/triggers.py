@@ -43,7 +43,7 @@ class Triggered:
             control = stock_epoch_end(*args, **options)
             if self._has_stopped:
                 control.should_save = control.should_evaluate = False  # the epoch has not ended, and is saved
-            else:
+            elif self._trainer.accelerator.sync_gradients:  # transformers 4 carries a stream's last gradients over
                 self._save_if_due(control)
             return control
 
