@@ -41,7 +41,8 @@ class History:
         return self.folder / f"checkpoint-{step}"
 
     def start(self, commit):
-        self.job, self.is_finite = Job(self.folder, **self.options), True
+        # It may go back to a checkpoint whose optimizer state keep_state has dropped.
+        self.job, self.is_finite = Job(self.folder, strict=False, **self.options), True
         self.step, self.ancestors = (commit.step, [*commit.ancestors, commit]) if commit else (0, [])
         if commit:
             self.job.resume(self.path(commit.step))
@@ -56,7 +57,8 @@ class History:
         if key not in self.marks_by_content:
             self.marks_by_content[key] = None
             with contextlib.suppress(dts.DamagedError):
-                self.marks_by_content[key] = Job(self.folder.with_name("unused")).resume(self.path(step)).mark
+                reader = Job(self.folder.with_name("unused"), strict=False)
+                self.marks_by_content[key] = reader.resume(self.path(step)).mark
         return self.marks_by_content[key]
 
     def newest_finite(self):

@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, SequentialSampler
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.training.data import shuffle
@@ -85,7 +85,8 @@ def _misfit(place: Place, base: Any, order: Order) -> str | None:
             return f"it skips whole batches, and its global batch was {record.batch_size}, not {order.batch_size}"
         return None
     if "shuffle" not in state:
-        return None if "own_state" in state and not has_other_batches else "its order was not recorded"
+        is_known = isinstance(order.sampler, SequentialSampler) or hasattr(order.sampler, "set_epoch")
+        return None if is_known or ("own_state" in state and not has_other_batches) else "its order was not recorded"
     saved_size = state["shuffle"]["settings"].get("batch_size")
     if record.is_of_batches and saved_size != getattr(order.sampler, "batch_size", saved_size):
         return "its sampler makes batches of another size"

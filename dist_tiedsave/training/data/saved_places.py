@@ -89,7 +89,10 @@ def _read_places(
     places = {}
     for record in records:
         place = Place(
-            record, states.get(record.name, RankState()), run.strict, is_from_other_ranks=state.ranks != ranks
+            record,
+            states.get(record.name, RankState(passes=record.epoch)),
+            run.strict,
+            is_from_other_ranks=state.ranks != ranks,
         )
         if _has_own_file(state, files):
             place = place.with_record(**place.state.get("record", {}))
