@@ -108,6 +108,17 @@ def unused_iterators(loader: Any) -> list[Any]:
     return [one for one in found if vars(one).get("_index_sampler") is sampler and vars(one).get("_num_yielded") == 0]
 
 
+def has_shuffle_buffer(dataset: Any) -> bool:
+    """A stream of the `datasets` library leaves that buffer out of its state."""
+    if not isinstance(dataset, loaded("datasets.iterable_dataset", "IterableDataset")):
+        return False
+    buffered = imported("datasets.iterable_dataset", "BufferShuffledExamplesIterable")
+    stages = [need(dataset, "_ex_iterable", library="datasets")]
+    for stage in stages:  # each wraps one other stage, or several, or is a source
+        stages += [vars(stage)["ex_iterable"]] if "ex_iterable" in vars(stage) else vars(stage).get("ex_iterables", [])
+    return any(isinstance(stage, buffered) for stage in stages)
+
+
 def forget_loaded_state(dataset: Any) -> None:
     """A stream of the `datasets` library would begin each later pass at the state that was loaded into it."""
     if isinstance(dataset, loaded("datasets.iterable_dataset", "IterableDataset")):

@@ -47,6 +47,7 @@ def check() -> None:
     need(trainer_module(), "skip_first_batches", library="transformers")
     check_mentions("transformers.trainer", "set_initial_training_values", "init_training_references")
     need(trainer, "_determine_best_metric", library="transformers")
+    need(trainer, "_evaluate", library="transformers")
     if not is_version_4():
         epochs = inspect.signature(need(trainer, "_run_epoch", library="transformers")).parameters
         if not {"epoch", "steps_in_epoch", "num_update_steps_per_epoch"} <= epochs.keys():

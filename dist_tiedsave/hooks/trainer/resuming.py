@@ -166,6 +166,8 @@ def inner_training_loop(ours: Hooked, batch_size: int | None, *args: Any, **kwar
         if resuming.resume.state and not ours.args.auto_find_batch_size:
             # transformers 4 takes the saved size per device, which is another global batch on other ranks.
             batch_size = ours.args.train_batch_size
+        trial, ignored_keys = kwargs.get("trial"), kwargs.get("ignore_keys_for_eval")
+        resuming.evaluate = lambda: ours.trainer._evaluate(trial, ignored_keys)
         _stand_in_for_deepspeed(ours, resuming)  # auto_find_batch_size resumes again at each size
     return ours.stock._inner_training_loop(batch_size, *args, **kwargs)
 
@@ -298,6 +300,23 @@ def load_rng_state(ours: Hooked, checkpoint: str | None) -> None:
                 local.link(Path(scratch, rng_file(rank, ranks)), to=saved)
                 ours.stock._load_rng_state(scratch)
             restore_own_generator(saved, RNG_FILES.cuda_key, rank)
+
+
+def evaluate_if_missed(ours: Hooked) -> None:
+    """Trainer saves at an epoch's last step before it evaluates that epoch, and its resume begins with the next one.
+
+    The evaluation draws random numbers, and may step a scheduler or a callback. Call this once the generators are set.
+    """
+    resuming, args, state = ours.shared.resuming, ours.args, ours.trainer.state
+    if resuming is None or resuming.evaluate is None:
+        return
+    evaluate, resuming.evaluate = resuming.evaluate, None
+    has_ended_epoch = bool(state.epoch) and float(state.epoch).is_integer()
+    if args.eval_strategy != "epoch" or not has_ended_epoch or state.epoch < (args.eval_delay or 0):
+        return
+    logs = [log for log in state.log_history if log.get("step") == state.global_step]
+    if not any(key.startswith("eval_") for log in logs for key in log):
+        evaluate()
 
 
 def load_best_model(ours: Hooked) -> None:

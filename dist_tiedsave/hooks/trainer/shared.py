@@ -68,6 +68,8 @@ class Resuming:
     # Stock's load of the weights, while it waits until the place in the data can no longer be refused.
     postponed: Callable[[], None] | None = None
     has_place: bool = False
+    # Runs the evaluation that follows the checkpoint in an uninterrupted run, if one does.
+    evaluate: Callable[[], object] | None = None
     # Holds our stand-in for transformers' deepspeed_load_checkpoint, from the start of train() until its call.
     patch: ExitStack = field(default_factory=ExitStack)
 

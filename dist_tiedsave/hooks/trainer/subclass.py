@@ -62,6 +62,7 @@ class TrainerWithHooks(Trainer):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         resuming.load_rng_state(hooked(self), checkpoint)
+        resuming.evaluate_if_missed(hooked(self))
 
     def _load_best_model(self) -> None:
         resuming.load_best_model(hooked(self))

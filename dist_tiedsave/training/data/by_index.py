@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections import deque
 from collections.abc import Iterator
@@ -20,13 +21,25 @@ _ITEMS_AT_A_TIME = 1 << 14
 
 
 def indices(one: Pass, order: Order) -> Iterator[Any]:
-    """Stands in for the sampler's items.
+    """Stands in for the sampler's items. A sampler that draws in iter() does so now, as it would without us."""
+    draws_at_once = not one.is_resumed and not inspect.isgeneratorfunction(type(order.sampler).__iter__)
+    return _after_leftover(one, order, _drawn(one, order, _begin(one, order) if draws_at_once else None))
+
+
+def _begin(one: Pass, order: Order) -> Iterator[Any]:
+    one.state["shuffle"] = shuffle.capture(order.sampler)
+    items: Iterator[Any] = iter(order.sampler)
+    return items
+
+
+def _after_leftover(one: Pass, order: Order, drawn: Iterator[Any]) -> Iterator[Any]:
+    """Drops what is left over of a batch at the place.
 
     `later_batches` goes on to skip whole batches, after the loader's own padding, so that at the same batch size the
-    last batch is the unbroken run's. Here only what is left over of a batch is dropped.
+    last batch is the unbroken run's.
     """
     offset, before = one.start.record.offset, one.first_position
-    items = _noting(one, order, _drawn(one, order))
+    items = _noting(one, order, drawn)
     count = order.own_items_after(offset)
     if count is None:
         yield from itertools.islice(items, before % order.per_batch, None)
@@ -47,25 +60,26 @@ def later_batches(one: Pass, order: Order, batches: Any, *, repeats_first: bool)
     yield from items
 
 
-def _drawn(one: Pass, order: Order) -> Iterator[Any]:
+def _drawn(one: Pass, order: Order, begun: Iterator[Any] | None) -> Iterator[Any]:
     """The sampler's items. Those that were drawn before the save are drawn again, from the generators of that time."""
     if not one.is_resumed:
-        one.state["shuffle"] = shuffle.capture(order.sampler)
-        items = iter(order.sampler)
+        items = _begin(one, order) if begun is None else begun
         first = list(itertools.islice(items, 1))
         if 0 in one.trail.generators:  # a resume draws the order apart from the first batch
             one.trail.generators[0] = one.state["before_first_fetch"] = rng.cpu_states()
         yield from itertools.chain(first, items)
         return
 
-    left = max(one.first_position, one.start.state.get("drawn", 0))
+    saved = one.start.state
+    left = max(one.first_position, saved.get("drawn", 0))
     with _replaying(one, order):
-        one.state["shuffle"] = shuffle.capture(order.sampler)
-        items = iter(order.sampler)
+        items = _begin(one, order)
         some, states = list(itertools.islice(items, min(left, _ITEMS_AT_A_TIME))), rng.cpu_states()
     while some:
+        is_last, left = left <= _ITEMS_AT_A_TIME, left - len(some)
+        if is_last and "drawn" in saved:  # the loader may have drawn its workers' seed from that generator since
+            shuffle.set_state(shuffle.generator_of(order.sampler), saved.get("sampler_generator"))
         yield from some
-        left -= len(some)
         with rng.borrowed(states):
             some, states = list(itertools.islice(items, min(left, _ITEMS_AT_A_TIME))), rng.cpu_states()
     yield from items

@@ -40,6 +40,8 @@ class Reading:
     # This rank's items that lie before the next batch.
     position: int = 0
     digests: Digests = field(default_factory=lambda: Digests(None, None))
+    # Whether a batch on the way was not the one that the checkpoint has there.
+    has_strayed: bool = False
     # The epoch's first batches, for a loader that pads its last one from them.
     first: list[Any] = field(default_factory=list)
 
@@ -74,6 +76,7 @@ class Seeker:
         start = self.one.start
         keeper = keeper_of_state(self.base, self.order)
         has_state = keeper is not None and keeper[0] in start.state
+        has_state = has_state and not loaders.has_shuffle_buffer(self.base.dataset)
         if has_state:
             as_built = self._states_as_built()
             with suppress(Exception):  # a state that does not load is one more that the witness does not confirm
@@ -132,13 +135,16 @@ class Seeker:
     def _read_on(self, reading: Reading, position: int) -> Reading:
         """Stops early at the end of the stream."""
         fetches, samples = divmod(position - reading.position, self.order.per_fetch)
-        batch = None
+        expected = self.one.start.state.get("earlier_digests", {})
+        last = reading.position + fetches * self.order.per_fetch
         for batch in itertools.islice(reading.source, fetches):
             if self.keeps_first and len(reading.first) < self.order.fetches:
                 reading.first.append(batch)
             reading.position += self.order.per_fetch
-        if batch is not None:
-            reading.digests = self.digester.digests(batch)
+            if reading.position == last or reading.position in expected:
+                reading.digests = self.one.trail.digests[reading.position] = self.digester.digests(batch)
+            if reading.position in expected and not self._agrees(expected[reading.position], reading.digests):
+                reading.has_strayed = True
         if samples:  # the batch size has changed
             for sample in itertools.islice(loaders.samples_behind(reading.source), samples):
                 reading.position += 1
@@ -166,10 +172,12 @@ class Seeker:
         """A checkpoint of an earlier release has no witness, and is taken at its word."""
         if reading.position < self.one.first_position:
             return self.one.start.record.is_at_end
-        saved = Digests(*self.one.start.state.get("digests", (None, None)))
-        if self.one.start.record.batch_size != self.order.batch_size:
-            saved = Digests(saved.last_sample, None)
-        return witness.agree(saved, reading.digests) is not False
+        saved = self.one.start.state.get("digests", (None, None))
+        return not reading.has_strayed and self._agrees(saved, reading.digests)
+
+    def _agrees(self, saved: tuple[int | None, int | None], now: Digests) -> bool:
+        is_same_batch = self.one.start.record.batch_size == self.order.batch_size
+        return witness.agree(Digests(saved[0], saved[1] if is_same_batch else None), now) is not False
 
     def _keep_notes(self, reading: Reading, *, with_state: bool) -> Reading:
         """For a checkpoint that comes before the next step."""

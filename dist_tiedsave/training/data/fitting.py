@@ -23,7 +23,7 @@ from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.transfer.job_store import world
 
 _OF_THE_EPOCH = ("has_begun", "shuffle", "stream", "own_state", "dataset_state", "state_at")
-_WITNESS = ("opening", "digests")
+_WITNESS = ("opening", "digests", "earlier_digests")
 _FETCHED_AHEAD = ("drawn", "before_fetches", "before_fetch")
 
 
@@ -45,6 +45,8 @@ def fitted(place: Place, loader: Any, order: Order) -> Place:
         return place if is_same else place.without(*_WITNESS)
     if record.is_of_batches != order.is_of_batches or record.length not in (None, length):
         change = f"it has {length} rows, not {record.length}" if record.length != length else "its sampler has changed"
+        if record.shares != order.shares:
+            change += f", on {order.shares} ranks that each have their own and not on {record.shares}"
         place.refuse(change, f"the epoch begins again, and may repeat the {done} that were done")
         return place.with_record(offset=0).without(*_OF_THE_EPOCH, *_WITNESS, *_FETCHED_AHEAD)
 

@@ -91,6 +91,8 @@ class Follower:
         if not place.is_inside_epoch and self._is_made_for_one_epoch(place):
             place = place.without("loader_generator", "sampler_generator", "sampler_epoch", "passes", "own_state")
             generators = None
+        if not place.is_inside_epoch and shuffle.attributes_of(self.order().sampler).get("epoch"):
+            place = place.without("sampler_epoch")  # the script has already told it the next epoch
         self.go_to(fitted(place, self.loader, self.order()))
         self.track.generators_for_next_pass, self.track.has_arrived_late = generators, True
 

@@ -31,7 +31,7 @@ class Beginnings:
         self.now: Beginning | None = None
 
     def indices(self, sampler: Any) -> Iterator[Any]:
-        yield from by_index.indices(self.now.one, self.now.order) if self.now else sampler
+        return by_index.indices(self.now.one, self.now.order) if self.now else iter(sampler)
 
     def later_batches(self, batches: Any) -> Iterator[Any]:
         now = self.now

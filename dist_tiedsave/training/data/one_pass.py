@@ -24,7 +24,7 @@ class Pass:
         self.is_resumed = start.is_inside_epoch
         # How the epoch began.
         self.state = RankState(opening={})
-        self.trail = Trail()
+        self.trail = Trail(order.per_fetch)
         # Batches that the script has been given, and those of them that an optimizer step has followed.
         self.handed = self.trained = 0
         self.batches_per_step = start.state.get("batches_per_step", 0)

@@ -50,6 +50,7 @@ class RankState(TypedDict, total=False):
     # The witness: what lies just before the place.
     opening: dict[int, int]
     digests: tuple[int | None, int | None]
+    earlier_digests: dict[int, tuple[int | None, int | None]]
 
     # What had been drawn or fetched beyond the place.
     drawn: int

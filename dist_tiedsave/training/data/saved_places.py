@@ -98,7 +98,9 @@ def _read_places(
             place = place.with_record(**place.state.get("record", {}))
         elif rank > 0 and record.readers != 1 and (record.readers or record.method != "index"):
             # Rank 0 has saved alone. This rank has taken as many batches, and of its data we know no more.
-            place = place.with_record(length=None).without("opening", "digests", "own_state", "dataset_state")
+            place = place.with_record(length=None).without(
+                "opening", "digests", "earlier_digests", "own_state", "dataset_state"
+            )
         if not _has_own_file(state, files) or "rng" in run.fresh:
             place = place.without("before_fetch", "before_fetches")
         places[record.name] = place

@@ -218,7 +218,7 @@ class Track:
         )
         # Before its first pass, state_dict() would start one, and the script may not have set the epoch yet.
         if order.method == "own state" and current and (place.record.is_at_end or not place.is_inside_epoch):
-            place = place.without("state_at", "digests")
+            place = place.without("state_at", "digests", "earlier_digests")
             place.state["own_state"] = self.loader.state_dict()
         return replace(place, state={**place.state, **self._present_state(order)})
 

@@ -15,12 +15,15 @@ from dist_tiedsave.training.state.rng import CpuStates
 
 # How many indices the witness has from the start of an order, and again from just before the place.
 WITNESSES = 16
+_WITNESS_BATCHES = 4
 # A longer gradient accumulation than this many batches loses its oldest notes.
 _MOST_FETCHES = 1024
 
 
 class Trail:
-    def __init__(self) -> None:
+    def __init__(self, per_fetch: int) -> None:
+        # A stream's witness covers this many items, since a shuffle may give one right sample by chance.
+        self._reach = max(WITNESSES, _WITNESS_BATCHES * per_fetch)
         # Each index with its position on this rank, and in the order of all ranks.
         self.indices: deque[tuple[int, int, int]] = deque()
         # How often the sampler has been asked for an item.
@@ -35,10 +38,10 @@ class Trail:
     def forget_before(self, position: int) -> None:
         while self.indices and self.indices[0][0] < position - WITNESSES:
             self.indices.popleft()
-        while len(self.states) > 1 and self.states[1][0] < position:
+        while len(self.states) > 1 and self.states[1][0] <= position - self._reach:
             self.states.popleft()
-        for notes in (self.generators, self.digests):
-            while notes and (next(iter(notes)) < position or len(notes) > _MOST_FETCHES):
+        for notes, oldest in ((self.generators, position), (self.digests, position - self._reach)):
+            while notes and (next(iter(notes)) < oldest or len(notes) > _MOST_FETCHES):
                 del notes[next(iter(notes))]
 
     def witnesses(self, position: int) -> dict[int, int]:
@@ -51,9 +54,12 @@ class Trail:
             state["before_fetches"] = [states for at, states in sorted(self.generators.items()) if at >= position]
         if position in self.digests:
             state["digests"] = tuple(self.digests[position])
-        # A state from before the last batch, so that reading on from it comes to the witness.
+            before = [at for at in self.digests if position - self._reach < at < position]
+            state["earlier_digests"] = {at: tuple(self.digests[at]) for at in before}
+        # A state from before the witness, so that reading on from it comes to that.
         if earlier := [note for note in self.states if note[0] < position]:
-            state["state_at"], key, value = earlier[-1]
+            far_enough = [note for note in earlier if note[0] <= position - self._reach]
+            state["state_at"], key, value = far_enough[-1] if far_enough else earlier[0]
             state[key] = value
         result: RankState = state
         return result

@@ -37,6 +37,9 @@ LOADERS = {
     "batch sampler": lambda: DataLoader(Rows(11), batch_sampler=uneven_batches()),
     "global generator": lambda: DataLoader(Rows(11), 3, shuffle=True, generator=torch.default_generator),
     "stateful, torch's sampler": lambda: StatefulDataLoader(Rows(11), 3, sampler=RandomSampler(Rows(11))),
+    "stateful, own generator": lambda: StatefulDataLoader(
+        Rows(11), 3, True, generator=torch.Generator().manual_seed(5)
+    ),
     "stream": lambda: DataLoader(Stream(11), 3),
     "stateful": lambda: StatefulDataLoader(Rows(11), 3, shuffle=True),
 }

@@ -301,7 +301,7 @@ def test_a_stream_that_is_random_by_design_goes_on(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("loader_class", [DataLoader, StatefulDataLoader])
-@pytest.mark.parametrize("shuffle_buffer", [None, 50])
+@pytest.mark.parametrize("shuffle_buffer", [None, 2])
 def test_a_datasets_stream_takes_its_own_state_where_the_witness_agrees(
     tmp_path, monkeypatch, loader_class, shuffle_buffer
 ):
@@ -330,7 +330,7 @@ def test_a_datasets_stream_takes_its_own_state_where_the_witness_agrees(
     assert {0: first.seen[0] + rest.seen[0], 1: rest.seen[1]} == unbroken.seen
     assert_same(rest.weights(), unbroken.weights())
     if not shuffle_buffer:
-        assert read[0] == 50  # the start of the shard that has the witness
+        assert read[0] == 40  # the start of the shard in which the witness begins
 
 
 def test_skipping_indices_keeps_no_list_of_them(tmp_path):

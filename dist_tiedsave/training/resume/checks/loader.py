@@ -34,8 +34,10 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
         elif key == "record":
             _check_own_record(value, record)
         elif key == "digests":
-            is_pair = isinstance(value, tuple) and len(value) == 2 and all(type(n) is int or n is None for n in value)
-            require(is_pair, repr(key), value, "two digests")
+            require(_is_pair_of_digests(value), repr(key), value, "two digests")
+        elif key == "earlier_digests":
+            is_by_position = isinstance(value, dict) and all(map(_is_pair_of_digests, value.values()))
+            require(is_by_position, repr(key), value, "a dict of digests")
         elif key in ("has_begun", "is_replaced"):
             require(type(value) is bool, repr(key), value, "True or False")
         elif key == "state_at":
@@ -51,6 +53,10 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
             require(is_indices, repr(key), value, "a dict of whole numbers")
         elif key == "pickled_own_state":
             require(isinstance(value, bytes), repr(key), value, "bytes")
+
+
+def _is_pair_of_digests(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and all(type(n) is int or n is None for n in value)
 
 
 def _check_own_record(own: Any, record: DataRecord) -> None:
