@@ -42,6 +42,8 @@ def _not_once_per_epoch(script, starts):
         is_cut_short = script.max_steps and number == len(epochs) - 1
         if _covered(script, ids) < script.rows and not is_cut_short:
             return f"epoch {number} has {len(ids)} samples, and lacks {sorted(set(range(script.rows)) - set(ids))}"
+        if script.source in ("sequential", "stream", "datasets") and not script.reshuffled and 0 not in ids:
+            return f"epoch {number} has a fixed order, and has left out its first sample"
         if len(ids) >= script.rows + max(script.ranks) * script.batch_size:
             return f"epoch {number} has {len(ids)} samples for {script.rows} rows"
     if not script.max_steps and len(epochs) != script.epochs:
