@@ -125,7 +125,7 @@ class Checkpointer:
                 resume = Resume.open_if_any(team, self._series, given)
                 position = self._load(team, resume) if resume else self._start_anew()
             self._counter.unseen_steps(position.step)
-            self._followed.note_generators()
+            self._followed.note_resume()
             saver.dry_run(call, self._series.parent, self._for_dry_run(resumed=resume is not None))
         return position
 

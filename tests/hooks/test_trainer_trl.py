@@ -94,7 +94,10 @@ def test_rollouts_of_other_settings_are_refused_and_checkpoints_without_them_res
 
         trained(make("single", tmp_path / "stock", register=None, max_steps=4, **SYNCED))
         warnings.clear()
-        trained(make("single", tmp_path / "d", max_steps=4, **SYNCED), tmp_path / "stock/checkpoint-3")
+        with pytest.raises(dts.MismatchError, match=r"has no reference model.*strict=False"):
+            trained(make("single", tmp_path / "d", max_steps=4, **SYNCED), tmp_path / "stock/checkpoint-3")
+        lenient = make("single", tmp_path / "d", register={"strict": False}, max_steps=4, **SYNCED)
+        trained(lenient, tmp_path / "stock/checkpoint-3")
         assert "has no reference model" in warnings[0] and "has no rollouts" in warnings[1]
 
         trained(make("single", tmp_path / "fixed", "DPO", max_steps=1))

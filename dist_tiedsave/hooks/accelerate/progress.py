@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from dist_tiedsave.compat.accelerate import held
 from dist_tiedsave.training.data.followed import Followed
 from dist_tiedsave.training.data.follower import Follower
+from dist_tiedsave.training.data.order import length_of
 from dist_tiedsave.training.data.steps import StepCounter
 from dist_tiedsave.training.save.live_values import note_start_of_training
 
@@ -49,7 +50,7 @@ class Progress:
             if isinstance(prepared[number], DataLoader):
                 if spent := [name for name, follower in by_name.items() if follower.track.is_spent]:
                     self._predecessors[str(number)] = spent[0]
-                self.followed.follow(str(number), prepared[number])
+                self.followed.follow(str(number), prepared[number], is_prepared_now=True)
         return list(by_name.values())
 
     def _settle_successions(self) -> None:
@@ -58,7 +59,7 @@ class Progress:
             earlier = by_name.get(earlier_name)
             if earlier is None or not earlier.track.is_spent:
                 del self._predecessors[name]
-            elif by_name[name].track.is_trained_on:
+            elif _is_next_epoch(by_name[name], earlier):
                 del self._predecessors[name]
                 earlier.hand_over_to(by_name[name])
                 self.followed.forget(name)
@@ -76,6 +77,12 @@ class Progress:
         self.counter.stop()
         self.followed.stop()
         self._met, self._predecessors = [], {}
+
+
+def _is_next_epoch(new: Follower, earlier: Follower) -> bool:
+    """A script may save when it holds the first batch. Only its length then tells it from an evaluation."""
+    is_as_long = length_of(new.loader) == length_of(earlier.loader)
+    return new.track.is_trained_on or (new.track.is_handing_out and is_as_long)
 
 
 @dataclass

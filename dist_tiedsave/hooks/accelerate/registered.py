@@ -175,7 +175,7 @@ class _Methods:
                 self.progress.followed.start_anew()
             else:
                 accelerator.step = 0  # the loaders go on from the first batch of a gradient accumulation
-                self.progress.followed.note_generators()
+                self.progress.followed.note_resume()
             if series:
                 # An object's state_dict() may change it. After a resume we know that it can be saved.
                 run = replace(self._run(), loaders=(), waiting_places=None)

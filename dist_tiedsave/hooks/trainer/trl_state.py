@@ -48,8 +48,7 @@ def objects_to_load(team: Team, trainer: Any, resume: Resume, run: Run) -> dict[
         del live[_ROLLOUTS]
         trl.set_rollouts(trainer, [], 0)  # an epoch begins with a generation
     objects = {name: value for name, value in live.items() if name in saved}
-    if team.rank == 0:
-        _mention_absent(trainer, resume, run, absent=live.keys() - objects.keys())
+    _check_absent(team, trainer, resume, run, absent=live.keys() - objects.keys())
     if _ROLLOUTS in objects:
         own = _misfit(objects[_ROLLOUTS], resume, team.rank)
         if misfit := team.decide(own, lambda of_ranks: next(filter(None, of_ranks), None)):
@@ -58,15 +57,21 @@ def objects_to_load(team: Team, trainer: Any, resume: Resume, run: Run) -> dict[
     return objects
 
 
-def _mention_absent(trainer: Any, resume: Resume, run: Run, absent: set[str]) -> None:
-    """Stock checkpoints and those of earlier releases have neither."""
+def _check_absent(team: Team, trainer: Any, resume: Resume, run: Run, absent: set[str]) -> None:
+    """Stock checkpoints and those of earlier releases have neither. That matters only at some steps."""
     if not absent:
         return
     step, args = resume.position(run).step, trainer.args
     if _REFERENCE in absent and step >= getattr(args, "ref_model_sync_steps", 0):
-        logger.warning("%s has no reference model, so that starts as the script built it, as in stock.", resume.path)
+        cause = f"{resume.path} has no reference model, which sync_ref_model had moved by then."
+        if run.strict:
+            raise MismatchError(
+                f"{cause} Nothing was loaded. To go on with the one that the script builds, give register strict=False."
+            )
+        if team.rank == 0:
+            logger.warning("%s With strict=False, it starts as the script built it.", cause)
     if _ROLLOUTS in absent and step * args.gradient_accumulation_steps % _Rollouts(trainer).uses:
-        logger.warning("%s has no rollouts, so its last generation is drawn again, as in stock.", resume.path)
+        _refuse_or_say(f"{resume.path} is between two uses of one generation, and has no rollouts.", run, team)
 
 
 def _misfit(rollouts: _Rollouts, resume: Resume, rank: int) -> str | None:

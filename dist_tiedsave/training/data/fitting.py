@@ -4,7 +4,7 @@
 |---------------------------------|------------------------------------------------------------------------------|
 | nothing has changed             | its workers keep their order                                                 |
 | the dataset's length            | the save was between two epochs, as for all the rest                         |
-| the number of ranks             | one order is shared among them, or they all read alike                       |
+| the number of ranks             | one order is shared among them, or they all read alike, or draw at random    |
 | the batch size                  | the loader skips by index, or reads a stream in this process                 |
 | the size of a sampler's batches | never                                                                        |
 """
@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset, SequentialSampler
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler, WeightedRandomSampler
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.training.data import shuffle
@@ -43,6 +43,10 @@ def fitted(place: Place, loader: Any, order: Order) -> Place:
     if record.is_at_end:
         is_same = record.length in (None, length) and record.shares == order.shares
         return place if is_same else place.without(*_WITNESS)
+    if record.shares != order.shares and _draws_with_replacement(order):
+        # Any draw is as good as the saved one. Whole batches leave each rank as many as a whole epoch would.
+        offset = record.offset - record.offset % order.batch_size
+        return place.with_record(offset=offset).without(*_WITNESS, *_OF_THE_EPOCH)
     if record.is_of_batches != order.is_of_batches or record.length not in (None, length):
         change = f"it has {length} rows, not {record.length}" if record.length != length else "its sampler has changed"
         if record.shares != order.shares:
@@ -58,6 +62,10 @@ def fitted(place: Place, loader: Any, order: Order) -> Place:
         place.refuse(cause, f"up to {done} are repeated in this epoch, and as many are skipped")
         return _nearest(place, order)
     return place
+
+
+def _draws_with_replacement(order: Order) -> bool:
+    return isinstance(order.sampler, RandomSampler | WeightedRandomSampler) and order.sampler.replacement
 
 
 def _as_one_order(place: Place, order: Order) -> Place:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.patches import overriding
+from dist_tiedsave.training.data.call_site import CallSite, call_site, is_in_loop_since
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.data.saved_places import ANY_NAME
@@ -26,12 +28,14 @@ class Followed:
         # Saved places whose loaders have not arrived yet.
         self.waiting: dict[str, Place] = {}
         self._generators: dict[str, Any] | None = None
+        self._resumed_at: CallSite = {}
 
-    def note_generators(self) -> None:
+    def note_resume(self) -> None:
         """At the end of a resume. Making a loader may draw from them, which the run had done before its checkpoint."""
         self._generators = rng.all_states() if self.waiting else None
+        self._resumed_at = call_site() if self.waiting else {}
 
-    def follow(self, name: str, loader: Any) -> Follower:
+    def follow(self, name: str, loader: Any, *, is_prepared_now: bool = False) -> Follower:
         """A new loader takes the place that waits under its name, or goes on from the one that it replaces."""
         follower = self.by_name.get(name)
         if follower is None:
@@ -40,6 +44,8 @@ class Followed:
                 name, loader, counter.activity, gradients=counter.gradients, sees_steps=counter.sees_steps
             )
             if place := self.waiting.pop(name, None) or self.waiting.pop(ANY_NAME, None):
+                if is_prepared_now and is_in_loop_since(self._resumed_at):
+                    place = replace(place, state={**place.state, "is_replaced": True})
                 follower.arrive_at(place, self._generators)
                 self._generators = None
         elif follower.loader is not loader:

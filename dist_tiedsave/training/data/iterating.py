@@ -112,7 +112,8 @@ class Beginning:
 
 def rest_of_ended_epoch(loader: Any, one: Pass, order: Order) -> Iterator[Any]:
     """Gives no batch, and leaves the sampler and the loader as the end of a pass would."""
-    if order.method == "index":
+    # An order that was not recorded had been drawn in advance, and the saved generator is past it.
+    if order.method == "index" and "shuffle" in one.start.state:
         deque(by_index.indices(one, order), maxlen=0)
     if "own_state" in one.start.state:
         load_state_of_ended_epoch(loader, one.start.state["own_state"])

@@ -122,6 +122,10 @@ class Track:
                 one.move_start(epochs=done.epoch, samples=done.samples)
 
     @property
+    def is_handing_out(self) -> bool:
+        return self._newest is not None and self._newest.handed > 0 and not self._newest.is_closed
+
+    @property
     def is_in_use(self) -> bool:
         """Whether a pass is under way, or is about to go on from a checkpoint."""
         return (self._newest is not None and not self._newest.is_closed) or (self.is_resumed and not self.has_begun)
@@ -150,10 +154,12 @@ class Track:
         | is open or was broken off, without a step      | only if we are blind to the steps, and the script  |
         |                                                | has done more than look at one batch               |
         """
-        if one.is_trained_on or any(owner.only_steps_count for owner in self.owners):
-            return one.is_trained_on
+        if one.is_trained_on:
+            return True
+        is_rest_of_epoch = one.is_resumed and one.is_over and one.handed <= one.batches_per_step
+        if any(owner.only_steps_count for owner in self.owners):
+            return is_rest_of_epoch and one.handed > 0
         if one.is_over:
-            is_rest_of_epoch = one.is_resumed and one.handed <= one.batches_per_step
             return one.has_had_backward or is_rest_of_epoch or not one.start.record.is_trained_on
         return self._is_blind() and one.handed > (1 if is_left else 0)
 
