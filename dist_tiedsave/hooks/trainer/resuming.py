@@ -312,6 +312,9 @@ def evaluate_if_missed(ours: Hooked) -> None:
         return
     evaluate, resuming.evaluate = resuming.evaluate, None
     has_ended_epoch = bool(state.epoch) and float(state.epoch).is_integer()
+    if (following := ours.shared.following) and following.is_recorded and not args.ignore_data_skip:
+        # Trainer's own count of epochs knows nothing of a stream's end.
+        has_ended_epoch |= following.place.record.epoch > 0 and not following.place.record.offset
     if args.eval_strategy != "epoch" or not has_ended_epoch or state.epoch < (args.eval_delay or 0):
         return
     logs = [log for log in state.log_history if log.get("step") == state.global_step]
