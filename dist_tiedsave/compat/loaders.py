@@ -12,6 +12,8 @@ from dist_tiedsave.compat.base import imported, loaded, need
 
 # The modules whose code starts a data loader's workers.
 STARTS_WORKERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+# The libraries whose code runs between a script and us when it prepares a loader.
+MAKE_LOADERS = ("accelerate", "torch")
 _TORCHDATAS_SAMPLERS = "torchdata.stateful_dataloader.sampler"
 # Keys in the state_dict() of torchdata's StatefulDataLoader.
 _COUNTS = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step", "_steps_since_snapshot")

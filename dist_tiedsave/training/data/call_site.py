@@ -10,7 +10,9 @@ import dis
 import traceback
 from types import CodeType, FrameType
 
-_LIBRARIES = ("dist_tiedsave", "accelerate", "torch")
+from dist_tiedsave.compat.loaders import MAKE_LOADERS
+
+_LIBRARIES = ("dist_tiedsave", *MAKE_LOADERS)
 
 # The instruction that each of the script's running functions is at, by the id of its frame and its code.
 CallSite = dict[tuple[int, CodeType], int]
