@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,13 +16,13 @@ from dist_tiedsave.compat.fsdp_optimizer_files import whole_optimizer_loads
 from dist_tiedsave.compat.numpy import arrays_of_either_release
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.patches import patched
-from dist_tiedsave.foreign.stock_folder import ranks_with_rng_files
 from dist_tiedsave.foreign.stock_load import StockLoad
 from dist_tiedsave.format.run_state import PLAIN, RunState
 from dist_tiedsave.hooks.accelerate import rank_files
 from dist_tiedsave.hooks.accelerate.bare import LoadHook
 from dist_tiedsave.hooks.accelerate.live import users_hooks
 from dist_tiedsave.hooks.accelerate.progress import Progress
+from dist_tiedsave.hooks.accelerate.stock_schedules import match_schedules
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.setup import deepspeed_parts, setup_of
 from dist_tiedsave.hosts import saved_through
@@ -29,13 +30,12 @@ from dist_tiedsave.hosts.accelerate import ACCELERATE, RNG_FILES, rng_file
 from dist_tiedsave.pipeline.reentry import users_code
 from dist_tiedsave.storage import disk
 from dist_tiedsave.training.resume.decisions import Loader
-from dist_tiedsave.training.resume.from_stock import rescale_schedules
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.resume.restore import loading_more
 from dist_tiedsave.training.run import Run
 from dist_tiedsave.training.save.saver import Saver
-from dist_tiedsave.training.state import rng, stock_pickles
+from dist_tiedsave.training.state import rng, schedulers, stock_pickles
 from dist_tiedsave.training.state.stateful import CLIENT_STATE
 from dist_tiedsave.transfer.team import Team
 
@@ -65,6 +65,8 @@ class Load:
         # The generators as the stock code has set them from this rank's file.
         self._generators: dict[str, Any] | None = None
         self._is_new_rank = False
+        # Of a stock checkpoint, the schedulers that are ours to load.
+        self._repaced: list[schedulers.MatchedSchedule] = []
 
     def check_and_fill(self, team: Team) -> None:
         """Collective."""
@@ -72,6 +74,7 @@ class Load:
         parts = replace(deepspeed_parts(**kwargs), step=self._moves_loaders)
         resume.check(team, self._run, parts)
         if resume.state is None:
+            self._repaced = match_schedules(team, self._run, resume.path, resume.files)
             return
         self._check_custom_objects(resume.state)
         team.barrier()  # a hook may start a collective, which no rank should enter unless all will
@@ -85,14 +88,17 @@ class Load:
         hooks = users_hooks(self._accelerator, "load_hooks")
         if self._resume.found.opened.manifest:
             hooks[-1] = LoadHook(self._accelerator)
-        self._call_stock({"load_hooks": hooks, "loaders": []} if self._moves_loaders else {"load_hooks": hooks})
+        with ExitStack() as stack:
+            for matched in self._repaced:
+                stack.enter_context(patched(matched.schedule.wrapper, load_state_dict=lambda _: None))
+            self._call_stock({"load_hooks": hooks, "loaders": []} if self._moves_loaders else {"load_hooks": hooks})
         self._generators = rng.all_states()
 
     def finish(self, team: Team, saver: Saver) -> Position:
         """Collective."""
         resume = self._resume
         own = OwnSteps(
-            load_stock_files=functools.partial(self._load_stock_files if resume.state else self._rescale, team),
+            load_stock_files=functools.partial(self._load_stock_files if resume.state else self._repace, team),
             count_from=self._count_from,
             set_generators=functools.partial(self._set_generators, team.rank),
         )
@@ -170,9 +176,9 @@ class Load:
         ):
             type(accelerator).load_state(accelerator, str(folder), **self._kwargs)
 
-    def _rescale(self, team: Team) -> None:
-        saved_ranks = team.lead(lambda: ranks_with_rng_files(self._resume.path, ACCELERATE))
-        rescale_schedules(self._run, self._progress.counter.own_steps(), saved_ranks, say=team.rank == 0)
+    def _repace(self, team: Team) -> None:
+        for matched in self._repaced:
+            schedulers.restore(matched, say=team.rank == 0)
 
     def _count_from(self, position: Position) -> None:
         took_only_weights = self._resume.found.weights_only or self._kwargs.get("load_module_only")

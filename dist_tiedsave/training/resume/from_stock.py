@@ -18,15 +18,14 @@ from dist_tiedsave.foreign.stock_folder import (
     kinds_in,
 )
 from dist_tiedsave.foreign.stock_load import StockLoad, origin_if_ours_to_load
-from dist_tiedsave.foreign.stock_run import SavedScheduler, read_stock_run
+from dist_tiedsave.foreign.stock_run import read_stock_run
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.pipeline.open.pieces_reader import Pieces, open_pieces, tensor_set
 from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint
 from dist_tiedsave.training.resume.decisions import leaves_to_stock
 from dist_tiedsave.training.resume.resumable import Resumable, Translated
-from dist_tiedsave.training.resume.translation import scheduler_record, translate
-from dist_tiedsave.training.run import Run, model_folders
-from dist_tiedsave.training.state import schedulers
+from dist_tiedsave.training.resume.translation import translate
+from dist_tiedsave.training.run import model_folders
 from dist_tiedsave.transfer.team import Team
 
 
@@ -76,22 +75,6 @@ def progress_in_stock(path: Path) -> tuple[int | None, int]:
             state = translate(read_stock_run(path, front_end, kinds_in(path)[0], lazy=True), path)[0].state
             return state.global_step, state.ranks
     return None, 1
-
-
-def rescale_schedules(run: Run, steps: int, saved_ranks: int, *, say: bool) -> None:
-    """After Accelerate's own load, which takes no heed that it now steps a scheduler more or less often.
-
-    A scheduler is left as it is unless its position proves that it was stepped once for each of the saved ranks.
-    """
-    for schedule in run.schedules or ():
-        if schedule.wrapper is None or schedule.processes == saved_ranks:
-            continue
-        state = schedule.scheduler.state_dict()
-        saved = scheduler_record(SavedScheduler(state, is_accelerates=True), steps, saved_ranks)
-        if steps and saved.position == steps * saved_ranks:
-            # It is too late to refuse: the stock code has loaded everything.
-            matched = schedulers.match(schedule, state, saved, {}, batch_size=run.batch_size, strict=False)
-            schedulers.restore(matched, say=say)
 
 
 def _read(path: Path, front_end: FrontEnd, kind: Kind) -> Pieces[Translated]:

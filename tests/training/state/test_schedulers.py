@@ -168,6 +168,39 @@ def test_a_stock_checkpoint_that_does_not_tell_the_position_is_refused(tmp_path)
     assert resumed(strict=False) == resumed(fresh=["lr"]) == 3
 
 
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+def test_accelerates_own_load_on_other_ranks_keeps_the_rates_or_is_refused_first(tmp_path, optimizer):
+    def start(schedule, **options):
+        return job(
+            "ddp", model=TiedNet, optimizer=lambda m: optimizer(m.parameters(), 0.01), scheduler=schedule, **options
+        )
+
+    def unbroken(rank):
+        found = {}
+        for kind in ("linear", "plateau"):
+            live = start(SCHEDULES[kind](52), register=None)
+            live.train(range(3))
+            live.accelerator.save_state(tmp_path / kind)
+            found[kind] = live.rates(range(3, 9))
+        return found
+
+    def resumed(rank):
+        live = start(plateau(26), seed=1)
+        before = weights(live.model)
+        with pytest.raises(dts.MismatchError, match="does not tell whether the script stretches"):
+            live.accelerator.load_state(tmp_path / "plateau")
+        assert_same(weights(live.model), before)
+        found = {}
+        for kind, options in [("linear", {}), ("plateau", {"fresh": ["lr"]})]:
+            live = start(SCHEDULES[kind](26), register=options)
+            live.accelerator.load_state(tmp_path / kind)
+            found[kind] = live.rates(range(3, 9))
+        return found
+
+    expected, found = run(unbroken, 2)[0], run(resumed, 1)[0]
+    assert found == {kind: pytest.approx(rates) for kind, rates in expected.items()}
+
+
 def test_another_kind_of_scheduler_is_stepped_to_the_same_point(tmp_path):
     unbroken, _ = rates(tmp_path, 2, linear_decay(40), range(6))
     found, said = rates(tmp_path, 2, lambda optimizer: LinearLR(optimizer, 1, 0, 40), range(3, 6), load=True)
