@@ -100,24 +100,10 @@ def test_an_error_in_any_phase_is_raised_on_all_and_training_goes_on(bucket, cul
 @pytest.mark.parametrize("culprit", [0, 1])
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"native": True}], ids=str)
 def test_a_kill_in_any_phase_leaves_a_whole_checkpoint(bucket, tmp_path, options, culprit):
-    def killed(rank, phase):
-        live = start(bucket, phase, options)
-        save(live)
-        old = live.weights()
-        live.train([0])
-        new = live.weights()
-        if rank == culprit:
-            arm(bucket, phase, rank, "kill")
-        dist.barrier()
-        with pytest.raises(dts.RankError, match=f"Rank {culprit}.* died"):
-            save(live)
-        return old, new
-
-    versions = {}
+    versions = faults.kill_in_each_phase(
+        culprit, lambda phase: start(bucket, phase, options), save, lambda phase, rank: arm(bucket, phase, rank, "kill")
+    )
     for phase in faults.PHASES:
-        results = run(lambda rank, phase=phase: killed(rank, phase), may_die=True)
-        assert results[culprit] == KILLED
-        versions[phase] = results[1 - culprit]
         assert_no_mixture(bucket.download(phase, tmp_path / phase), versions[phase])
 
     def restarted(rank):

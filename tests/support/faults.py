@@ -4,10 +4,15 @@ import errno
 import os
 import signal
 
+import pytest
+import torch.distributed as dist
+
+import dist_tiedsave as dts
 from dist_tiedsave.pipeline.save import after_commit, kept_plan, phases
 from dist_tiedsave.storage.commit import staging
 from dist_tiedsave.storage.stores import file_system, registry
 from dist_tiedsave.transfer import gather, team
+from tests.support.ranks import KILLED, run
 
 # Where each phase is struck: on rank 0, and on another rank, which has no part in some of them but waits.
 # "move" is what follows the commit until its files are in place and flushed.
@@ -39,3 +44,30 @@ def inject(owner, name, kind, when=lambda: True):
 
     setattr(owner, name, faulty)
     return struck
+
+
+def kill_in_each_phase(culprit, start, save, arm):
+    """Kills one of two ranks in a job's second save. Returns, by phase, the weights of the first and the second.
+
+    `start(phase)` makes the job, `save(job)` saves and waits, and `arm(phase, rank)` prepares the kill.
+    """
+
+    def killed(rank, phase):
+        live = start(phase)
+        save(live)
+        old = live.weights()
+        live.train([0])
+        new = live.weights()
+        if rank == culprit:
+            arm(phase, rank)
+        dist.barrier()
+        with pytest.raises(dts.RankError, match=f"Rank {culprit}.* died"):
+            save(live)
+        return old, new
+
+    versions = {}
+    for phase in PHASES:
+        results = run(lambda rank, phase=phase: killed(rank, phase), may_die=True)
+        assert results[culprit] == KILLED
+        versions[phase] = results[1 - culprit]
+    return versions

@@ -19,7 +19,7 @@ from dist_tiedsave.storage.stores import file_system
 from tests.support import faults
 from tests.support.marks import matrix
 from tests.support.models import assert_same, digests, llama, stock_model, weights
-from tests.support.ranks import KILLED, run
+from tests.support.ranks import run
 from tests.support.training import job
 
 MODES = {
@@ -122,24 +122,13 @@ def test_an_error_in_any_phase_is_raised_on_all_and_training_goes_on(tmp_path, m
 
 @pytest.mark.parametrize(("mode", "culprit"), matrix(MODES, [0, 1], quick=[("all writers", 0), ("background", 1)]))
 def test_a_kill_in_any_phase_leaves_a_whole_checkpoint(tmp_path, mode, culprit):
-    def killed(rank, phase):
-        live = start(tmp_path / phase, mode)
-        save(live)
-        old = live.weights()
-        live.train([0])
-        new = live.weights()
-        if rank == culprit:
-            arm(tmp_path / phase, phase, rank, "kill")
-        dist.barrier()
-        with pytest.raises(dts.RankError, match=f"Rank {culprit}.* died"):
-            save(live)
-        return old, new
-
-    versions = {}
+    versions = faults.kill_in_each_phase(
+        culprit,
+        lambda phase: start(tmp_path / phase, mode),
+        save,
+        lambda phase, rank: arm(tmp_path / phase, phase, rank, "kill"),
+    )
     for phase in faults.PHASES:
-        results = run(lambda rank, phase=phase: killed(rank, phase), may_die=True)
-        assert results[culprit] == KILLED
-        versions[phase] = results[1 - culprit]
         assert_no_mixture(tmp_path / phase, versions[phase])
 
     def restarted(rank):
