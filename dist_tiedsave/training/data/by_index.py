@@ -126,4 +126,5 @@ def _refuse_order(one: Pass) -> None:
         "generators, from a torch.Generator in its attribute `generator`, or from a seed and its `epoch`",
         f"the first {one.start.record.offset} of the new order are left out, so up to that many samples are repeated "
         "in this epoch and as many are skipped",
+        is_of_this_rank=True,
     )

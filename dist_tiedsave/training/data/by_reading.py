@@ -24,7 +24,7 @@ import torch
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.training.data import shuffle, witness
-from dist_tiedsave.training.data.fetches import SampleDigester, keeper_of_state
+from dist_tiedsave.training.data.fetches import Keeper, SampleDigester
 from dist_tiedsave.training.data.one_pass import Pass
 from dist_tiedsave.training.data.order import Order, has_own_state
 from dist_tiedsave.training.data.place import Digests
@@ -61,6 +61,7 @@ class Seeker:
     # Makes a new iterator of the base loader.
     begin: Callable[[], Iterator[Any]]
     digester: SampleDigester
+    keeper: Keeper | None
     keeps_first: bool
 
     @property
@@ -74,8 +75,7 @@ class Seeker:
 
     def to_place(self) -> Reading:
         start = self.one.start
-        keeper = keeper_of_state(self.base, self.order)
-        has_state = keeper is not None and keeper[0] in start.state
+        has_state = self.keeper is not None and self.keeper.key in start.state
         has_state = has_state and not loaders.has_shuffle_buffer(self.base.dataset)
         if has_state:
             as_built = self._states_as_built()
@@ -95,6 +95,7 @@ class Seeker:
             start.refuse(
                 "it has not come to the sample that it had there, so its data, its order or its seed has changed",
                 f"{start.record.offset} samples of the new order are left out, so some are repeated and some skipped",
+                is_of_this_rank=True,
             )
         return self._from_state() if has_state else self._from_start()
 
@@ -121,9 +122,8 @@ class Seeker:
 
     def _from_state(self) -> Reading:
         state: Any = self.one.start.state
-        found = keeper_of_state(self.base, self.order)
-        assert found
-        (key, keeper), first = found, []
+        assert self.keeper
+        (key, keeper), first = self.keeper, []
         if self.keeps_first:
             with self._as_at_start():
                 first = self._read_on(Reading(self.begin()), self.order.per_batch).first
@@ -183,9 +183,8 @@ class Seeker:
         """For a checkpoint that comes before the next step."""
         trail, saved = self.one.trail, self.one.start.state
         trail.digests[reading.position] = reading.digests
-        keeper = keeper_of_state(self.base, self.order)
-        if with_state and keeper and "state_at" in saved:
-            trail.states.append((saved["state_at"], keeper[0], saved.get(keeper[0])))
+        if with_state and self.keeper and "state_at" in saved:
+            trail.states.append((saved["state_at"], self.keeper.key, saved.get(self.keeper.key)))
         return reading
 
     def _states_as_built(self) -> list[tuple[Any, Any]]:

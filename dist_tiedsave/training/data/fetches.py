@@ -6,13 +6,14 @@ import copy
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_tiedsave.compat.loaders import forget_loaded_state
 from dist_tiedsave.training.data import witness
 from dist_tiedsave.training.data.one_pass import Pass
 from dist_tiedsave.training.data.order import Order, has_own_state
 from dist_tiedsave.training.data.place import Digests
+from dist_tiedsave.training.data.worker_states import WorkerStates, has_worker_states
 from dist_tiedsave.training.state import rng
 
 # Copying a loader's state takes at most this share of the time. A resume reads the batches since the last copy again.
@@ -37,22 +38,33 @@ class SampleDigester:
         return Digests(last, witness.digest(batch))
 
 
-def keeper_of_state(base: Any, order: Order) -> tuple[str, Any] | None:
-    """The object whose state_dict() tells where a pass stands, with the key under which a checkpoint has that."""
+class Keeper(NamedTuple):
+    """The object whose state tells where a pass stands, with the key under which a checkpoint has that."""
+
+    key: str
+    source: Any
+
+
+def keeper_of_state(base: Any, order: Order) -> Keeper | None:
+    """For one pass."""
     if order.method == "own state":
-        return "own_state", base
-    # With workers, the dataset in this process is not the one that is read.
+        return Keeper("own_state", base)
+    if has_worker_states(base, order):
+        return Keeper("worker_states", WorkerStates(base, _SHARE_OF_TIME))
     if order.method == "reading" and base.num_workers == 0 and has_own_state(base.dataset):
-        return "dataset_state", base.dataset
+        return Keeper("dataset_state", base.dataset)
     return None
 
 
 class Fetches:
     """An iterator, and no generator, so that a script can go on after a batch that has raised."""
 
-    def __init__(self, one: Pass, order: Order, base: Any, source: Iterator[Any], digester: SampleDigester) -> None:
+    def __init__(
+        self, one: Pass, order: Order, base: Any, source: Iterator[Any], digester: SampleDigester, keeper: Keeper | None
+    ) -> None:
         self._trail, self._order, self._base, self._source, self._digester = one.trail, order, base, source, digester
-        self._position, self._keeper = one.first_position, keeper_of_state(base, order)
+        self._workers = keeper.source if keeper and isinstance(keeper.source, WorkerStates) else None
+        self._position, self._keeper = one.first_position, None if self._workers else keeper
         self._next_copy_at, self._is_first = 0.0, True
         saved = one.start.state
         ahead = saved.get("before_fetches", [saved["before_fetch"]] if "before_fetch" in saved else [])
@@ -73,6 +85,8 @@ class Fetches:
                 batch = next(self._source)
             finally:
                 self._after_fetch()
+        if self._workers and (states := self._workers.before_last_batch):
+            self._trail.states.append((self._position, "worker_states", states))
         self._position += self._order.per_fetch
         if self._order.method != "index" or self._order.is_per_rank:
             self._trail.digests[self._position] = self._digester.digests(batch)

@@ -22,7 +22,7 @@ from dist_tiedsave.training.data.order import Order, has_own_state, length_of
 from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.transfer.job_store import world
 
-_OF_THE_EPOCH = ("has_begun", "shuffle", "stream", "own_state", "dataset_state", "state_at")
+_OF_THE_EPOCH = ("has_begun", "shuffle", "stream", "own_state", "dataset_state", "worker_states", "state_at")
 _WITNESS = ("opening", "digests", "earlier_digests")
 _FETCHED_AHEAD = ("drawn", "before_fetches", "before_fetch")
 
@@ -116,4 +116,4 @@ def _nearest(place: Place, order: Order) -> Place:
         return place
     record, repeated = place.record, place.record.offset % order.batch_size
     place = place.with_record(offset=record.offset - repeated, samples=record.samples - repeated)
-    return place.without("own_state", "dataset_state", "state_at")
+    return place.without("own_state", "dataset_state", "worker_states", "state_at")

@@ -15,10 +15,12 @@ from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.storage.checksums import crc32
 from dist_tiedsave.training.data import by_index, by_reading
-from dist_tiedsave.training.data.fetches import Fetches, SampleDigester
+from dist_tiedsave.training.data.fetches import Fetches, SampleDigester, keeper_of_state
 from dist_tiedsave.training.data.one_pass import Pass
 from dist_tiedsave.training.data.order import Order, index_attribute
 from dist_tiedsave.training.data.stand_ins import SamplerStandIn
+from dist_tiedsave.training.data.verdict import NoVerdict, Verdict
+from dist_tiedsave.training.data.worker_states import WorkerStates
 from dist_tiedsave.training.state import rng
 from dist_tiedsave.training.triggers.workers import shielding
 from dist_tiedsave.transfer.job_store import world
@@ -44,8 +46,17 @@ class Beginnings:
 class Beginning:
     """A loader takes its sampler and its seed in iter(), or at the first batch. Our stand-ins are there for both."""
 
-    def __init__(self, loader: Any, one: Pass, order: Order, beginnings: Beginnings, *, has_drawn_seed: bool) -> None:
-        self.one, self.order = one, order
+    def __init__(
+        self,
+        loader: Any,
+        one: Pass,
+        order: Order,
+        beginnings: Beginnings,
+        verdict: Verdict | NoVerdict,
+        *,
+        has_drawn_seed: bool,
+    ) -> None:
+        self.one, self.order, self._verdict = one, order, verdict
         self._loader, self._base, self._beginnings = loader, loaders.base_of(loader), beginnings
         self._has_drawn_seed, self._digester = has_drawn_seed, SampleDigester(self._base)
         # A loader that dispatches pads its last batch from the first that it has fetched.
@@ -86,12 +97,16 @@ class Beginning:
         """The base loader's batches."""
         one, order, first = self.one, self.order, []
         is_reader = not loaders.is_dispatcher(self._loader) or world()[0] == 0
+        keeper = keeper_of_state(self._base, order)
+        workers = keeper.source if keeper and isinstance(keeper.source, WorkerStates) else None
+        if workers:
+            begin = functools.partial(workers.begin, begin)
         if order.method == "index":
             source = begin()
             if self.repeats_first and is_reader:
                 first = self._first_fetches_again(source)
         elif one.is_resumed:
-            seeker = by_reading.Seeker(one, order, self._loader, begin, self._digester, self.repeats_first)
+            seeker = by_reading.Seeker(one, order, self._loader, begin, self._digester, keeper, self.repeats_first)
             reading = seeker.to_place() if is_reader else seeker.without_reading()
             source, first = reading.source, reading.first
         else:
@@ -100,8 +115,13 @@ class Beginning:
             if self._base.collate_fn is self._digester:
                 loaders.set_collate_function(source, self._digester)  # Accelerate may have made it in advance
         if not loaders.is_prepared(self._loader):
-            self.source = source
-        fetches = Fetches(one, order, self._base, source, self._digester)
+            self.source = workers.iterator if workers else source
+        fetches = Fetches(one, order, self._base, source, self._digester, keeper)
+        if loaders.is_dispatcher(self._loader):
+            # The other ranks hear of nothing once they wait for a batch, and a sampler's witness is compared in this.
+            if is_reader and one.is_resumed and order.method == "index":
+                first += itertools.islice(fetches, 1)
+            self._verdict.settle()
         return itertools.chain(first, fetches) if first else fetches
 
     def _first_fetches_again(self, source: Iterator[Any]) -> list[Any]:

@@ -62,6 +62,7 @@ class RankState(TypedDict, total=False):
     own_state: Any
     pickled_own_state: bytes
     dataset_state: Any
+    worker_states: list[Any]
     state_at: int
 
     # Of the moment of the save.
@@ -97,13 +98,16 @@ class Place:
         record = msgspec.structs.replace(self.record, epoch=self.record.epoch + 1, offset=0, is_at_end=False)
         return Place(record, RankState(batches_per_step=self.state.get("batches_per_step", 0)))
 
-    def refuse(self, cause: str, cost: str) -> None:
-        """Raises, unless the script has accepted the nearest place. `cost` says how that differs from the exact one."""
+    def refuse(self, cause: str, cost: str, *, is_of_this_rank: bool = False) -> None:
+        """Raises, unless the script has accepted the nearest place. `cost` says how that differs from the exact one.
+
+        Rank 0 speaks for all, unless the cause `is_of_this_rank`.
+        """
         where = f"The data loader {self.record.name!r} cannot go on from its place in epoch {self.record.epoch}"
         if self.strict:
             raise MismatchError(
                 f'{where}: {cause}. Resume as it was saved, or give fresh=["data"] to begin the data anew. '
                 f"With strict=False, {cost}."
             )
-        if world()[0] == 0:
+        if is_of_this_rank or world()[0] == 0:
             logger.warning("%s: %s. Since strict=False, %s.", where, cause, cost)

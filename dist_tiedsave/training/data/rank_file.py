@@ -46,14 +46,14 @@ def encode(states: dict[str, RankState], *, refuses_objects: bool) -> bytes:
 
 def _with_plain_dataset_state(state: RankState) -> RankState:
     """A dataset's state only spares a resume the reading, so one that is not plain data is left out."""
-    if "dataset_state" not in state:
-        return state
-    with suppress(Exception):  # an object's own code for pickling may raise anything
-        stateful.packed(state["dataset_state"], "a dataset", may_pickle=False)
-        return state
-    without = state.copy()
-    del without["dataset_state"]
-    return without
+    plain: Any = state.copy()
+    for key in plain.keys() & {"dataset_state", "worker_states"}:
+        try:
+            stateful.packed(plain[key], "a dataset", may_pickle=False)
+        except Exception:  # an object's own code for pickling may raise anything
+            del plain[key]
+    result: RankState = plain
+    return result
 
 
 def _with_own_state_apart(state: RankState) -> RankState:

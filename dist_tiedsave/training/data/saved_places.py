@@ -99,7 +99,7 @@ def _read_places(
         elif rank > 0 and record.readers != 1 and (record.readers or record.method != "index"):
             # Rank 0 has saved alone. This rank has taken as many batches, and of its data we know no more.
             place = place.with_record(length=None).without(
-                "opening", "digests", "earlier_digests", "own_state", "dataset_state"
+                "opening", "digests", "earlier_digests", "own_state", "dataset_state", "worker_states"
             )
         if not _has_own_file(state, files) or "rng" in run.fresh:
             place = place.without("before_fetch", "before_fetches")

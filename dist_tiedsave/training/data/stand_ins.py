@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dist_tiedsave.training.data.one_pass import Pass
+from dist_tiedsave.training.data.verdict import NoVerdict, Verdict
 
 
 class SamplerStandIn:
@@ -36,11 +37,13 @@ class Begun:
     source: Any = None
     # The first batch is fetched inside this.
     around_fetch: Callable[[], AbstractContextManager[object]] = nullcontext
+    has_fetched: bool = False
 
 
 class Tracker(Protocol):
     # Changes with each resume.
     generation: int
+    verdict: Verdict | NoVerdict
 
     def begin_pass(self, begin: Callable[[], Iterator[Any]]) -> Begun: ...
 
@@ -67,14 +70,19 @@ class Batches:
         begun = self._begun
         if self.before_first and not begun.one.handed:
             self.before_first(self, begun.one)
-        around_fetch, begun.around_fetch = begun.around_fetch, nullcontext
         begun.one.note_steps()
-        with around_fetch():
-            batch = next(begun.batches, self)
+        batch = next(begun.batches, self) if begun.has_fetched else self._first_batch(begun)
         if batch is self:
             self._tracker.note_end(begun.one)
             raise StopIteration
         self._tracker.note_batch(begun.one)
+        return batch
+
+    def _first_batch(self, begun: Begun) -> Any:
+        begun.has_fetched, verdict = True, self._tracker.verdict
+        with verdict.seeking(), begun.around_fetch():
+            batch = next(begun.batches, self)
+        verdict.settle()
         return batch
 
     def __del__(self) -> None:

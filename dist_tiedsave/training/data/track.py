@@ -18,7 +18,9 @@ from dist_tiedsave.training.data.one_pass import Pass
 from dist_tiedsave.training.data.order import Order, has_own_state, length_of, order_of
 from dist_tiedsave.training.data.place import Place, RankState
 from dist_tiedsave.training.data.stand_ins import Batches, Begun, SizedBatches
+from dist_tiedsave.training.data.verdict import NoVerdict, Verdict
 from dist_tiedsave.training.state import rng
+from dist_tiedsave.transfer.job_store import world
 
 _tracks: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
 # Passes that were taken for evaluations are remembered up to this many, in case steps that we did not see fell there.
@@ -95,6 +97,7 @@ class Track:
         self._untrained_before = 0
         self._first_counted: Pass | None = None
         self._has_unseen_steps = False
+        self.verdict: Verdict | NoVerdict = NoVerdict()
 
     @property
     def has_begun(self) -> bool:
@@ -261,6 +264,8 @@ class Track:
         self.is_replacement |= state.get("is_replaced", False)
         self.is_resumed, self.has_drawn_seed = True, False
         self.generation += 1
+        if place.strict and world()[1] > 1:
+            self.verdict = Verdict(place.record.name, is_collective=loaders.is_dispatcher(loader))
 
     def batches_left(self, record: DataRecord) -> int | None:
         """Of the epoch, from that place on. None if the loader cannot tell."""
@@ -298,8 +303,12 @@ class Track:
         has_drawn_seed = self.has_drawn_seed or (one.is_resumed and order.method == "index")
         has_drawn_seed |= is_persistent and start.record.epoch > 0 and self.is_resumed and not self._has_started_workers
         self._has_started_workers, self.has_drawn_seed = True, False
-        beginning = iterating.Beginning(loader, one, order, self._beginnings, has_drawn_seed=has_drawn_seed)
-        return Begun(one, beginning.batches(begin), beginning.source, beginning.standing_in)
+        beginning = iterating.Beginning(
+            loader, one, order, self._beginnings, self.verdict, has_drawn_seed=has_drawn_seed
+        )
+        with self.verdict.seeking():
+            batches = beginning.batches(begin)
+        return Begun(one, batches, beginning.source, beginning.standing_in)
 
     def _note_end_of_newest(self) -> None:
         newest, current = self._newest, self._current(is_leaving=True)

@@ -31,6 +31,8 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
             require(isinstance(value, list), repr(key), value, "a list")
             for states in value:
                 check_cpu_states(states)
+        elif key == "worker_states":
+            _check_worker_states(value)
         elif key == "record":
             _check_own_record(value, record)
         elif key == "digests":
@@ -53,6 +55,15 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
             require(is_indices, repr(key), value, "a dict of whole numbers")
         elif key == "pickled_own_state":
             require(isinstance(value, bytes), repr(key), value, "bytes")
+
+
+def _check_worker_states(states: Any) -> None:
+    require(isinstance(states, list), "'worker_states'", states, "a list")
+    for state in states:
+        if state is not None:
+            is_whole = isinstance(state, dict) and state.keys() == {"dataset", "generators"}
+            require(is_whole, "a worker's state", state, "a dict with dataset, generators")
+            check_cpu_states(state["generators"])
 
 
 def _is_pair_of_digests(value: Any) -> bool:
