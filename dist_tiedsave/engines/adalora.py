@@ -6,8 +6,10 @@ A checkpoint has them as tensors named `adalora/<module>/<field>/<PEFT's key>`.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch import nn
 
 from dist_tiedsave.compat.peft import rank_allocator
 from dist_tiedsave.core.tensors import TensorSpec, whole
@@ -19,6 +21,20 @@ _SCORES, _PATTERN = ("exp_avg_ipt", "exp_avg_unc"), "rank_pattern"
 
 def is_allocator_state(name: str) -> bool:
     return name.startswith(_PREFIX)
+
+
+def allocators_in(model: nn.Module) -> list[Any]:
+    return [allocator for module in nn.Module.modules(model) if (allocator := rank_allocator(module)) is not None]
+
+
+def has_pruned_ranks(model: nn.Module) -> bool:
+    return any(allocator.peft_config.rank_pattern for allocator in allocators_in(model))
+
+
+def is_same_pattern(first: Mapping[str, Any], second: Mapping[str, Any] | None, adapter: str) -> bool:
+    """PEFT takes the adapter's name off the keys when it saves."""
+    plain = [{key.removesuffix(f".{adapter}"): kept for key, kept in (p or {}).items()} for p in (first, second)]
+    return plain[0] == plain[1]
 
 
 def allocator_state(model: DescribedModel) -> list[TensorSpec]:

@@ -110,6 +110,12 @@ class InitialValues:
         return next((above for above in _upwards(name) if isinstance(self._copies[above], classes)), None)
 
 
+def draw_seed() -> int:
+    """The seed follows from the script's own. Drawing it leaves the script's random numbers as they would have been."""
+    with torch.random.fork_rng(devices=[]):
+        return int(torch.randint(2**62, (), device="cpu"))
+
+
 def placeholder_for(tensor: TensorSpec) -> torch.Tensor:
     """The value for a tensor that no code sets. NaN shows in the first loss, where stale bytes might not."""
     has_nan = tensor.dtype.is_floating_point or tensor.dtype.is_complex

@@ -92,6 +92,12 @@ class NewMemory:
         tensor, writes = self._given.get(id(live), (None, 0))
         return tensor is not None and count_writes(tensor) == writes
 
+    def gave(self, live: object) -> bool:
+        return id(live) in self._given
+
+    def has_any(self) -> bool:
+        return bool(self._given)
+
     def has_parameters(self) -> bool:
         return any(isinstance(tensor, nn.Parameter) for tensor, _ in self._given.values())
 

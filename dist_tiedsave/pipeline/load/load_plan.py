@@ -37,7 +37,7 @@ from dist_tiedsave.transfer.team import Team, meet
 
 
 @dataclass
-class _Offer:
+class Offer:
     """What the files have for one model."""
 
     # The ties that they have values for.
@@ -68,7 +68,7 @@ class ModelLoad:
     """One model's part of a load."""
 
     model: DescribedModel
-    offer: _Offer
+    offer: Offer
     code: OwnCode
     where: Path
     strict: bool
@@ -78,21 +78,27 @@ class ModelLoad:
     # Where the entries are read to that the model's state_dict() makes up.
     derived: dict[str, torch.Tensor] = field(default_factory=dict)
 
-    def refuse_misfit(self) -> None:
+    def refuse_misfit(self, load_plan: LoadPlan) -> None:
         """Raises MismatchError for a wrong shape, a module's refusal or, if `strict`, a name that has no match."""
         keys = self.keys
         keys.missing[:] = [name for name in keys.missing if name not in self.offer.optional]
         keys.unexpected[:] = [name for name in keys.unexpected if name not in self.offer.optional]
         misshapen = [fault for name, fault in self.offer.misshapen.items() if not self.code.takes(name)]
         is_fatal = bool(misshapen or keys.errors)
-        if self.strict and keys.has_unmatched and not is_fatal:
+
+        def is_unmatched(keys: Keys) -> bool:
+            return self.strict and (bool(keys.missing) if load_plan.may_drop else keys.has_unmatched)
+
+        if is_unmatched(keys) and not is_fatal:
             keys = self.code.keys_after_post_hooks(keys)
-        if is_fatal or (self.strict and keys.has_unmatched):
+        if is_fatal or is_unmatched(keys):
             lists = {"Missing": keys.missing, "Unexpected": keys.unexpected, "Misshapen": misshapen}
             lists["Refused by its module"] = [error.rstrip(". ") for error in keys.errors]
             details = " ".join(f"{title}: {abbreviate(names)}." for title, names in lists.items() if names)
+            option = "" if is_fatal else f", or give {load_plan.not_strict} to load only what matches"
             raise MismatchError(
-                f"{self.where} does not fit this model. {details} Nothing was loaded. Build the model as it was saved."
+                f"{self.where} does not fit this model. {details} Nothing was loaded. "
+                f"Build the model as it was saved{option}."
             )
 
     def finish(self, team: Team) -> None:
@@ -117,11 +123,15 @@ class LoadPlan:
     pairs: list[tuple[Source, TensorSpec]] = field(default_factory=list)
     models: list[ModelLoad] = field(default_factory=list)
     # Run once the pieces are filled.
-    after: list[Callable[[], None]] = field(default_factory=list)
+    after: list[Callable[[], object]] = field(default_factory=list)
     # By their keys: the tensors of which only the first rows are filled, each with its saved shape, and those whose
     # shape has changed in another way, which are not filled.
     grown: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
     reshaped: set[Hashable] = field(default_factory=set)
+    # The caller's option for a load that takes what fits.
+    not_strict: str = "strict=False"
+    # Whether even a strict load may pass over stored tensors that a model has no place for.
+    may_drop: bool = False
 
     @property
     def missing(self) -> list[str]:
@@ -136,6 +146,8 @@ class LoadPlan:
         for source, tensor in self.pairs:
             check(tensor)
             torch_dtype(source.dtype)  # an older torch lacks some, which must show before anything is written
+        for load in self.models:
+            load.code.make_room(strict=load.strict, not_strict=self.not_strict)
         team.barrier()
         with ExitStack() as stack:
             for load in self.models:
@@ -158,7 +170,7 @@ class LoadPlan:
             for load in self.models:
                 if load.code.adapting:
                     load.code.adapt(opened, load.offer.entries, load.keys, undo)
-                    load.refuse_misfit()
+                    load.refuse_misfit(self)
             team.barrier()
             undo.pop_all()
         wait_for_devices(tensor for _, tensor in self.pairs)  # the modules' copies may still be queued
@@ -208,7 +220,7 @@ def match_model(
     load.keys.missing += [tie[0].name for tie in offer.missing if not any(code.takes(t.name) for t in tie)]
     load.keys.unexpected += [name for name in offer.unexpected if not code.takes(name)]
     if not code.adapting:
-        load.refuse_misfit()
+        load.refuse_misfit(load_plan)
     _refuse_different_values(team, opened, offer.duplicates, where)
 
     for source, tie in offer.found:
@@ -232,19 +244,24 @@ def _match_allocators(load_plan: LoadPlan, model: DescribedModel, stored: Mappin
     load_plan.after.append(lambda: adalora.restore_allocators(model, values))
 
 
-def names_not_offered(opened: CheckpointReader, model: DescribedModel, layout: Layout) -> set[str]:
-    """The live names that the files lack, or have in another shape. Local."""
+def offer_for(opened: CheckpointReader, model: DescribedModel, layout: Layout) -> Offer | None:
+    """What the files at the root have for the model. None if they are of another kind of model. Local."""
     opened, layout = under_live_names(opened, model, layout, "")
     try:
-        offer = _offer(opened, model, layout, "") if opened.listings.keys() >= set(layout.stems()) else None
+        return _offer(opened, model, layout, "") if opened.listings.keys() >= set(layout.stems()) else None
     except MismatchError:
-        offer = None
+        return None
+
+
+def names_not_offered(opened: CheckpointReader, model: DescribedModel, layout: Layout) -> set[str]:
+    """The live names that the files lack, or have in another shape. Local."""
+    offer = offer_for(opened, model, layout)
     if offer is None:
         return set(model.tensors)
     return {*(tie[0].name for tie in offer.missing), *offer.misshapen}
 
 
-def _allow_resizing(team: Team, load_plan: LoadPlan, model: DescribedModel, offer: _Offer, code: OwnCode) -> None:
+def _allow_resizing(team: Team, load_plan: LoadPlan, model: DescribedModel, offer: Offer, code: OwnCode) -> None:
     """For a resume that is not strict: a grown embedding gets its saved rows, and other new shapes get nothing."""
     misfits = [(source, tie) for source, tie in offer.misfits if not code.takes(tie[0].name)]
     grown = _grown_with_vocabulary(model, misfits)
@@ -286,11 +303,11 @@ def _is_embedding(model: DescribedModel, tie: Tie) -> bool:
     return any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in owners)
 
 
-def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, folder: str) -> _Offer:
+def _offer(opened: CheckpointReader, model: DescribedModel, layout: Layout, folder: str) -> Offer:
     stems = opened_stems(opened.listings, folder, layout)
     listings = {stem: opened.listings[posixpath.join(folder, stem)] for stem in stems}
     matched = layout.match(listings, model.tensors)
-    sources, offer = dict(matched.sources), _Offer(unexpected=list(matched.unexpected), unnamed=matched.unnamed)
+    sources, offer = dict(matched.sources), Offer(unexpected=list(matched.unexpected), unnamed=matched.unnamed)
     stored = {name: source for listing in listings.values() for name, source in listing.by_any_name().items()}
     aliases = [alias for listing in listings.values() for alias in listing.ties if alias not in model.tensors]
     if unlisted := opened.listings.get(posixpath.join(folder, UNLISTED)):

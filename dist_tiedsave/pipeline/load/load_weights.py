@@ -17,7 +17,7 @@ from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.export import frozen
 from dist_tiedsave.pipeline.load.adapted_base import base_revision, layout_to_load
 from dist_tiedsave.pipeline.load.load_plan import LoadPlan, loading, match_model, names_not_offered
-from dist_tiedsave.pipeline.load.warm_start import initialize_missing, stored_elsewhere
+from dist_tiedsave.pipeline.load.warm_start import run_in_new_memory, stored_elsewhere
 from dist_tiedsave.pipeline.open.hub import locate
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
 from dist_tiedsave.pipeline.open.weights import open_engines_copy, open_weights
@@ -37,9 +37,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
             described = joining.to_fill(team, describe(model, to_fill=True))
         load_plan = LoadPlan()
         match_model(team, opened, load_plan, described, layout, strict=strict)
-        load_plan.after.append(memory.keep)
-        initialize_missing(team, load_plan, memory)
-        load_plan.run(team, opened)
+        run_in_new_memory(team, load_plan, opened, memory)
         if not any(listing.partial for listing in opened.listings.values()):
             frozen.forget(described)  # the script loads this base again when it resumes
         return load_plan

@@ -11,6 +11,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -19,19 +20,22 @@ from dist_tiedsave.compat import fsdp1
 from dist_tiedsave.compat.base import VersionError
 from dist_tiedsave.compat.deepspeed import is_partitioned
 from dist_tiedsave.core.errors import TiedSaveError, UnsupportedError
-from dist_tiedsave.core.log import warn_once
+from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import Source, TensorSpec, torch_dtype, whole
 from dist_tiedsave.core.views import copy_in, copy_out, read, same_bytes, select
 from dist_tiedsave.engines.load_hooks import Keys, Site, after_post_hooks, only_copying, outermost
 from dist_tiedsave.engines.model import DescribedModel, describe
 from dist_tiedsave.engines.stand_ins import Held, gathered_by_stock, held_by, snapshot, standing_in
+from dist_tiedsave.pipeline.load.on_disk import reserve_on_disk
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
 from dist_tiedsave.transfer.scatter import fill, whole_on_every_rank
 from dist_tiedsave.transfer.team import Team
 
-# A post-hook is often on the root. Above this size, it gets whole only the tensors that stock gives it whole.
-_MOST_BYTES_FOR_A_POST_HOOK = 256 << 20
+_Values = dict[Hashable, torch.Tensor]
+# Above this size, a post-hook gets whole only the tensors that stock gives it whole, and a model's own
+# load_state_dict gets them in temporary files.
+_MOST_BYTES_IN_MEMORY = 256 << 20
 _NOTHING_LOADED = "Nothing was loaded."
 _ALL_LOADED = "The weights, and any optimizer state, were already loaded. Fix that code, and load again."
 
@@ -52,7 +56,9 @@ class OwnCode:
         self._same_post_hooks = team.same([site.name for site in self.post_hooked])
         self._root = root
         self._overrides = root.has_own_load_state_dict()
-        self._has_called_override = False
+        self._is_override_done = False
+        # Where a large model's weights are gathered for it, and where its copy of them goes.
+        self._on_disk: tuple[_Values, _Values] | None = None
         self._prefixes = tuple(site.prefix for site in self.adapting)
 
     def may_set(self, owner: str) -> bool:
@@ -103,7 +109,7 @@ class OwnCode:
         # This call would run every hook a second time, and with most entries absent.
         if not self.adapting and not self.post_hooked:
             root.load_state_dict(others, strict=False)
-            self._has_called_override = True
+            self._is_override_done = True
         now = describe(root).tensors
         for name, value in others.items():
             if not same_bytes(now[name], whole(name, value.to(now[name].dtype))):
@@ -112,29 +118,46 @@ class OwnCode:
                     "The model is now partly loaded: build it again from the files, as from_pretrained does."
                 )
 
+    def make_room(self, *, strict: bool, not_strict: str) -> None:
+        """Reserves temporary files for `call_override`, if it needs any, or refuses a strict load. Collective."""
+        if not self._overrides:
+            return
+        tensors = {place.tensor.key: place.tensor for place in self._for_override()}
+        nbytes, fault = sum(tensor.nbytes for tensor in tensors.values()), None
+        if nbytes > _MOST_BYTES_IN_MEMORY:
+            try:
+                self._on_disk = reserve_on_disk(tensors), reserve_on_disk(tensors)
+            except OSError as error:
+                fault = error.strerror or str(error)
+        if fault := self._team.decide(fault, lambda faults: next(filter(None, faults), None)):
+            cause = (
+                f"The load_state_dict() of {self._root.title} needs whole weights, and the temporary folder cannot "
+                f"take {2 * nbytes:,} bytes for each rank ({fault})"
+            )
+            if strict:
+                raise UnsupportedError(
+                    f"{cause}. {_NOTHING_LOADED} Set TMPDIR to a larger disk, or give {not_strict}, with which that "
+                    "method is not called."
+                )
+            self._on_disk, self._is_override_done = None, True
+            if self._team.rank == 0:
+                logger.warning("%s. It is not called, so whatever it does besides loading is left undone.", cause)
+
     def call_override(self) -> None:
         """A class's own load_state_dict() may do more than load, such as copy a network into its target. Collective.
 
-        It gets a copy of what has just been loaded. Where that is too much to gather, it gets what stock gives it
-        under ZeRO-3, which is the placeholders.
+        It gets a copy of what has just been loaded.
         """
-        if not self._overrides or self._has_called_override:
+        on_disk, self._on_disk = self._on_disk, None
+        if not self._overrides or self._is_override_done:
             return
-        root, model = self._root, self._model
-        held = [place for place in held_by(model, root) if place.is_in_pieces and not place.is_dtensor]
-        to_gather = [] if model.split else held
-        if sum(place.tensor.nbytes for place in to_gather) > _MOST_BYTES_FOR_A_POST_HOOK:
-            if not all(is_partitioned(place.live) for place in held):
-                warn_once(
-                    f"The load_state_dict() of {root.title} was not called, because its weights are too large to "
-                    "gather. The weights are loaded. Move whatever else it does into a hook, with "
-                    "register_load_state_dict_post_hook."
-                )
-                return
-            to_gather = []
+        root, model, to_gather = self._root, self._model, self._for_override()
+        held = self._in_pieces(root)
+        whole = self._whole_on_disk(to_gather, *on_disk) if on_disk else self._whole(to_gather)
+        copies = {value.data_ptr(): on_disk[1][key] for key, value in on_disk[0].items()} if on_disk else {}
         with model.filling() if held else nullcontext():
-            with self._whole(to_gather), only_copying(root, self.adapting), _naming_the_module(root, _ALL_LOADED):
-                _load_a_copy(root.module)
+            with whole, only_copying(root, self.adapting), _naming_the_module(root, _ALL_LOADED):
+                _load_a_copy(root.module, copies)
             self._team.barrier()  # the engine ends with collectives, which no rank may enter unless all will
 
     def run_post_hooks(self, keys: Keys) -> None:
@@ -160,12 +183,21 @@ class OwnCode:
                 copy_out(piece.data, 0, master)
                 copy_in(piece.data, 0, torch.where(master.to(weight.dtype) == values, master, values.to(master.dtype)))
 
+    def _in_pieces(self, site: Site) -> list[Held]:
+        return [place for place in held_by(self._model, site) if place.is_in_pieces and not place.is_dtensor]
+
+    def _for_override(self) -> list[Held]:
+        """The tensors that it gets whole. A large model under ZeRO-3 keeps its placeholders, as in stock."""
+        held = [] if self._model.split else self._in_pieces(self._root)
+        is_large = sum(place.tensor.nbytes for place in held) > _MOST_BYTES_IN_MEMORY
+        return [] if is_large and all(is_partitioned(place.live) for place in held) else held
+
     def _for_post_hooks(self, site: Site) -> list[Held]:
         """The tensors that its post-hooks get whole. As in stock, DTensors stay, since a hook can use those."""
         if not self._same_post_hooks:
             return []
-        held = [place for place in held_by(self._model, site) if place.is_in_pieces and not place.is_dtensor]
-        if sum(place.tensor.nbytes for place in held) <= _MOST_BYTES_FOR_A_POST_HOOK:
+        held = self._in_pieces(site)
+        if sum(place.tensor.nbytes for place in held) <= _MOST_BYTES_IN_MEMORY:
             return held
         modules = gathered_by_stock(self._model, site)
         return [place for place in held if id(place.module) in modules]
@@ -186,13 +218,30 @@ class OwnCode:
         with standing_in(held, values):
             yield
 
+    @contextmanager
+    def _whole_on_disk(self, held: Sequence[Held], values: _Values, copies: _Values) -> Iterator[None]:
+        for key, tensor in {place.tensor.key: place.tensor for place in held}.items():
+            copies[key].copy_(values[key].copy_(whole_on_every_rank(self._team, tensor)))
+            self._team.tick()
+        # With no live tensor to go by, the stand-ins stay on the CPU.
+        with standing_in([replace(place, live=None) for place in held], values):
+            yield
 
-def _load_a_copy(module: nn.Module) -> None:
+
+def _load_a_copy(module: nn.Module, copies: Mapping[int, torch.Tensor]) -> None:
+    """`copies` has those that are made already, by the address of their original."""
+
+    def copy_of(value: torch.Tensor) -> torch.Tensor:
+        made = copies.get(value.data_ptr()) if copies and type(value) is torch.Tensor else None
+        if made is not None and (made.shape, made.stride(), made.dtype) == (value.shape, value.stride(), value.dtype):
+            return made
+        return value.clone()
+
     state = module.state_dict()
     for name, param in nn.Module.named_parameters(module):
         if fsdp1.is_flat(param):
             state.pop(name, None)
-    state.update({name: value.clone() for name, value in state.items() if isinstance(value, torch.Tensor)})
+    state.update({name: copy_of(value) for name, value in state.items() if isinstance(value, torch.Tensor)})
     # The names have been checked. Accelerate and Trainer pass this too, but an override need not take it.
     parameters = inspect.signature(module.load_state_dict).parameters.values()
     takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,7 +1,7 @@
 """Initializes what a load does not fill: non-persistent buffers, and the weights that the files lack.
 
 A model that was built with its values keeps them. This is for one that was built on the meta device, where such
-tensors are uninitialized: in memory that the load has given, or that the script gave with `to_empty()`.
+tensors are uninitialized: in memory that the script gave with `to_empty()`, or that the load gives (`unfilled.py`).
 """
 
 from __future__ import annotations
@@ -9,17 +9,18 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Collection, Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from dist_tiedsave.compat.modules import non_persistent_buffers_of
 from dist_tiedsave.core import views
-from dist_tiedsave.core.errors import MismatchError, abbreviate
+from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.ties import identity
-from dist_tiedsave.engines.initial import InitialValues, placeholder_for
+from dist_tiedsave.engines.initial import InitialValues, draw_seed, placeholder_for
 from dist_tiedsave.engines.memory import NewMemory, home_device
 from dist_tiedsave.engines.model import DescribedModel, describe_value
 from dist_tiedsave.engines.stand_ins import Held
@@ -27,7 +28,9 @@ from dist_tiedsave.layouts import has_adapters, is_transformers, layout_for
 from dist_tiedsave.pipeline.load import uninitialized
 from dist_tiedsave.pipeline.load.adapted_base import plain_lora_matrices
 from dist_tiedsave.pipeline.load.load_plan import LoadPlan, ModelLoad
+from dist_tiedsave.pipeline.load.unfilled import UNSET, Unfilled, initial_values
 from dist_tiedsave.pipeline.load.uninitialized import Emptied, Evidence, Verdict, can_be_read, own_values
+from dist_tiedsave.pipeline.open.reader import CheckpointReader
 from dist_tiedsave.transfer.team import Team
 
 
@@ -35,10 +38,7 @@ class Note(enum.Enum):
     """A warning about tensors that the files do not fill, with a place for their names."""
 
     INITIALIZED = "The checkpoint lacks %s, which the model's own code has initialized. Train before you rely on them."
-    UNSET = (
-        "Neither the checkpoint nor the model's own code has values for %s. They are now NaN, or 0 if they are not "
-        "floats. Set them after the load, or give their module a reset_parameters() that does."
-    )
+    UNSET = UNSET
     DOUBTFUL = (
         "The checkpoint has no values for %s, and the model looks as it does after to_empty(), so they may be "
         "uninitialized. They are left as they are. Unless your script has set them, set them after the load."
@@ -65,56 +65,53 @@ class Notes:
                 logger.warning(note.value, abbreviate(names))
 
 
-def initialize_missing(team: Team, load_plan: LoadPlan, memory: NewMemory | None = None) -> None:
+def initialize_missing(team: Team, load_plan: LoadPlan) -> None:
     """Has `load_plan` initialize, or warn of, what it would leave uninitialized in its models. Local.
 
     Call it on every rank, once the models are matched and before the plan is run. It changes nothing by itself.
     """
     for load in load_plan.models:
-        if memory and load.strict:
-            _refuse_buffers_without_values(load, memory)
-        evidence = Evidence(load.model, memory or NewMemory())
-        load_plan.after.append(functools.partial(_complete, team, load_plan, load, evidence))
+        evidence = Evidence(load.model, NewMemory())
+        load_plan.after.append(functools.partial(_complete, team, load_plan, load, evidence, None))
 
 
-def _refuse_buffers_without_values(load: ModelLoad, memory: NewMemory) -> None:
-    """A non-persistent buffer from the meta device has lost its values, unless some code of the model sets it again."""
-    initial, unset, seen = InitialValues(load.model, seed=0), [], set[int]()
-    for owner, module in load.model.modules.items():
-        buffers = non_persistent_buffers_of(module)
-        new = [name for name, live in buffers.items() if live.numel() and memory.is_untouched(live)]
-        new = [name for name in new if id(buffers[name]) not in seen]
-        seen.update(map(id, buffers.values()))
-        if new and not load.code.may_set(owner):
-            values = initial.of(owner, new)
-            unset += [_joined(owner, name) for name in new if name not in values]
-    if unset:
-        raise MismatchError(
-            f"Neither {load.where} nor the model's own code has values for {abbreviate(unset)}, on the meta device. "
-            "Nothing was loaded. Set them before the load, or give their module a reset_parameters() that does. "
-            "To set them afterwards, give strict=False."
-        )
+def run_in_new_memory(team: Team, load_plan: LoadPlan, opened: CheckpointReader, memory: NewMemory) -> None:
+    """Runs the plan for one model, and initializes what it leaves. A refusal lets `memory` go. Collective."""
+    (load,) = load_plan.models
+    evidence = Evidence(load.model, memory)
+    unfilled = Unfilled(team, load, memory) if team.decide(memory.has_any(), any) else None
+    with ExitStack() as once_filled:
+        load_plan.after.append(lambda: once_filled.callback(memory.keep))
+        load_plan.after.append(functools.partial(_complete, team, load_plan, load, evidence, unfilled))
+        load_plan.run(team, opened)
+        if unfilled:
+            unfilled.check(take_memory_back=once_filled.pop_all)
 
 
-def _complete(team: Team, load_plan: LoadPlan, load: ModelLoad, evidence: Evidence) -> None:
+def _complete(team: Team, load_plan: LoadPlan, load: ModelLoad, evidence: Evidence, unfilled: Unfilled | None) -> None:
     """Runs between the filling of a model and its post-hooks. Collective."""
     model, notes = load.model, Notes()
     evidence.agree(team)
-    initial = InitialValues(model, team.lead(_draw_seed))
+    initial = InitialValues(model, team.lead(draw_seed))
     with team.ticking_while(lambda: 0, silent=True):
         _complete_buffers(model, evidence, initial, notes)
         if evidence.emptied is Emptied.SURELY or evidence.memory.has_parameters():
             _complete_attributes(model, initial, notes)
             _note_broken_ties(load, notes)
-    _complete_weights(team, load, load_plan.grown, evidence, initial, notes)
+    unset = _uninitialized_weights(team, load, load_plan.grown, evidence, notes)
+    unset += unfilled.to_initialize() if unfilled else []
+    if team.decide(bool(unset), any):
+        with model.filling():
+            with team.ticking_while(lambda: 0, silent=True):
+                unknown = _initialize(load, unset, initial, notes)
+            team.barrier()  # the engine ends with collectives, which no rank may enter unless all will
+        for place in unknown:
+            if unfilled:
+                unfilled.leave_to_load_code(place)
+            else:
+                notes.add(Note.UNSET, place.tensor.name)
     notes.warn(team)
     evidence.close()
-
-
-def _draw_seed() -> int:
-    """The seed follows from the script's own. Drawing it leaves the script's random numbers as they would have been."""
-    with torch.random.fork_rng(devices=[]):
-        return int(torch.randint(2**62, (), device="cpu"))
 
 
 def _note_broken_ties(load: ModelLoad, notes: Notes) -> None:
@@ -132,7 +129,6 @@ def _complete_buffers(model: DescribedModel, evidence: Evidence, initial: Initia
 
     | a buffer that is               | where its module's code gives values     | where it gives none          |
     |--------------------------------|------------------------------------------|------------------------------|
-    | in memory that this load gave  | rebuilt                                  | NaN, with a warning          |
     | in a model that has its values | kept                                     | kept                         |
     | in a model that was emptied    | rebuilt if invalid or zeros, else warned | a warning, unless it was set |
 
@@ -144,11 +140,7 @@ def _complete_buffers(model: DescribedModel, evidence: Evidence, initial: Initia
         values = initial.of(owner, buffers)
         for attribute, live in buffers.items():
             tensor, value = replace(describe_value(live), name=_joined(owner, attribute)), values.get(attribute)
-            if evidence.memory.is_untouched(live):
-                if value is None:
-                    notes.add(Note.UNSET, tensor.name)
-                views.write(tensor, placeholder_for(tensor) if value is None else value)
-            elif can_be_read(tensor):
+            if can_be_read(tensor):
                 ours, is_written = torch.cat(list(own_values(tensor))), evidence.is_written(live)
                 if value is not None:
                     theirs = torch.cat([own for _, own in views.for_pieces(tensor, value)])
@@ -197,8 +189,7 @@ def _buffers_to_check(model: DescribedModel, evidence: Evidence) -> dict[str, di
     seen = set()
     for owner, module in model.modules.items():
         for attribute, live in non_persistent_buffers_of(module).items():
-            may_be_unset = evidence.emptied or evidence.memory.is_untouched(live)
-            if may_be_unset and live.numel() and id(live) not in seen:
+            if evidence.emptied and not evidence.memory.gave(live) and live.numel() and id(live) not in seen:
                 seen.add(id(live))
                 found.setdefault(owner, {})[attribute] = live
     return found
@@ -216,14 +207,13 @@ class _Contents:
     nonzero: set[str] = field(default_factory=set)
 
 
-def _complete_weights(
-    team: Team, load: ModelLoad, grown: Collection[Hashable], evidence: Evidence, initial: InitialValues, notes: Notes
-) -> None:
-    """Initializes the parameters and persistent buffers that the files lack, such as a new head. Collective.
+def _uninitialized_weights(
+    team: Team, load: ModelLoad, grown: Collection[Hashable], evidence: Evidence, notes: Notes
+) -> list[Held]:
+    """The parameters and persistent buffers to initialize, of those that the files lack. Collective.
 
     | a tensor that is                                            | is          |
     |-------------------------------------------------------------|-------------|
-    | in memory that this load gave                               | initialized |
     | in a model that has its values                              | kept        |
     | invalid or all zeros, in a model that was surely emptied    | initialized |
     | anything else in an emptied model, unless the script set it | warned of   |
@@ -231,7 +221,7 @@ def _complete_weights(
     Ordinary values are never replaced, since the script may have loaded them from another checkpoint. `grown` has the
     keys of the tensors whose first rows alone were filled.
     """
-    lacking = _lacking(load, grown, evidence.held)
+    lacking = [place for place in _lacking(load, grown, evidence.held) if not evidence.memory.gave(place.live)]
     contents: _Contents = team.decide(_examine(team, lacking, evidence), _combine)
     pretrained = stored_elsewhere(load)
     unset = []
@@ -240,9 +230,7 @@ def _complete_weights(
         is_invalid = name in contents.invalid
         is_zeros = name not in contents.nonzero and not evidence.was_loaded(place.module)
         may_initialize = evidence.emptied is Emptied.SURELY and tensor.key not in grown
-        if evidence.memory.is_untouched(place.live):
-            unset.append(place)
-        elif tensor.problem:
+        if tensor.problem:
             if getattr(place.live, "is_meta", False):
                 notes.add(Note.ON_META, name)
         elif not evidence.emptied or tensor.kind == "packed":
@@ -254,12 +242,7 @@ def _complete_weights(
             unset.append(place)
         elif is_invalid or not evidence.is_written(place.live):
             notes.add(Note.DOUBTFUL, name)
-
-    if team.decide(bool(unset), any):
-        with load.model.filling():
-            with team.ticking_while(lambda: 0, silent=True):
-                _initialize(load, unset, initial, notes)
-            team.barrier()  # the engine ends with collectives, which no rank may enter unless all will
+    return unset
 
 
 def _lacking(load: ModelLoad, grown: Collection[Hashable], held: Sequence[Held]) -> list[Held]:
@@ -296,7 +279,7 @@ def _examine(team: Team, lacking: Sequence[Held], evidence: Evidence) -> _Conten
         return contents
     for place in lacking:
         name = place.tensor.name
-        if evidence.memory.is_untouched(place.live) or not place.tensor.pieces:
+        if not place.tensor.pieces:
             continue
         if evidence.is_written(place.live) or not can_be_read(place.tensor):
             contents.nonzero.add(name)
@@ -314,21 +297,17 @@ def _combine(ranks: Sequence[_Contents]) -> _Contents:
     return _Contents(set().union(*(rank.invalid for rank in ranks)), set().union(*(rank.nonzero for rank in ranks)))
 
 
-def _initialize(load: ModelLoad, unset: Sequence[Held], initial: InitialValues, notes: Notes) -> None:
-    """Every rank makes the same whole tensors, a module at a time, and keeps its own pieces."""
-    masters = load.plain_masters or {}
-    by_module: dict[str, list[Held]] = {}
-    for place in unset:
-        by_module.setdefault(place.tensor.name.rpartition(".")[0], []).append(place)
-    for owner, places in by_module.items():
-        values = initial.of(owner, [place.attribute for place in places])
-        for place in places:
-            tensor, value = place.tensor, values.get(place.attribute)
-            if value is None:
-                notes.add(Note.UNSET, tensor.name)
-            elif tensor.name not in load.offer.optional:
-                notes.add(Note.INITIALIZED, tensor.name)
-            value = placeholder_for(tensor) if value is None else value.to(tensor.dtype)
-            views.write(tensor, value)
-            if tensor.key in masters:
-                views.write(masters[tensor.key], value)
+def _initialize(load: ModelLoad, unset: Sequence[Held], initial: InitialValues, notes: Notes) -> list[Held]:
+    """Each rank keeps its own pieces. Returns the tensors that no initializer sets."""
+    masters, unknown = load.plain_masters or {}, []
+    for place, value in initial_values(initial, unset):
+        tensor = place.tensor
+        if value is None:
+            unknown.append(place)
+        elif tensor.name not in load.offer.optional:
+            notes.add(Note.INITIALIZED, tensor.name)
+        value = placeholder_for(tensor) if value is None else value.to(tensor.dtype)
+        views.write(tensor, value)
+        if tensor.key in masters:
+            views.write(masters[tensor.key], value)
+    return unknown

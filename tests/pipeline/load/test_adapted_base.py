@@ -8,10 +8,10 @@ from torch.distributed.fsdp import fully_shard
 from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 
 import dist_tiedsave as dts
-from tests.pipeline.load.test_warm_start import emptied, on_meta, pointers, said, zeros
 from tests.support import engines, models
 from tests.support.ranks import run, warnings
 from tests.support.training import batch
+from tests.support.warm_starts import emptied, on_meta, pointers, said, zeros
 
 
 def with_lora(base, **options):

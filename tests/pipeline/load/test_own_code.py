@@ -1,12 +1,19 @@
 """A module's load hooks and `_load_from_state_dict` have the effect that they have under `load_state_dict`."""
 
+import resource
+import signal
+import tempfile
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
+from accelerate import cpu_offload
 from torch import nn
 
 import dist_tiedsave as dts
 from dist_tiedsave.pipeline.load import own_code
+from dist_tiedsave.storage.stores.mounts import is_in_memory
 from tests.support.engines import ENGINES
 from tests.support.models import TiedNet, assert_same, randomized, weights
 from tests.support.ranks import run, warnings
@@ -70,7 +77,7 @@ def test_a_zero3_model_that_is_too_large_to_gather_gets_its_load_state_dict_call
             return super().load_state_dict(state_dict, strict)
 
     def work(rank):
-        own_code._MOST_BYTES_FOR_A_POST_HOOK = 0
+        own_code._MOST_BYTES_IN_MEMORY = 0
         live = job("zero3", model=Counting)
         live.accelerator.save_state(tmp_path)
         unbroken = live.train([0, 1])
@@ -78,6 +85,60 @@ def test_a_zero3_model_that_is_too_large_to_gather_gets_its_load_state_dict_call
         assert live.model.module.loads == 1 and live.train([0, 1]) == unbroken
 
     run(work)
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp1-flat"])
+def test_a_model_that_is_too_large_for_memory_gets_its_load_state_dict_called(tmp_path, engine):
+    def work(rank):
+        own_code._MOST_BYTES_IN_MEMORY = 0
+        live = job(engine, model=WithTarget)
+        live.train([0])
+        live.accelerator.save_state(tmp_path)
+        saved, unbroken = live.weights()["mix.weight"], live.train([1, 2])
+        live.accelerator.load_state(tmp_path)
+        assert torch.equal(live.model.module.target[0].weight, saved)
+        assert live.train([1, 2]) == unbroken and not warnings
+
+    run(work)
+
+
+def test_a_large_offloaded_model_gets_its_load_state_dict_called_or_is_refused(tmp_path):
+    class Large(nn.Sequential):
+        def __init__(self, seed):
+            super().__init__(randomized(nn.Linear(64, 64), seed))
+            self.totals = []
+
+        def load_state_dict(self, state_dict, strict=True):
+            result = super().load_state_dict(state_dict, strict)
+            self.totals.append(self[0].weight.sum().item())
+            return result
+
+    stock, inputs = Large(0), torch.ones(64)
+    stock.load_state_dict(weights(Large(1)))
+    dts.save_model(Large(1), tmp_path)
+
+    def work(rank):
+        own_code._MOST_BYTES_IN_MEMORY = 0
+        model = cpu_offload(Large(0), torch.device("cpu"))
+        dts.load_model(model, tmp_path)
+        assert model.totals == stock.totals and torch.equal(model(inputs), stock(inputs)) and not warnings
+
+        if is_in_memory(Path(tempfile.gettempdir())):
+            return
+        model = cpu_offload(Large(0), torch.device("cpu"))
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            with pytest.raises(dts.UnsupportedError, match=r"\(Large\).*Nothing was loaded.*TMPDIR.*strict=False"):
+                dts.load_model(model, tmp_path)
+            assert torch.equal(model(inputs), Large(0)(inputs))
+            dts.load_model(model, tmp_path, strict=False)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert not model.totals and torch.equal(model(inputs), stock(inputs)) and "It is not called" in warnings[0]
+
+    run(work, 1)
 
 
 def test_a_models_own_load_state_dict_runs_beside_hooks_which_run_once(tmp_path):

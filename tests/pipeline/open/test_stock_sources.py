@@ -10,10 +10,10 @@ from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 
 import dist_tiedsave as dts
 from tests.layouts.test_peft import adapted
-from tests.pipeline.load.test_warm_start import on_meta, said, sharded
 from tests.support import engines, models
 from tests.support.ranks import run, warnings
 from tests.support.training import job
+from tests.support.warm_starts import on_meta, said, sharded
 
 FROM_THE_ENGINE = "the engine's own files there are loaded"
 
