@@ -241,13 +241,13 @@ def test_a_file_that_stock_resumes_without_may_be_deleted(tmp_path, deleted):
     assert not said if is_needless else f"lacks {deleted}" in said[0]
 
 
-def test_a_new_buffer_is_warned_of_as_in_stock_and_a_new_trained_weight_is_refused(tmp_path):
+def test_a_new_buffer_or_weight_is_refused_and_not_strict_goes_on_as_stock(tmp_path):
     def with_buffer(seed):
         model = llama(seed)
         model.register_buffer("count", torch.zeros(2))
         return model
 
-    ours, said = resumed_without(tmp_path, {}, build=with_buffer)
+    ours, said = resumed_without(tmp_path, {"strict": False}, build=with_buffer)
     assert_same(ours, resumed_without(tmp_path, None, build=with_buffer)[0])
     assert "missing [count]" in said[0]
 
@@ -257,4 +257,9 @@ def test_a_new_buffer_is_warned_of_as_in_stock_and_a_new_trained_weight_is_refus
             make("single", tmp_path / "ours", model).train(True)
         assert_same(weights(model), weights(llama(1, num_hidden_layers=3)))
 
+    def strictly(rank):
+        with pytest.raises(dts.MismatchError, match=r"Missing: count.*Nothing was loaded.*strict=False"):
+            make("single", tmp_path / "ours", with_buffer(1)).train(str(tmp_path / "ours/checkpoint-3"))
+
     run(deeper, 1)
+    run(strictly, 1)

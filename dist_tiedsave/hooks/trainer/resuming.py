@@ -28,7 +28,9 @@ from dist_tiedsave.compat.trainer import trainer_module
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.patches import patched
+from dist_tiedsave.engines.adalora import has_pruned_ranks
 from dist_tiedsave.foreign.stock_load import StockLoad
+from dist_tiedsave.foreign.stock_optimizer import why_stock_loads_no_optimizer
 from dist_tiedsave.format.run_state import PLAIN, EngineName, StateKind
 from dist_tiedsave.hooks.device_rng import restore_own_generator
 from dist_tiedsave.hooks.setup import engine_name, setup_of
@@ -44,6 +46,7 @@ from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.folder import open_folder
 from dist_tiedsave.training.data.saved_places import check_rank_file
 from dist_tiedsave.training.resume.decisions import Loader
+from dist_tiedsave.training.resume.lacking import refuse_lost_weights
 from dist_tiedsave.training.resume.parts import Parts
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
@@ -85,6 +88,8 @@ def open_and_check(ours: Hooked, path: Path | None, opened: Resume | None, durin
         resume.check(team, run)
         if resume.state is None and team.rank == 0:
             _check_stock_optimizer(ours, resume.path, run)
+        if (resume.state is None or resume.found.translated) and team.rank == 0:
+            _check_stock_weights(ours, resume, run)
         if resume.state and not run.fresh & {"data", "train"}:
             check_rank_file(resume.state, resume.files, ours.trainer.train_dataset)  # its loader is not made yet
         objects = trl_state.objects_to_load(team, ours.trainer, resume, run)
@@ -122,12 +127,8 @@ def _check_stock_optimizer(ours: Hooked, path: Path, run: Run) -> None:
     own_ways = overrides_of(ours.trainer, "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
     if ours.trainer.is_deepspeed_enabled or own_ways:
         return
-    if not disk.glob(path, "*optimizer*"):
-        is_deepspeeds = bool(disk.glob(path, "global_step*"))
-        cause = "has its optimizer state in DeepSpeed's own files" if is_deepspeeds else "has no optimizer state"
-    elif not disk.exists(path / TRAINER.scheduler_file(0)):
-        cause = f"lacks {TRAINER.scheduler_file(0)}, without which Trainer loads no optimizer state"
-    else:
+    cause = why_stock_loads_no_optimizer(path)
+    if cause is None:
         return
     if run.strict and "optimizer" not in run.fresh:
         raise MismatchError(
@@ -135,6 +136,12 @@ def _check_stock_optimizer(ours: Hooked, path: Path, run: Run) -> None:
             'checkpoint, or give register fresh=["optimizer"] to go on from the weights alone.'
         )
     logger.warning("%s %s. The optimizer and the scheduler start anew, and so does the warm-up.", path, cause)
+
+
+def _check_stock_weights(ours: Hooked, resume: Resume, run: Run) -> None:
+    """An engine's load is strict. A subclass's own may find the rest elsewhere."""
+    if run.strict and run.engine == PLAIN and not overrides_of(ours.trainer, "_load_from_checkpoint"):
+        refuse_lost_weights(resume.found, ours.trainer.model)
 
 
 def _stand_in_for_deepspeed(ours: Hooked, resuming: Resuming) -> None:
@@ -235,18 +242,19 @@ def load_optimizer_and_scheduler(ours: Hooked, checkpoint: str | None) -> None:
 
 
 def _fill_what_fits(ours: Hooked, resuming: Resuming) -> None:
-    # Without an engine, stock only warns of a buffer or a frozen weight that is new or gone. Where the optimizer is
-    # loaded we can too, since its state refuses any such change among the weights that are trained.
-    is_plain = engine_name(ours.trainer.accelerator) == PLAIN
+    found, is_plain = resuming.resume.found, engine_name(ours.trainer.accelerator) == PLAIN
+    # Without an engine, stock passes over what has no match. `_check_stock_weights` has judged a stock checkpoint.
+    is_lenient = is_plain and not found.weights_only
+    parts = Parts(strict=not (is_lenient and found.translated), may_drop=is_lenient)
     try:
-        _fill(ours, resuming, weights_only=False, strict=not is_plain or resuming.resume.found.weights_only)
+        _fill(ours, resuming, parts, weights_only=False)
     except MismatchError as error:
         # Without an engine, stock resumes its DeepSpeed checkpoints from the weights alone, whatever the optimizer.
         if ours.saver.policy.strict or not (is_plain and _is_stock_trainers_under_deepspeed(resuming.resume)):
             raise
         if ours.args.process_index == 0:
             logger.warning("With strict=False, the optimizer and the scheduler start anew: %s", error)
-        _fill(ours, resuming, weights_only=True, strict=False)
+        _fill(ours, resuming, Parts(strict=False), weights_only=True)
 
 
 def _is_stock_trainers_under_deepspeed(resume: Resume) -> bool:
@@ -256,11 +264,11 @@ def _is_stock_trainers_under_deepspeed(resume: Resume) -> bool:
     return saved_through(translated.state) is TRAINER and EngineName(translated.state.engine).is_deepspeed
 
 
-def _fill(ours: Hooked, resuming: Resuming, *, weights_only: bool, strict: bool = True) -> None:
+def _fill(ours: Hooked, resuming: Resuming, parts: Parts, *, weights_only: bool) -> None:
     resume, saver = resuming.resume, ours.saver
     with saver.exclusively(_CALL), saver.loading(_CALL, resume.path) as team:
         run = replace(ours.run(weights_only=weights_only), objects=resuming.objects)
-        resume.fill(team, run, Parts(strict=strict))
+        resume.fill(team, run, parts)
     resuming.is_filled = True
 
 
@@ -273,7 +281,7 @@ def finish(ours: Hooked, resuming: Resuming) -> None:
         state.compute_steps(ours.args, state.max_steps)
     if (resuming.weights_are_ours or resuming.objects) and not resuming.is_filled:
         # Stock or a subclass has loaded the optimizer, and these would have been loaded with it.
-        _fill(ours, resuming, weights_only=True)
+        _fill(ours, resuming, Parts(), weights_only=True)
     with ours.saver.loading(_CALL, resume.path) as team:
         own = OwnSteps(move_loaders=lambda: data.go_to_place(ours))
         resume.finish(team, ours.run(weights_only=True), ours.saver, own)
@@ -346,10 +354,13 @@ def _load_our_weights(ours: Hooked, path: Path) -> bool:
 
 
 def _load_stock_weights(ours: Hooked, path: Path) -> bool:
-    """Stock would skip every weight that transformers holds under another name than its file does."""
-    model = ours.trainer.model
-    is_ours_to_load = is_transformers(model) and vars(model).get("hf_quantizer") is None
-    if ours.trainer.is_fsdp_enabled or not is_ours_to_load or not open_folder(path).has_set("model"):
+    """Stock would skip every weight that transformers holds under another name than its file does.
+
+    Nor can it take an AdaLoRA whose file has only the ranks that were kept.
+    """
+    model, folder = ours.trainer.model, open_folder(path)
+    is_transformers_own = is_transformers(model) and vars(model).get("hf_quantizer") is None and folder.has_set("model")
+    if ours.trainer.is_fsdp_enabled or not (is_transformers_own or has_pruned_ranks(model)):
         return False
     load_model(model, path, strict=False, timeout=ours.saver.options.timeout)
     return True

@@ -18,6 +18,8 @@ class Parts:
     masters: bool = True
     # Whether the checkpoint and a model must have the same tensors.
     strict: bool = True
+    # Whether the checkpoint may all the same have more, such as a buffer that only a forward pass registers.
+    may_drop: bool = False
     # The numbers of the models that other code has loaded.
     skipped_models: Collection[int] = ()
     # Whether the script goes on from the count of steps that it is given.

@@ -34,6 +34,7 @@ from dist_tiedsave.training.resume.loaders import Places, places_in
 from dist_tiedsave.training.resume.objects import MatchedObjects
 from dist_tiedsave.training.resume.parts import Parts
 from dist_tiedsave.training.resume.position import Position
+from dist_tiedsave.training.resume.pruned_ranks import PrunedRanks, check_pruned_ranks
 from dist_tiedsave.training.resume.restore import loading_more, restore
 from dist_tiedsave.training.resume.resumable import Resumable
 from dist_tiedsave.training.run import Run, Unpickle
@@ -71,6 +72,7 @@ class Resume:
         self._built: AsBuilt | None = None
         self._objects: MatchedObjects = []
         self._places = Places()
+        self._pruned: list[PrunedRanks] = []
         self._progress: tuple[int, int] | None = None
 
     @property
@@ -139,6 +141,7 @@ class Resume:
         if state is None:
             self.files = real_folder(team, found.path, self.scratch_folder())
             self._places = places_in(None, self.files, run, lambda: team.lead(lambda: progress_in_stock(self.files)))
+            self._check_pruned_ranks(team, run, parts)
             return
 
         misfit = decisions.misfit_of_own_files(
@@ -159,6 +162,14 @@ class Resume:
         check_losses(found, run, parts, self.files, say=team.rank == 0)
         self._check_files_read_later(team.rank, state, run)
         self._places = places_in(state, self.files, run, lambda: (state.global_step, state.ranks))
+        self._check_pruned_ranks(team, run, parts)
+
+    def _check_pruned_ranks(self, team: Team, run: Run, parts: Parts) -> None:
+        is_exact = run.strict and parts.exact and not parts.leaves_out_optimizers(run)
+        self._pruned = check_pruned_ranks(team, self.found, run, self.files, is_exact=is_exact)
+        for pruned in self._pruned:
+            if not pruned.has_all_weights:
+                pruned.restore()  # the load puts the kept ranks where the live pattern has them
 
     def _check_files_read_later(self, rank: int, state: RunState, run: Run) -> None:
         """These are read when it is too late to change nothing."""
@@ -188,6 +199,8 @@ class Resume:
         """
         if own.load_stock_files:
             own.load_stock_files()
+        for pruned in self._pruned:
+            pruned.restore()
         for target, state_dict in self._objects:
             with loading_more(type(target).__name__, self.loaded_so_far()):
                 target.load_state_dict(state_dict())

@@ -90,7 +90,7 @@ def restore(team: Team, found: Resumable, run: Run, files: Path, unpickle: Unpic
         saved_optimizers = _saved_optimizers(found, run, models, files)
     with_masters = saved_optimizers or _saved_for_masters(found, replace(run, optimizers=masters_of), models, files)
 
-    load_plan = LoadPlan()
+    load_plan = LoadPlan(not_strict=run.front_end.not_strict, may_drop=parts.may_drop)
     skip = {*parts.skipped_models, *run.fresh_models}
     _match_models(
         team, found, load_plan, models, with_masters, skip=skip, strict=parts.strict, may_resize=not run.strict
