@@ -126,7 +126,12 @@ def run_verdict(found: RunVerdict) -> Iterator[str]:
             yield from _finding(finding)
         if checkpoint.findings:
             yield ""
-    yield f"A resume would take {found.would_resume}." if found.would_resume else "There is none to resume from."
+    if found.would_resume:
+        yield f"A resume would take {found.would_resume}."
+    elif found.would_refuse:
+        yield f"A resume with an optimizer would be refused: {found.would_refuse}"
+    else:
+        yield "There is none to resume from."
 
 
 def verdict(found: Verdict) -> Iterator[str]:

@@ -41,6 +41,8 @@ class RunVerdict:
     path: str
     checkpoints: list[Verdict]
     would_resume: str | None
+    # Why a resume refuses the checkpoint that it finds, and the way on. `would_resume` is then None.
+    would_refuse: str | None = None
 
 
 def series_at(path: Path) -> Series | None:
@@ -79,18 +81,26 @@ def _oldest_first(series: Series) -> list[Path]:
 
 def verify_run(path: Path, series: Series) -> RunVerdict:
     verdicts = [_verify_one(checkpoint, series) for checkpoint in _oldest_first(series)]
-    return RunVerdict(str(path), verdicts, _would_resume(series))
+    return RunVerdict(str(path), verdicts, *_ask_the_resume(series))
 
 
-def _would_resume(series: Series) -> str | None:
-    """Asks the resume itself. The findings already say what it would warn of."""
+def _ask_the_resume(series: Series) -> tuple[str | None, str | None]:
+    """The checkpoint that it takes, or else why it refuses one. The findings already say what it would warn of."""
     from dist_tiedsave.foreign.stock_load import AS_SAVED
+    from dist_tiedsave.foreign.stock_optimizer import why_no_optimizer_as_saved
+    from dist_tiedsave.training.resume.decisions import why_weights_only
     from dist_tiedsave.training.resume.phases import Resume
     from dist_tiedsave.transfer.team import Team
 
     with patched(logger, disabled=True), suppress(TiedSaveError), Resume.open(Team(), series, None, AS_SAVED) as resume:
-        return str(resume.path)
-    return None
+        if resume.state:
+            cause = why_weights_only(resume.state, optimizer_deleted=resume.found.optimizer_deleted)
+        else:
+            cause = why_no_optimizer_as_saved(resume.path, series.front_end)
+        if cause is None:
+            return str(resume.path), None
+        return None, f"{resume.path} {cause}. To go on from its weights, give {series.front_end.without_optimizer}."
+    return None, None
 
 
 def _verify_one(checkpoint: Path, series: Series) -> Verdict:
