@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -125,6 +127,42 @@ def forget_loaded_state(dataset: Any) -> None:
     """A stream of the `datasets` library would begin each later pass at the state that was loaded into it."""
     if isinstance(dataset, loaded("datasets.iterable_dataset", "IterableDataset")):
         dataset.load_state_dict({})
+
+
+def watch_queue(queue: Any, on_put: Callable[[], Any], on_get: Callable[[Any, Any], None]) -> Callable[[], None]:
+    """What `on_put` returns for an item of a queue.Queue comes to `on_get` with that item. Returns what undoes it.
+
+    Both are called under the queue's lock. An item that is there already comes with None.
+    """
+    kind, reference = type(queue), weakref.ref(queue)
+    # The thread may fetch from two loaders. The class's own are not bound, which would keep the queue's items alive.
+    stock_put = vars(queue).get("_put") or (lambda item: kind._put(reference(), item))
+    stock_get = vars(queue).get("_get") or (lambda: kind._get(reference()))
+
+    def put(item: Any) -> None:
+        notes.append(on_put())
+        stock_put(item)
+
+    def get() -> Any:
+        item = stock_get()
+        on_get(notes.popleft() if notes else None, item)
+        return item
+
+    def undo() -> None:
+        if (live := reference()) is not None:
+            with live.mutex:
+                for name, ours in (("_put", put), ("_get", get)):
+                    if vars(live).get(name) is ours:
+                        delattr(live, name)
+
+    with queue.mutex:
+        notes: deque[Any] = deque([None] * queue._qsize())
+        queue._put, queue._get = put, get
+    return undo
+
+
+def starts_workers_as_usual(loader: Any) -> bool:
+    return type(loader)._get_iterator is need(DataLoader, "_get_iterator", library="torch")
 
 
 def passes_of(loader: Any) -> int | None:

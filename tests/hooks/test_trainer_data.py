@@ -135,10 +135,6 @@ def test_each_sample_is_trained_on_once_while_ranks_batch_size_and_accumulation_
 
 
 def test_a_stream_goes_on_by_samples_and_says_what_it_repeats(tmp_path):
-    class Tokens(Stream):
-        def __iter__(self):
-            return iter(ROWS)
-
     def work(rank):
         only_once("single")
         until_stopped(make("single", tmp_path, 6, stop=1, rows=Tokens(0), max_steps=4))
@@ -200,3 +196,46 @@ def test_stocks_just_in_time_checkpoint_is_of_one_whole_step_on_all_ranks(tmp_pa
 
     run(work)
     assert_same(*run(lambda _: (to_the_end("run", 1), to_the_end("unbroken", 0)))[0])
+
+
+class Tokens(Stream):
+    def __iter__(self):
+        return iter(ROWS)
+
+
+@pytest.mark.parametrize("best", [False, True])
+def test_a_streams_last_gradients_are_in_the_checkpoint_of_its_epoch(tmp_path, best):
+    """An epoch has 9 batches, and a step 2. transformers 4 carries the last batch's gradients into the next epoch."""
+    options = {"rows": Tokens(0), "max_steps": 7, "gradient_accumulation_steps": 2, "save_strategy": "epoch"}
+    options |= {"eval_strategy": "epoch", "metric_for_best_model": "loss"} if best else {}
+
+    def work(rank):
+        only_once("single")
+        unbroken = make("single", tmp_path, 4, **options)
+        unbroken.train()
+        rest = make("single", tmp_path, 4, seed=1, **options)
+        rest.train(resume_from_checkpoint=str(tmp_path / "checkpoint-5"))
+        assert rest.batches == unbroken.batches[-4:]
+        assert_same(engines.gathered(rest.model_wrapped), engines.gathered(unbroken.model_wrapped))
+        assert (tmp_path / "checkpoint-4").exists() == (best and not models.TRANSFORMERS_5)
+        if (tmp_path / "checkpoint-4").exists():
+            with pytest.raises(dts.MismatchError, match=r"ended inside a gradient accumulation.*strict=False"):
+                make("single", tmp_path, 4, **options).train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+
+    run(work, 1)
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_ignore_data_skip_begins_the_epoch_anew_and_warns_of_no_place(tmp_path, is_stock):
+    def work(rank):
+        only_once("single")
+        first = make("single", tmp_path, 12, max_steps=2, save_strategy="steps", save_steps=2)
+        if is_stock:
+            dts.register(first).remove()
+        first.train()
+        rest = make("single", tmp_path, 12, rows=ROWS[:24], max_steps=4, ignore_data_skip=True)
+        rest.train()
+        assert sorted(row for _, rows, _ in rest.batches for row in rows) == list(range(24))
+        assert not [message for message in warnings if "data loader" in message]
+
+    run(work, 1)

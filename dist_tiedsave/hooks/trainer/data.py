@@ -22,6 +22,7 @@ from dist_tiedsave.hooks.trainer.course import Course, plan_course
 from dist_tiedsave.hooks.trainer.shared import Following, Hooked
 from dist_tiedsave.hooks.trainer.start import Start, agreed_start
 from dist_tiedsave.hooks.trainer.stock_place import draw_workers_seed
+from dist_tiedsave.hooks.trainer.triggers import carries_gradients
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.order import length_of
 from dist_tiedsave.training.state.pacing import pace
@@ -37,7 +38,13 @@ def set_initial_training_values(ours: Hooked, args: Any, dataloader: Any, *more:
     with ExitStack() as on_failure:
         follower = None
         if _can_follow(ours, dataloader, values):
-            follower = Follower("train", dataloader, lambda: ours.trainer.state.global_step, only_steps_count=True)
+            follower = Follower(
+                "train",
+                dataloader,
+                lambda: ours.trainer.state.global_step,
+                only_steps_count=True,
+                holds_gradients=lambda: carries_gradients(ours.trainer),
+            )
             on_failure.callback(follower.stop)
         start = agreed_start(ours, follower)
         if follower:

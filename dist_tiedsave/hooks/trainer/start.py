@@ -87,14 +87,13 @@ def _saved_start(ours: Hooked, follower: Follower, resume: Resume, saved: Progre
     if "data" in run.fresh:
         return Start(saved.step, Place(DataRecord(follower.name)), is_recorded=True, pacing=pacing)
 
-    if ours.args.ignore_data_skip:
-        run = replace(run, strict=False)  # only the epoch is asked for
-    recorded = saved_places(state, resume.files, run).get(follower) if state else None
-    place = recorded or stock_place.derived_place(follower, saved, live, run)
+    only_epoch = ours.args.ignore_data_skip
+    recorded = saved_places(state, resume.files, run, only_epoch=only_epoch).get(follower) if state else None
+    place = recorded or stock_place.derived_place(follower, saved, live, run, only_epoch=only_epoch)
     if place.record.offset and follower.batches_left(place.record) == 0:
         place = Place(place.next_epoch().record, {**place.state, "passes": place.record.epoch + 1})
         place = place.without("has_begun")
-    elif ours.args.ignore_data_skip:
+    elif only_epoch:
         place = Place(place.with_record(offset=0).record)
     elif recorded:
         _check_whole_batches(follower, place, saved.batching, live)

@@ -90,7 +90,7 @@ def steps_per_epoch(follower: Follower, saved: Progress, live: Batching) -> int:
     return max(saved.last_step, 1) if batches is None else math.ceil(batches / saved.batching.accumulation)
 
 
-def derived_place(follower: Follower, saved: Progress, live: Batching, run: Run) -> Place:
+def derived_place(follower: Follower, saved: Progress, live: Batching, run: Run, *, only_epoch: bool) -> Place:
     """Raises MismatchError if the loader cannot take that place exactly, and has to."""
     order, scale = follower.order(), saved.batching.batch_against(live)
     batches, accumulation = _batches_per_epoch(follower, scale), saved.batching.accumulation
@@ -100,7 +100,11 @@ def derived_place(follower: Follower, saved: Progress, live: Batching, run: Run)
         epoch, steps = divmod(saved.step, math.ceil(batches / accumulation))
         done = steps * accumulation
         if saved.epochs and abs((saved.epochs - epoch) * batches - done) >= accumulation:
-            return _in_other_data(follower, saved, run)
+            return (
+                place_after(follower, int(saved.epochs), 0, run) if only_epoch else _in_other_data(follower, saved, run)
+            )
+    if only_epoch:
+        return place_after(follower, epoch, 0, run)
 
     # In its first epoch, a script that is seeded as before draws its shuffle again by itself.
     is_drawn_again = batches is not None and epoch == 0 and saved.batching == live

@@ -7,10 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from dist_tiedsave.compat.trainer import JIT_EVENTS, jit_callback
+from dist_tiedsave.compat.trainer import JIT_EVENTS, is_version_4, jit_callback
 from dist_tiedsave.core.patches import patched
 from dist_tiedsave.training.save.saver import Saver
 from dist_tiedsave.training.triggers.workers import shield_workers, unshield_workers
+
+
+def carries_gradients(trainer: Any) -> bool:
+    """At the end of an epoch. transformers 4 takes no step on a stream's last batches if they are too few for one."""
+    return is_version_4() and not trainer.accelerator.sync_gradients
 
 
 class Triggered:
@@ -23,7 +28,7 @@ class Triggered:
     def __init__(self, trainer: Any, saver: Saver) -> None:
         self._trainer, self._saver = trainer, saver
         self._jit = jit_callback(trainer)
-        self._is_due = self._is_stopping = self._has_stopped = False
+        self._is_due = self._is_stopping = self._has_stopped = self._is_put_off = False
 
     @contextmanager
     def during_train(self, after_step: Callable[[], None]) -> Iterator[None]:
@@ -34,6 +39,9 @@ class Triggered:
         def on_step_end(args: Any, state: Any, *more: Any, **options: Any) -> Any:
             after_step()
             control = stock_step_end(args, state, *more, **options)
+            if self._is_put_off:
+                control.should_save = self._is_due = True
+                self._is_put_off = False
             # The end of the epoch follows at once. A resume would leave out its evaluation, so the save comes after.
             if not float(state.epoch).is_integer():
                 self._save_if_due(control)
@@ -43,12 +51,16 @@ class Triggered:
             control = stock_epoch_end(*args, **options)
             if self._has_stopped:
                 control.should_save = control.should_evaluate = False  # the epoch has not ended, and is saved
-            elif self._trainer.accelerator.sync_gradients:  # transformers 4 carries a stream's last gradients over
+            elif carries_gradients(self._trainer):
+                self._put_off_save(control)
+            else:
                 self._save_if_due(control)
             return control
 
         def on_save(*args: Any, **options: Any) -> Any:
             control, self._is_due = stock_save(*args, **options), False
+            # With save_strategy="best", nothing tells of a save before it comes.
+            self._is_put_off = carries_gradients(self._trainer)
             self._saver.exit_if_signalled()
             if self._is_stopping:
                 self._saver.wait()
@@ -70,6 +82,15 @@ class Triggered:
             triggers.listener.listen()
             stack.callback(triggers.stop)
             yield
+
+    def _put_off_save(self, control: Any) -> None:
+        """To the end of the next step, since a checkpoint has no gradients.
+
+        One that may be the best model, or is the run's last, is also saved now. A resume refuses that one.
+        """
+        if control.should_save and not control.should_training_stop:
+            self._is_put_off = True
+            control.should_save = self._trainer.args.metric_for_best_model is not None
 
     def _save_if_due(self, control: Any) -> None:
         triggers = self._saver.triggers

@@ -80,6 +80,8 @@ def _drawn(one: Pass, order: Order, begun: Iterator[Any] | None) -> Iterator[Any
         if is_last and "drawn" in saved:  # the loader may have drawn its workers' seed from that generator since
             shuffle.set_state(shuffle.generator_of(order.sampler), saved.get("sampler_generator"))
         yield from some
+        if not left:
+            break
         with rng.borrowed(states):
             some, states = list(itertools.islice(items, min(left, _ITEMS_AT_A_TIME))), rng.cpu_states()
     yield from items

@@ -79,7 +79,7 @@ class Fetches:
         replay = self._replays.pop(self._position, None)
         self._copy_state()
         with rng.borrowed(replay) if replay else nullcontext():
-            if self._base.num_workers == 0:
+            if self._base.num_workers == 0 and not self._trail.is_threaded:
                 self._trail.generators[self._position] = rng.cpu_states()
             try:
                 batch = next(self._source)

@@ -29,7 +29,7 @@ _FETCHED_AHEAD = ("drawn", "before_fetches", "before_fetch")
 
 def fitted(place: Place, loader: Any, order: Order) -> Place:
     """The place as the live loader can take it. Raises MismatchError if that is not exact, and it has to be."""
-    base = loaders.base_of(loader)
+    base, place = loaders.base_of(loader), _without_flaws(place)
     if not has_own_state(base):
         place = place.without("own_state")
     if place.record.batch_size != order.batch_size or place.is_from_other_ranks:
@@ -62,6 +62,23 @@ def fitted(place: Place, loader: Any, order: Order) -> Place:
         place.refuse(cause, f"up to {done} are repeated in this epoch, and as many are skipped")
         return _nearest(place, order)
     return place
+
+
+def _without_flaws(place: Place) -> Place:
+    """Refuses a place that was known to be inexact when it was saved."""
+    if place.state.get("has_unknown_lead"):
+        place.refuse(
+            "a thread had fetched its batches, and nothing told which of them were trained on. Have the thread "
+            "pass them on through a queue.Queue or a Future, or give the loader workers instead",
+            "the batches that the thread had fetched ahead are skipped",
+        )
+    if place.state.get("has_lost_gradients"):
+        place.refuse(
+            "the last epoch had ended inside a gradient accumulation, and a checkpoint has no gradients. One that was "
+            "saved at the end of a step resumes exactly",
+            "the batches since the last step are not trained on",
+        )
+    return place.without("has_unknown_lead", "has_lost_gradients")
 
 
 def _draws_with_replacement(order: Order) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.format.data_record import DataRecord
-from dist_tiedsave.training.data import shuffle
+from dist_tiedsave.training.data import loader_state, shuffle
 from dist_tiedsave.training.data.fitting import fitted
 from dist_tiedsave.training.data.order import Order
 from dist_tiedsave.training.data.place import OwnRecord, Place
@@ -19,7 +19,8 @@ class Follower:
     """All followers of one loader share its `Track`.
 
     `activity` gives a number that changes with each optimizer step, and `gradients` a value that changes with each
-    backward. With `only_steps_count`, a pass that no step falls into is never an epoch.
+    backward. With `only_steps_count`, a pass that no step falls into is never an epoch. `holds_gradients` is for a
+    front end that knows when gradients wait for the next step.
     """
 
     def __init__(
@@ -31,9 +32,11 @@ class Follower:
         only_steps_count: bool = False,
         gradients: Callable[[], Hashable] = lambda: None,
         sees_steps: Callable[[], bool] = lambda: True,
+        holds_gradients: Callable[[], bool] = lambda: False,
     ) -> None:
         self.name, self.only_steps_count = name, only_steps_count
         self.activity, self.gradients, self.sees_steps = activity, gradients, sees_steps
+        self.holds_gradients = holds_gradients
         self._follow(loader)
 
     def _follow(self, loader: Any) -> None:
@@ -56,7 +59,7 @@ class Follower:
         return self.track.order()
 
     def batches_left(self, record: DataRecord) -> int | None:
-        return self.track.batches_left(record)
+        return loader_state.batches_left(self.loader, self.order(), record)
 
     def stop(self) -> None:
         self.track.release(self)
@@ -64,8 +67,7 @@ class Follower:
     def start_anew(self) -> None:
         """A second Checkpointer that finds no checkpoint must not take the loader away from where the first put it."""
         if len(self.track.owners) == 1 or not self.track.is_in_use:
-            self.track.begin_at(Place(DataRecord(self.name)))
-            self.track.is_resumed = False
+            self.track.start_anew(self.name)
 
     def place(self) -> Place:
         place = self.track.place().with_record(name=self.name)
@@ -93,8 +95,7 @@ class Follower:
             generators = None
         if not place.is_inside_epoch and shuffle.attributes_of(self.order().sampler).get("epoch"):
             place = place.without("sampler_epoch")  # the script has already told it the next epoch
-        self.go_to(fitted(place, self.loader, self.order()))
-        self.track.generators_for_next_pass, self.track.has_arrived_late = generators, True
+        self.track.arrive_at(fitted(place, self.loader, self.order()).with_record(name=self.name), generators)
 
     def _is_made_for_one_epoch(self, place: Place) -> bool:
         generator, saved = shuffle.generator_of(self.order().sampler), place.state.get("sampler_generator")
@@ -103,21 +104,18 @@ class Follower:
 
     def pass_on_to(self, loader: Any) -> None:
         """The script has put another loader under this name. That one goes on where the next pass would have."""
-        earlier, is_new = self.track, track_of(loader) is None
-        start = earlier.start_of_next_pass().with_record(name=self.name)
-        earlier.release(self)
-        self._follow(loader)
-        if not is_new:
-            return  # another owner has passed its place on already
-        if start.is_inside_epoch:
-            self.arrive_at(start)
-        else:
-            self.track.begin_at(start)
-        self.track.is_replacement = True
+        self._replace(loader, is_told=track_of(loader) is not None)  # by another owner
 
     def hand_over_to(self, successor: Follower) -> None:
-        """As `pass_on_to`, for a loader whose passes have begun before it was known to be this one's successor."""
-        done = self.track.start_of_next_pass().record
+        """The same, for a loader that was followed under another name until it was known to be the successor."""
+        self._replace(successor.loader, is_told=False)
+
+    def _replace(self, loader: Any, *, is_told: bool) -> None:
+        start = self.track.start_of_next_pass().with_record(name=self.name)
         self.track.release(self)
-        self._follow(successor.loader)
-        self.track.count_after(done)
+        self._follow(loader)
+        if is_told:
+            return
+        if start.is_inside_epoch:
+            self.arrive_at(start)
+        self.track.go_on_from(start)

@@ -29,6 +29,10 @@ class Pass:
         self.handed = self.trained = 0
         self.batches_per_step = start.state.get("batches_per_step", 0)
         self.is_at_end = self.is_exhausted = self.is_closed = self.has_had_backward = False
+        # The script's prefetcher had come to its end before the training, and has read on into the next pass.
+        self.is_read_ahead = False
+        # The sampler and the loader after its last fetch, where a prefetcher may have moved them on by the next save.
+        self.state_after_fetch = RankState()
         self._last_activity, self._gradients_at_start = activity(), gradients()
         # The activity at which the training last came to the end of another loader.
         self._other_ended_at: int | None = None
@@ -47,10 +51,11 @@ class Pass:
         if self.handed and not (self.trained or self.has_had_backward):
             self.has_had_backward = self._gradients() not in (None, self._gradients_at_start)
 
-    def note_batch(self, *, is_at_end: bool) -> None:
+    def note_batch(self, *, is_at_end: bool, oldest_needed: int) -> None:
         # An evaluation never trains, and must not keep a note of every batch.
         is_evaluation = not (self.trained or self.has_had_backward) and self.handed > max(self.batches_per_step, 1)
-        self.trail.forget_before(self._position_after(self.handed if is_evaluation else self.trained))
+        done = min(self.handed if is_evaluation else self.trained, oldest_needed)
+        self.trail.forget_before(self._position_after(done))
         self.handed += 1
         self.is_at_end = is_at_end
 
@@ -91,18 +96,20 @@ class Pass:
         self.note_steps()
         return not self.is_closed and self.handed > self.trained
 
-    def place(self, *, counts_handed: bool = False) -> Place:
-        """Gradients are not saved, so batches that no step has followed do not count, unless it `counts_handed`."""
-        record, position = self.record(counts_handed=counts_handed), self._position_after(self._done(counts_handed))
+    def place_after(self, batches: int) -> Place:
+        record, position = self._record_after(batches), self._position_after(batches)
         state: RankState = {**self.state, **self.trail.state_at(position), "batches_per_step": self.batches_per_step}
-        state["opening"] = self.state["opening"] | self.trail.witnesses(position)
+        state["opening"] = self.state["opening"].copy() | self.trail.witnesses(position)
         if not record.offset and self.handed:
             state["has_begun"] = True
         return replace(self.start, record=record, state=state, is_derived=False)
 
-    def record(self, *, counts_handed: bool = False) -> DataRecord:
-        start, batches = self.start.record, self._done(counts_handed)
-        is_training = self.is_trained_on or (self.has_had_backward and self.is_exhausted)
+    def record(self) -> DataRecord:
+        return self._record_after(self.done())
+
+    def _record_after(self, batches: int) -> DataRecord:
+        start = self.start.record
+        is_training = self.is_trained_on or self.is_read_ahead or (self.has_had_backward and self.is_exhausted)
         if is_training and not start.is_trained_on and not self.is_resumed:
             start = msgspec.structs.replace(start, epoch=0, samples=0)  # the passes so far were no training
         offset = start.offset + batches * self._batch_size
@@ -118,7 +125,8 @@ class Pass:
             is_trained_on=start.is_trained_on or is_training,
         )
 
-    def _done(self, counts_handed: bool) -> int:
+    def done(self, *, counts_handed: bool = False) -> int:
+        """Gradients are not saved, so batches that no step has followed do not count, unless it `counts_handed`."""
         self.note_steps()
         return self.handed if counts_handed or self.is_exhausted else self.trained
 

@@ -39,6 +39,12 @@ class RankState(TypedDict, total=False):
     record: OwnRecord
     batches_per_step: int
     is_replaced: bool
+    # How many batches the script's own prefetcher reads ahead.
+    lead: int
+
+    # What makes the place inexact: a thread had fetched batches, or gradients waited for the next step.
+    has_unknown_lead: bool
+    has_lost_gradients: bool
 
     # How the epoch began.
     has_begun: bool
@@ -96,7 +102,11 @@ class Place:
 
     def next_epoch(self) -> Place:
         record = msgspec.structs.replace(self.record, epoch=self.record.epoch + 1, offset=0, is_at_end=False)
-        return Place(record, RankState(batches_per_step=self.state.get("batches_per_step", 0)))
+        return Place(record, self.shape_of_loop())
+
+    def shape_of_loop(self) -> RankState:
+        """What holds for each epoch."""
+        return RankState(batches_per_step=self.state.get("batches_per_step", 0), lead=self.state.get("lead", 0))
 
     def refuse(self, cause: str, cost: str, *, is_of_this_rank: bool = False) -> None:
         """Raises, unless the script has accepted the nearest place. `cost` says how that differs from the exact one.

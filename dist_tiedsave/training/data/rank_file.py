@@ -90,7 +90,8 @@ def _with_own_state_back(state: RankState, path: Path, sources: Sequence[Any]) -
         try:
             state["own_state"] = _load(inner, sources)
         except (UnsupportedError, DamagedError) as error:
-            warn_once(str(error).replace(str(inner), f"The data loader's own state in {path}"))
+            cause = str(error).replace(str(inner), f"The data loader's own state in {path}")
+            warn_once(f"{cause} The loader gets to its place without that state, by reading the epoch again.")
     return state
 
 

@@ -51,10 +51,15 @@ def _read_alike(of_ranks: list[dict[str, int | None]]) -> set[str]:
     return {name for name, digest in first.items() if all(other.get(name) == digest for other in of_ranks)}
 
 
-def saved_places(state: RunState, files: Path, run: Run) -> dict[Follower, Place]:
-    """The place for each loader that has one. Refuses one that would not be exact. Nothing live changes."""
+def saved_places(state: RunState, files: Path, run: Run, *, only_epoch: bool = False) -> dict[Follower, Place]:
+    """The place for each loader that has one. Refuses one that would not be exact. Nothing live changes.
+
+    With `only_epoch`, a place inside an epoch is that epoch's start.
+    """
     records = _records(state, run)
     places = _read_places(state, files, run, list(records.values()), list(records))
+    if only_epoch:
+        places = {name: one if one.record.is_at_end else one.with_record(offset=0) for name, one in places.items()}
     return {
         follower: fitted(places[record.name], follower.loader, follower.order()) for follower, record in records.items()
     }

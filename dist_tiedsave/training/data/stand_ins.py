@@ -47,7 +47,9 @@ class Tracker(Protocol):
 
     def begin_pass(self, begin: Callable[[], Iterator[Any]]) -> Begun: ...
 
-    def note_batch(self, one: Pass) -> None: ...
+    def before_fetch(self, one: Pass) -> None: ...
+
+    def note_batch(self, one: Pass, batch: Any) -> None: ...
 
     def note_end(self, one: Pass) -> None: ...
 
@@ -70,12 +72,12 @@ class Batches:
         begun = self._begun
         if self.before_first and not begun.one.handed:
             self.before_first(self, begun.one)
-        begun.one.note_steps()
+        self._tracker.before_fetch(begun.one)
         batch = next(begun.batches, self) if begun.has_fetched else self._first_batch(begun)
         if batch is self:
             self._tracker.note_end(begun.one)
             raise StopIteration
-        self._tracker.note_batch(begun.one)
+        self._tracker.note_batch(begun.one, batch)
         return batch
 
     def _first_batch(self, begun: Begun) -> Any:

@@ -13,9 +13,10 @@ from typing import Any, Protocol
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.patches import overriding
 from dist_tiedsave.format.data_record import DataRecord
-from dist_tiedsave.training.data import iterating, shuffle
+from dist_tiedsave.training.data import iterating, loader_state
+from dist_tiedsave.training.data.lead import Lead, Mark
 from dist_tiedsave.training.data.one_pass import Pass
-from dist_tiedsave.training.data.order import Order, has_own_state, length_of, order_of
+from dist_tiedsave.training.data.order import Order, order_of
 from dist_tiedsave.training.data.place import Place, RankState
 from dist_tiedsave.training.data.stand_ins import Batches, Begun, SizedBatches
 from dist_tiedsave.training.data.verdict import NoVerdict, Verdict
@@ -33,6 +34,7 @@ class Owner(Protocol):
     activity: Callable[[], int]
     gradients: Callable[[], Hashable]
     sees_steps: Callable[[], bool]
+    holds_gradients: Callable[[], bool]
     only_steps_count: bool
 
 
@@ -52,8 +54,9 @@ class Track:
         self._beginnings = iterating.Beginnings()
         self._has_started_workers = self.has_drawn_seed = self.is_resumed = False
         # Whether it has taken over from another loader, as where a script makes one for each epoch.
-        self.is_replacement = self.has_arrived_late = False
-        self.generators_for_next_pass: dict[str, Any] | None = None
+        self._is_replacement = self._has_arrived_late = False
+        self._generators_for_next_pass: dict[str, Any] | None = None
+        self._lead = Lead(self._owners_activity, saved=0, batches_per_step=0)
         self.begin_at(Place(DataRecord("")))
         methods: dict[str, Callable[..., Any]] = {"__iter__": self._iterate}
         if loaders.sets_its_state_back(loader):  # a resume would repeat those batches
@@ -70,6 +73,7 @@ class Track:
         if not self.owners and track_of(self.loader) is self:
             del _tracks[self.loader]
             self._undo()
+            self._lead.stop()
 
     def order(self) -> Order:
         return order_of(self.loader, iterates_as_usual=self._iterates_as_usual)
@@ -80,6 +84,9 @@ class Track:
                 self.owners[owner] = now
                 self._steps += 1
         return self._steps
+
+    def _owners_activity(self) -> int:
+        return sum(owner.activity() for owner in list(self.owners))
 
     def _gradients(self) -> Hashable:
         return next(filter(None, (owner.gradients() for owner in self.owners)), None)
@@ -98,6 +105,9 @@ class Track:
         self._first_counted: Pass | None = None
         self._has_unseen_steps = False
         self.verdict: Verdict | NoVerdict = NoVerdict()
+        self._lead.stop()
+        shape = place.shape_of_loop()
+        self._lead = Lead(self._owners_activity, saved=shape["lead"], batches_per_step=shape["batches_per_step"])
 
     @property
     def has_begun(self) -> bool:
@@ -114,15 +124,7 @@ class Track:
         if current is None or self._first_counted not in (None, current) or not current.is_closed:
             return False
         record = current.record()
-        return record.is_trained_on and (self.is_replacement or self.has_arrived_late or record.epoch == 0)
-
-    def count_after(self, done: DataRecord) -> None:
-        """Its epochs and samples come after those of another loader."""
-        self.is_replacement = True
-        for one in {self._newest, self._counted}:
-            if one:
-                one.start = one.start.with_record(is_trained_on=True)
-                one.move_start(epochs=done.epoch, samples=done.samples)
+        return record.is_trained_on and (self._is_replacement or self._has_arrived_late or record.epoch == 0)
 
     @property
     def is_handing_out(self) -> bool:
@@ -157,7 +159,7 @@ class Track:
         | is open or was broken off, without a step      | only if we are blind to the steps, and the script  |
         |                                                | has done more than look at one batch               |
         """
-        if one.is_trained_on:
+        if one.is_trained_on or one.is_read_ahead:
             return True
         is_rest_of_epoch = one.is_resumed and one.is_over and one.handed <= one.batches_per_step
         if any(owner.only_steps_count for owner in self.owners):
@@ -181,6 +183,7 @@ class Track:
         if newest is None:
             return
         newest.note_steps()
+        self._lead.credit_steps(steps)
         per_step, untrained = newest.batches_per_step, newest.handed - newest.trained
         if not per_step:
             self._has_unseen_steps = steps is not None or untrained > 1
@@ -201,81 +204,88 @@ class Track:
 
     def start_of_next_pass(self) -> Place:
         current = self._current(is_leaving=True)
-        return self._place_of(current).next_epoch() if current else self._start
+        if current is None:
+            return self._start
+        start = self._place_of(current).next_epoch()
+        return replace(start, state={**start.state, "lead": self._lead.batches})
 
     def _place_of(self, one: Pass) -> Place:
-        return one.place(counts_handed=not one.is_trained_on and (one.is_over or self._is_blind()))
+        return one.place_after(self._done_of(one))
 
-    def place(self) -> Place:
-        """With all that a resume needs."""
+    def _done_of(self, one: Pass) -> int:
+        return one.done(counts_handed=not one.is_trained_on and (one.is_over or self._is_blind()))
+
+    def _mark(self) -> Mark | None:
+        """Where the training stands. None if it has not moved."""
+        if not self._is_blind() and (mark := self._lead.mark()):
+            return mark
         current, newest = self._current(), self._newest
         is_between_passes = current is None or current.is_closed
         if newest and newest.handed and not newest.is_closed and is_between_passes:
             current = newest  # the script holds its first batch, and has not stepped on it yet
-        if current is None and self._start.is_inside_epoch:
+        return Mark(current, self._done_of(current), current.is_over) if current else None
+
+    def place(self) -> Place:
+        """With all that a resume needs."""
+        mark, order = self._mark(), self.order()
+        if self._start.is_inside_epoch and (mark is None or (mark.one.start is self._start and mark[1:] == (0, False))):
             return self._start  # the script has not yet gone on from where it was resumed
-        place, order = self._place_of(current) if current else self._start, self.order()
-        if current and current.is_over:
+        place = mark.one.place_after(mark.batches) if mark else self._start
+        present = loader_state.present_state(self.loader, order)
+        if mark and mark.is_over:
             place = place.next_epoch()
-        place = place.with_record(
-            length=length_of(loaders.base_of(self.loader).dataset) if order.method == "index" else None,
-            is_of_batches=order.is_of_batches,
-            batch_size=order.batch_size,
-            shares=order.shares,
-            method=order.method,
-            readers=order.shares if order.is_per_rank else None,
-        )
+        elif mark:
+            present.update(mark.one.state_after_fetch)
+        present.update(self._notes_on(mark))
+        place = loader_state.described(place, self.loader, order)
         # Before its first pass, state_dict() would start one, and the script may not have set the epoch yet.
-        if order.method == "own state" and current and (place.record.is_at_end or not place.is_inside_epoch):
+        if order.method == "own state" and mark and (place.record.is_at_end or not place.is_inside_epoch):
             place = place.without("state_at", "digests", "earlier_digests")
             place.state["own_state"] = self.loader.state_dict()
-        return replace(place, state={**place.state, **self._present_state(order)})
+        return replace(place, state={**place.state, **present})
 
-    def _present_state(self, order: Order) -> RankState:
-        state = RankState(is_replaced=True) if self.is_replacement else RankState()
-        if (generator := shuffle.generator_of(loaders.base_of(self.loader))) is not None:
-            state["loader_generator"] = generator.get_state()
-        if (generator := shuffle.generator_of(order.sampler)) is not None:
-            state["sampler_generator"] = generator.get_state()
-        if type(epoch := shuffle.attributes_of(order.sampler).get("epoch")) is int:
-            state["sampler_epoch"] = epoch
-        if (passes := loaders.passes_of(self.loader)) is not None:
-            state["passes"] = passes
-        return state
+    def _notes_on(self, mark: Mark | None) -> RankState:
+        notes = RankState(lead=self._lead.batches)
+        if self._is_replacement:
+            notes["is_replaced"] = True
+        if mark and self._lead.batches:
+            notes["batches_per_step"] = self._lead.batches_per_step
+        if mark and not mark.is_over and mark.one.is_trained_on and self._lead.is_unknown:
+            notes["has_unknown_lead"] = True
+        if mark and mark.is_over and any(owner.holds_gradients() for owner in self.owners):
+            notes["has_lost_gradients"] = True
+        return notes
 
     # Going back to a place.
 
     def go_to(self, place: Place) -> None:
         """The next pass begins there, and so does any iterator that the script already has."""
-        loader, order, state = self.loader, self.order(), place.state
-        base = loaders.base_of(loader)
-        if "passes" in state and loaders.is_prepared(loader):
-            loader.set_epoch(state["passes"])
-        if "sampler_epoch" in state and "epoch" in shuffle.attributes_of(order.sampler):
-            order.sampler.epoch = state["sampler_epoch"]
-        if "own_state" in state and not place.is_inside_epoch:
-            iterating.load_state_of_ended_epoch(loader, state["own_state"])
-        elif order.method == "index" and has_own_state(base) and (place.record.samples or place.is_inside_epoch):
-            base.load_state_dict({})  # drops the iterator that Accelerate has made in advance
-        shuffle.set_state(shuffle.generator_of(base), state.get("loader_generator"))
-        shuffle.set_state(shuffle.generator_of(order.sampler), state.get("sampler_generator"))
-        kept = RankState(batches_per_step=state.get("batches_per_step", 0))
-        self.begin_at(place if place.is_inside_epoch else replace(place, state=kept))
-        self.is_replacement |= state.get("is_replaced", False)
+        loader_state.restore_state(self.loader, self.order(), place)
+        self.begin_at(place if place.is_inside_epoch else replace(place, state=place.shape_of_loop()))
+        self._is_replacement |= place.state.get("is_replaced", False)
         self.is_resumed, self.has_drawn_seed = True, False
         self.generation += 1
         if place.strict and world()[1] > 1:
-            self.verdict = Verdict(place.record.name, is_collective=loaders.is_dispatcher(loader))
+            self.verdict = Verdict(place.record.name, is_collective=loaders.is_dispatcher(self.loader))
 
-    def batches_left(self, record: DataRecord) -> int | None:
-        """Of the epoch, from that place on. None if the loader cannot tell."""
-        order = self.order()
-        if record.is_at_end:
-            return 0
-        if order.method == "index":
-            return order.batches_after(record.offset)
-        length = length_of(self.loader)
-        return None if length is None else max(0, length - record.offset // order.batch_size)
+    def arrive_at(self, place: Place, generators: dict[str, Any] | None) -> None:
+        """For a loader that was made after the resume. Its first pass begins with the global `generators`."""
+        self.go_to(place)
+        self._generators_for_next_pass, self._has_arrived_late = generators, True
+
+    def go_on_from(self, start: Place) -> None:
+        """It replaces a loader whose next pass would have begun there. Its own passes may have begun already."""
+        self._is_replacement = True
+        if self._newest is None and not self.is_resumed:
+            self.begin_at(start)
+        for one in {self._newest, self._counted}:
+            if one:
+                one.start = one.start.with_record(is_trained_on=True)
+                one.move_start(epochs=start.record.epoch, samples=start.record.samples)
+
+    def start_anew(self, name: str) -> None:
+        self.begin_at(Place(DataRecord(name)))
+        self.is_resumed = False
 
     # The passes.
 
@@ -288,10 +298,12 @@ class Track:
         return batches
 
     def begin_pass(self, begin: Callable[[], Iterator[Any]]) -> Begun:
+        if self._newest and self._lead.reads_on_after(self._newest):
+            self._newest.is_read_ahead = True
         loader, start, order = self.loader, self.start_of_next_pass(), self.order()
         self._note_end_of_newest()
-        if generators := self.generators_for_next_pass:
-            self.generators_for_next_pass = None
+        if generators := self._generators_for_next_pass:
+            self._generators_for_next_pass = None
             rng.set_all_states(generators)
         if "own_state" in start.state and "shuffle" not in start.state:
             order = replace(order, method="own state")  # release 0.2.0 took every stateful loader at its word
@@ -324,7 +336,7 @@ class Track:
         """Accelerate's loaders cannot make a pass with no batches."""
         if not start.record.offset or (order.method == "own state" and not loaders.is_prepared(self.loader)):
             return False
-        return self.batches_left(start.record) == 0
+        return loader_state.batches_left(self.loader, order, start.record) == 0
 
     def _refuse_cycle(self, batches: Batches, one: Pass) -> None:
         """At an epoch's start, a cycle beside another loader is that epoch's own, as in zip(long, cycle(short))."""
@@ -345,13 +357,30 @@ class Track:
         own = [owner.activity for owner in self.owners]
         return [track for track in list(_tracks.values()) if any(owner.activity in own for owner in track.owners)]
 
-    def note_batch(self, one: Pass) -> None:
+    def before_fetch(self, one: Pass) -> None:
+        one.note_steps()
+        self._lead.before_fetch()
+        one.trail.is_threaded = self._lead.is_threaded
+
+    def note_batch(self, one: Pass, batch: Any) -> None:
         self._newest = one
-        one.note_batch(is_at_end=loaders.has_handed_over_all(self.loader))
+        one.note_batch(is_at_end=loaders.has_handed_over_all(self.loader), oldest_needed=self._lead.oldest_needed(one))
+        if one.trail.is_threaded:
+            self._keep_state(one, is_at_end=False)
+        self._lead.note_fetch(Mark(one, one.handed), batch)
+
+    def _keep_state(self, one: Pass, *, is_at_end: bool) -> None:
+        state = loader_state.present_state(self.loader, self.order())
+        if is_at_end and "passes" in state:
+            state["passes"] -= 1  # the loader counts a pass at its end
+        one.state_after_fetch = {**state, "drawn": one.trail.drawn}
 
     def note_end(self, one: Pass) -> None:
+        if not one.is_exhausted:
+            self._keep_state(one, is_at_end=True)
         one.close()
         one.is_exhausted = True
+        self._lead.note_fetch(Mark(one, one.handed, is_over=True), None)
         if one.is_trained_on or (one.is_resumed and one.start.record.is_trained_on):
             for other in self._of_same_run():
                 if other._newest:

@@ -30,6 +30,8 @@ class Trail:
         self.drawn = 0
         # The generators before the fetch at a position, since a dataset or a collate function may draw from them.
         self.generators: dict[int, CpuStates] = {}
+        # A thread of the script fetches, and shares the generators with the training, so no state of theirs is kept.
+        self.is_threaded = False
         # Of the batch that ends at a position.
         self.digests: dict[int, Digests] = {}
         # The state of the loader or the dataset at a position, and the key under which a checkpoint has it.
@@ -45,19 +47,22 @@ class Trail:
                 del notes[next(iter(notes))]
 
     def witnesses(self, position: int) -> dict[int, int]:
-        return {in_order: index for own, in_order, index in self.indices if position - WITNESSES <= own < position}
+        return {
+            in_order: index for own, in_order, index in list(self.indices) if position - WITNESSES <= own < position
+        }
 
     def state_at(self, position: int) -> RankState:
-        """What a resume at this position needs."""
+        """What a resume at this position needs. A thread of the script may be fetching meanwhile."""
         state: Any = RankState(drawn=self.drawn)
-        if position in self.generators:
-            state["before_fetches"] = [states for at, states in sorted(self.generators.items()) if at >= position]
-        if position in self.digests:
-            state["digests"] = tuple(self.digests[position])
-            before = [at for at in self.digests if position - self._reach < at < position]
-            state["earlier_digests"] = {at: tuple(self.digests[at]) for at in before}
+        generators, digests = self.generators.copy(), self.digests.copy()
+        if position in generators:
+            state["before_fetches"] = [states for at, states in sorted(generators.items()) if at >= position]
+        if position in digests:
+            state["digests"] = tuple(digests[position])
+            before = [at for at in digests if position - self._reach < at < position]
+            state["earlier_digests"] = {at: tuple(digests[at]) for at in before}
         # A state from before the witness, so that reading on from it comes to that.
-        if earlier := [note for note in self.states if note[0] < position]:
+        if earlier := [note for note in list(self.states) if note[0] < position]:
             far_enough = [note for note in earlier if note[0] <= position - self._reach]
             state["state_at"], key, value = far_enough[-1] if far_enough else earlier[0]
             state[key] = value

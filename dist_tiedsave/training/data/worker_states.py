@@ -30,7 +30,7 @@ def has_worker_states(base: Any, order: Order) -> bool:
     """Persistent workers would keep our stand-ins, and nothing tells them where a pass begins."""
     if order.method != "reading" or not order.iterates_as_usual or base.num_workers == 0:
         return False
-    if base.persistent_workers or loaders.is_out_of_order(base):
+    if base.persistent_workers or loaders.is_out_of_order(base) or not loaders.starts_workers_as_usual(base):
         return False
     return has_own_state(base.dataset) and not loaders.has_shuffle_buffer(base.dataset)
 

@@ -10,6 +10,7 @@ from dist_tiedsave.compat import loaders
 from dist_tiedsave.format.data_record import DataRecord
 from dist_tiedsave.format.malformed import require, require_count
 from dist_tiedsave.training.data.place import OwnRecord
+from dist_tiedsave.training.data.priming import MOST_AHEAD
 from dist_tiedsave.training.data.shuffle import SETTINGS
 from dist_tiedsave.training.resume.checks.random_states import check_cpu_states, check_generator_state
 
@@ -40,8 +41,10 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
         elif key == "earlier_digests":
             is_by_position = isinstance(value, dict) and all(map(_is_pair_of_digests, value.values()))
             require(is_by_position, repr(key), value, "a dict of digests")
-        elif key in ("has_begun", "is_replaced"):
+        elif key in ("has_begun", "is_replaced", "has_unknown_lead", "has_lost_gradients"):
             require(type(value) is bool, repr(key), value, "True or False")
+        elif key == "lead":
+            require_count(value, repr(key), most=MOST_AHEAD)
         elif key == "state_at":
             require_count(value, repr(key), most=state.get("record", {}).get("offset", record.offset))
         elif key in ("loader_generator", "sampler_generator", "sampler_generator_at_start"):

@@ -1,0 +1,107 @@
+"""Tells from the first steps of a pass how many batches the script keeps in hand, beyond those it trains on.
+
+A prefetcher takes more batches before the first step than before each later one. So does a loop that skips its first
+batches, and the two differ in this:
+
+| the first batches                                               | they are             |
+|-----------------------------------------------------------------|----------------------|
+| are taken by a wrapper, at a line that takes no later ones      | prefetched           |
+| are as many as the script still holds after each later step     | prefetched           |
+| are neither                                                     | skipped, or not more |
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import statistics
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from dist_tiedsave.training.data.call_site import Stack, stack_of_script
+
+MOST_AHEAD = 64
+_STEPS_TO_WATCH = 4
+
+
+class Priming:
+    def __init__(self) -> None:
+        # The batches that were taken before each step, and since the last.
+        self._per_step: list[int] = []
+        self._taken = 0
+        # Where the script took those before its first step, and the later ones.
+        self._first_sites: list[Stack] = []
+        self._later_sites: set[Stack] = set()
+        self._batches: list[weakref.ref[Any] | None] = []
+        # How many batches the script held at its second step.
+        self._held = 0
+
+    def note_take(self, batch: Any) -> None:
+        self._taken += 1
+        if self._taken > MOST_AHEAD + 1:
+            self._batches.clear()
+            return
+        self._batches.append(_reference_into(batch))
+        if self._per_step:
+            self._later_sites.add(stack_of_script())
+        else:
+            self._first_sites.append(stack_of_script())
+
+    def note_step(self) -> None:
+        self._per_step.append(self._taken)
+        self._taken = 0
+        if len(self._per_step) == 2:
+            self._held = sum(1 for _ in itertools.takewhile(_is_alive, reversed(self._batches)))
+
+    @property
+    def has_compared_steps(self) -> bool:
+        return len(self._per_step) > 1
+
+    @property
+    def is_settled(self) -> bool:
+        return self._per_step[:1] == [1] or len(self._per_step) >= _STEPS_TO_WATCH
+
+    def lead(self, *, saved: int) -> int:
+        """After one step it is a first estimate, for which the checkpoint's lead comes before all else."""
+        first, *later = self._per_step
+        sites = self._first_sites
+        if not later:
+            # A function that is called twice for one step is no prefetcher.
+            is_other_code = [code for code, _ in sites[0]] != [code for code, _ in sites[-1]]
+            is_primed = _is_in_wrapper(sites[0], sites[-1]) and (is_other_code or sites[0][-1] != sites[-1][-1])
+            return min(first - 1, saved or (sites.count(sites[0]) if is_primed else 0))
+        excess = max(0, first - min(statistics.multimode(later)))
+        primed = list(itertools.takewhile(lambda site: site not in self._later_sites, sites))
+        if primed and any(_is_in_wrapper(primed[0], site) for site in self._later_sites):
+            # A batch that is skipped at a later step hides the excess.
+            return min(max(excess, min(saved, first - 1)), len(primed), MOST_AHEAD)
+        # A script that collects a step's batches in a list holds just those.
+        return excess if self._held == excess + 1 != later[0] and excess <= MOST_AHEAD else 0
+
+
+def _is_in_wrapper(one: Stack, other: Stack) -> bool:
+    """Whether two different sites part inside an iterator's code, or both lead into functions from where they part."""
+    for depth, (frame, others) in enumerate(zip(one, other, strict=False), start=1):
+        if frame != others:
+            code = frame[0]
+            is_iterator = bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__next__", "next")
+            return is_iterator or depth < min(len(one), len(other))
+    return False
+
+
+def _reference_into(batch: Any, depth: int = 3) -> weakref.ref[Any] | None:
+    """To its first tensor."""
+    if isinstance(batch, torch.Tensor | numpy.ndarray):
+        return weakref.ref(batch)
+    if not depth or not isinstance(batch, Mapping | list | tuple):
+        return None
+    parts = itertools.islice(batch.values() if isinstance(batch, Mapping) else batch, 8)
+    return next(filter(None, (_reference_into(part, depth - 1) for part in parts)), None)
+
+
+def _is_alive(reference: weakref.ref[Any] | None) -> bool:
+    return reference is not None and reference() is not None
