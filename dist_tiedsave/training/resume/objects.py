@@ -114,22 +114,14 @@ class _Matcher:
         elif misfits:
             cause = f"does not fit the parameters in {title}: {abbreviate(misfits)}"
             self.refuse_or_warn([name], cause, "those stay as the script built them")
-        elif differing and self.state.ranks != team.size:
-            self._on_other_ranks(name, title, is_generator=isinstance(live, PlainGenerator))
+        elif differing and self.state.ranks != team.size and team.rank == 0:
+            logger.warning(
+                "The state of %s differed between the %d ranks that saved it. Each of those gets its own back, and "
+                "any further rank %s.",
+                title, self.state.ranks, "keeps its own" if isinstance(live, PlainGenerator) else "gets rank 0's",
+            )  # fmt: skip
         would_repeat_rank_0 = isinstance(live, PlainGenerator) and differing and team.rank >= self.state.ranks
         return None if resized or would_repeat_rank_0 else _Chosen(frame)
-
-    def _on_other_ranks(self, name: str, title: str, *, is_generator: bool) -> None:
-        """A generator's other draws are valid. A script for a stock load allows for all ranks getting rank 0's."""
-        cause = f"has a state of {title} that differed between the {self.state.ranks} ranks that saved it"
-        if self.team.size < self.state.ranks:
-            cost = "that of the ranks which are gone is dropped"
-        else:
-            cost = "each further rank " + ("keeps its own" if is_generator else "gets rank 0's")
-        if self.run.front_end.names_objects and not is_generator:
-            self.refuse_or_warn([name], f"{cause}, and this run has {self.team.size}", cost)
-        elif self.team.rank == 0:
-            logger.warning("%s %s, so %s.", self.found.path, cause, cost)
 
     def _local_shards(
         self, name: str, frame: Any, shapes: dict[str, local_shards.Shape], differing: list[int]

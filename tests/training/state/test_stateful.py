@@ -117,10 +117,6 @@ def test_state_that_differs_from_rank_to_rank_is_kept_for_each(tmp_path, front_e
         with pytest.raises(AssertionError, match="has local shards in the state of Box"):
             run(second, 1)
         return
-    if front_end is with_checkpointer:
-        with pytest.raises(AssertionError, match="differed between the 2 ranks that saved it, and this run has 3"):
-            run(second, 3)
-        return
     on_three = run(second, 3)
     for (found, _), rank in zip(on_three, (0, 1, 0), strict=True):
         assert_state(found, rank)
