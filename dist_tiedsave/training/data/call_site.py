@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import traceback
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -67,8 +66,13 @@ def is_in_loop_since(earlier: CallSite) -> bool:
 
 
 def frames_of_script() -> list[FrameType]:
-    frames = [frame for frame, _ in traceback.walk_stack(None)]
-    return [frame for frame in frames if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES]
+    """Innermost first. A list with this function's own frame would be a cycle, and keep the script's batches."""
+    frames, frame = [], inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 @functools.lru_cache(maxsize=64)

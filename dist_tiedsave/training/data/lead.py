@@ -62,6 +62,13 @@ class Lead:
             return False
         return self.is_threaded and not self._taken and self._activity() != self._last_activity
 
+    @property
+    def is_filled(self) -> bool:
+        """Whether a prefetcher holds batches that it will hand out, wherever the loader goes now."""
+        if self.is_threaded and self._fetching is not threading.current_thread():
+            return not self._taken
+        return self._priming is not None and self._priming.is_filled_when_made
+
     def stop(self) -> None:
         self._relay.stop()
 
@@ -119,7 +126,7 @@ class Lead:
         if is_new_pass and not self._is_settled:
             self._priming = Priming()
         if self._priming:
-            self._priming.note_take(batch)
+            self._priming.note_take(batch, has_had_backward=mark.one.has_had_backward)
         self._takes.append(mark)
         self._taken, self._has_ended = self._taken + 1, False
 
@@ -151,17 +158,19 @@ class Lead:
         behind = self._taken - self._trained
         if behind < len(self._takes):
             self._mark = self._takes[-1 - behind]
+            if self.batches or self.is_threaded:
+                self._mark.one.is_read_ahead = True
 
     def credit_steps(self, steps: int | None) -> None:
         """As `Track.credit_steps`."""
         if self.is_unknown:
             return
         self._note_steps()
-        whole = (self._taken - self._taken_at_step) // self.batches_per_step
-        if steps or whole > 1:
+        whole = (self._taken - self.batches - self._trained) // self.batches_per_step
+        if whole > (0 if steps else 1):
             batches = min(steps or whole, whole) * self.batches_per_step
             self._taken_at_step += batches
-            self._move_to(max(self._trained + batches, 0) if self._trained else batches - self.batches)
+            self._move_to(self._trained + batches)
 
     def mark(self) -> Mark | None:
         """Where the training stands. None if it does not read ahead, so that the passes' own counts hold."""

@@ -29,7 +29,7 @@ class Pass:
         self.handed = self.trained = 0
         self.batches_per_step = start.state.get("batches_per_step", 0)
         self.is_at_end = self.is_exhausted = self.is_closed = self.has_had_backward = False
-        # The script's prefetcher had come to its end before the training, and has read on into the next pass.
+        # It is trained on behind a prefetcher, which may come to its end before the first step.
         self.is_read_ahead = False
         # The sampler and the loader after its last fetch, where a prefetcher may have moved them on by the next save.
         self.state_after_fetch = RankState()

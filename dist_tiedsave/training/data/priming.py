@@ -32,7 +32,7 @@ class Priming:
     def __init__(self) -> None:
         # The batches that were taken before each step, and since the last.
         self._per_step: list[int] = []
-        self._taken = 0
+        self._taken = self._before_backward = 0
         # Where the script took those before its first step, and the later ones.
         self._first_sites: list[Stack] = []
         self._later_sites: set[Stack] = set()
@@ -40,8 +40,9 @@ class Priming:
         # How many batches the script held at its second step.
         self._held = 0
 
-    def note_take(self, batch: Any) -> None:
+    def note_take(self, batch: Any, *, has_had_backward: bool) -> None:
         self._taken += 1
+        self._before_backward += not (has_had_backward or self._per_step)
         if self._taken > MOST_AHEAD + 1:
             self._batches.clear()
             return
@@ -56,6 +57,11 @@ class Priming:
         self._taken = 0
         if len(self._per_step) == 2:
             self._held = sum(1 for _ in itertools.takewhile(_is_alive, reversed(self._batches)))
+
+    @property
+    def is_filled_when_made(self) -> bool:
+        """Whether a wrapper's constructor has taken batches, and no step has followed."""
+        return not self._per_step and any(code.co_name == "__init__" for code, _ in self._first_sites[0][-2:])
 
     @property
     def has_compared_steps(self) -> bool:
@@ -73,12 +79,14 @@ class Priming:
             # A function that is called twice for one step is no prefetcher.
             is_other_code = [code for code, _ in sites[0]] != [code for code, _ in sites[-1]]
             is_primed = _is_in_wrapper(sites[0], sites[-1]) and (is_other_code or sites[0][-1] != sites[-1][-1])
-            return min(first - 1, saved or (sites.count(sites[0]) if is_primed else 0))
+            guess = min(sites.count(sites[0]), max(self._before_backward - 1, 0)) if is_primed else 0
+            return min(first - 1, saved or guess)
         excess = max(0, first - min(statistics.multimode(later)))
         primed = list(itertools.takewhile(lambda site: site not in self._later_sites, sites))
         if primed and any(_is_in_wrapper(primed[0], site) for site in self._later_sites):
-            # A batch that is skipped at a later step hides the excess.
-            return min(max(excess, min(saved, first - 1)), len(primed), MOST_AHEAD)
+            # Among so few steps, one that has skipped a batch can hide the excess.
+            least = 0 if self.is_settled else min(saved, first - 1)
+            return min(max(excess, least), len(primed), MOST_AHEAD)
         # A script that collects a step's batches in a list holds just those.
         return excess if self._held == excess + 1 != later[0] and excess <= MOST_AHEAD else 0
 

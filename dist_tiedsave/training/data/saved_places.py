@@ -58,6 +58,12 @@ def saved_places(state: RunState, files: Path, run: Run, *, only_epoch: bool = F
     """
     records = _records(state, run)
     places = _read_places(state, files, run, list(records.values()), list(records))
+    for follower, record in records.items():
+        if follower.track.has_filled_prefetcher and record.samples:
+            places[record.name].refuse(
+                "a prefetcher has already taken its first batches. Make the prefetcher after resume()",
+                "those batches are trained on once more",
+            )
     if only_epoch:
         places = {name: one if one.record.is_at_end else one.with_record(offset=0) for name, one in places.items()}
     return {

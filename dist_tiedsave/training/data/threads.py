@@ -78,7 +78,7 @@ class Relay(Generic[T]):
 def _in_reach(kind: type) -> Iterator[Any]:
     """Those among the variables of this thread's running functions, and the attributes of each one's `self`."""
     for frame in frames_of_script():
-        variables = frame.f_locals
-        for value in (*variables.values(), *getattr(variables.get("self"), "__dict__", {}).values()):
+        variables, globals_used = frame.f_locals, map(frame.f_globals.get, frame.f_code.co_names)
+        for value in (*variables.values(), *globals_used, *getattr(variables.get("self"), "__dict__", {}).values()):
             if issubclass(type(value), kind):
                 yield value

@@ -136,6 +136,10 @@ class Track:
         return (self._newest is not None and not self._newest.is_closed) or (self.is_resumed and not self.has_begun)
 
     @property
+    def has_filled_prefetcher(self) -> bool:
+        return self.is_handing_out and self._lead.is_filled
+
+    @property
     def has_untrained_batches(self) -> bool:
         """Of the training. A loader for evaluation may be left open."""
         one = self._newest

@@ -149,7 +149,7 @@ def by_epochs(wrap, kind, accumulation=1):
     ],
 )
 def test_what_a_prefetcher_holds_comes_again(tmp_path, wrap, kind):
-    check(by_epochs(wrap, kind), tmp_path, [1, 2, 6, 7, 8, 9], [4, 15], [16])
+    check(by_epochs(wrap, kind), tmp_path, [1, 2, 6, 7, 8, 9], [5, 15], [16])
 
 
 def test_a_prefetcher_with_one_line_for_all_batches_is_told_by_what_it_holds(tmp_path):
@@ -183,7 +183,7 @@ def test_a_prefetcher_may_read_on_into_the_next_epoch(tmp_path, wrap):
     check(script, tmp_path, [3, 6, 7, 8, 9, 15], [16])
 
 
-def test_a_prefetcher_around_a_prepared_loader(tmp_path):
+def test_a_prefetcher_around_a_prepared_loader_with_a_save_before_the_step(tmp_path):
     def script(live):
         accelerator = engines.start("single")
         handle = dts.register(accelerator, folder=live.folder)
@@ -192,13 +192,34 @@ def test_a_prefetcher_around_a_prepared_loader(tmp_path):
         step = start.step
         for _ in range(start.epoch, 2):
             for batch in three_ahead(loader):
-                live.train(batch)
-                step += 1
                 if step == live.stop:
                     accelerator.save_state()
                     return
+                live.train(batch)
+                step += 1
 
     run(lambda _: check(script, tmp_path, [3, 6, 8, 9]), 1)
+
+
+def after_a_look(loader):
+    batches = iter(loader)
+    yield from itertools.islice(batches, 1)
+    yield from batches
+
+
+def test_a_wrapper_that_hands_out_its_first_batch_apart_is_no_prefetcher(tmp_path):
+    check(by_epochs(after_a_look, "in order", accumulation=2), tmp_path, [1, 2, 3])
+
+
+def test_a_prefetcher_that_was_filled_before_the_resume_is_refused(tmp_path):
+    by_epochs(Preloading, "in order")(Script(tmp_path, 0, 2))
+    live, loader = Script(tmp_path, 0, None), LOADERS["in order"]()
+    with dts.Checkpointer(tmp_path, {**live.state, "data": loader}) as checkpointer:
+        batches = Preloading(loader)
+        with pytest.raises(dts.MismatchError, match=r"Make the prefetcher after resume\(\)"):
+            checkpointer.resume()
+        del batches
+        assert checkpointer.resume().step == 2
 
 
 def test_a_thread_whose_batches_cannot_be_followed_is_refused(tmp_path):
