@@ -207,6 +207,9 @@ class Track:
                 return
 
     def start_of_next_pass(self) -> Place:
+        """Call it when that pass is about to begin, on this loader or on one that replaces it."""
+        if self._newest and self._lead.reads_on_after(self._newest):
+            self._newest.is_read_ahead = True
         current = self._current(is_leaving=True)
         if current is None:
             return self._start
@@ -302,8 +305,6 @@ class Track:
         return batches
 
     def begin_pass(self, begin: Callable[[], Iterator[Any]]) -> Begun:
-        if self._newest and self._lead.reads_on_after(self._newest):
-            self._newest.is_read_ahead = True
         loader, start, order = self.loader, self.start_of_next_pass(), self.order()
         self._note_end_of_newest()
         if generators := self._generators_for_next_pass:

@@ -201,6 +201,22 @@ def test_a_prefetcher_around_a_prepared_loader_with_a_save_before_the_step(tmp_p
     run(lambda _: check(script, tmp_path, [3, 6, 8, 9]), 1)
 
 
+def test_a_prefetcher_around_a_loader_for_each_epoch(tmp_path):
+    def script(live):
+        with dts.Checkpointer(live.folder, live.state) as checkpointer:
+            start = checkpointer.resume()
+            step = start.step
+            for epoch in range(start.epoch, 2):
+                live.state["data"] = DataLoader(Rows(16), 2, True, generator=torch.Generator().manual_seed(epoch))
+                for batch in three_ahead(live.state["data"]):
+                    live.train(batch)
+                    step += 1
+                    if live.stops(checkpointer, step):
+                        return
+
+    check(script, tmp_path, [6, 11])
+
+
 def after_a_look(loader):
     batches = iter(loader)
     yield from itertools.islice(batches, 1)
