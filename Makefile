@@ -20,6 +20,7 @@ STACK_TESTS := tests/compat tests/engines tests/hooks/test_deepspeed.py \
 	$(addprefix tests/hooks/test_trainer,.py _around.py _data.py _resuming.py) \
 	$(addprefix tests/training/,test_checkpointer.py test_front_ends.py test_lineage.py data/test_data.py) \
 	$(addprefix tests/training/,resume/test_from_stock.py resume/test_resume.py resume/test_split_resume.py) \
+	tests/training/resume/test_engines_files.py \
 	tests/training/state/test_stateful.py
 
 .PHONY: demo quick test slowest lint test-launch test-stack test-stacks test-s3 test-azure test-hub test-compiled \

@@ -115,7 +115,9 @@ class Checkpointer:
         self._counter.watch(engines, [v for v in self._state.values() if isinstance(v, torch.optim.Optimizer)])
         is_accumulating = self._counter.is_accumulating(self._followed.loaders())
         is_accumulating |= any(engine.micro_steps % engine.gradient_accumulation_steps() for engine in engines)
-        return self._saver.triggers.due(is_accumulating=is_accumulating)
+        if is_due := self._saver.triggers.due(is_accumulating=is_accumulating):
+            self._followed.note_due()
+        return is_due
 
     def resume(self, path: str | os.PathLike[str] | None = None) -> Position:
         """Loads `path`, or the newest valid checkpoint if there is one, and makes a dry run of a save. Collective."""

@@ -100,7 +100,9 @@ class _Methods:
         return replace(self.saver.options, one_file_up_to=ANY_SIZE if engine_name(self.accelerator) == PLAIN else 0)
 
     def due(self) -> bool:
-        return self.saver.triggers.due(is_accumulating=self.progress.is_accumulating())
+        if is_due := self.saver.triggers.due(is_accumulating=self.progress.is_accumulating()):
+            self.progress.followed.note_due()
+        return is_due
 
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
         with self.saver.exclusively("save_state"):

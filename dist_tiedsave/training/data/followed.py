@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -31,7 +30,7 @@ class Followed:
         self._resumed_at: CallSite = {}
 
     def note_resume(self) -> None:
-        """At the end of a resume. Making a loader may draw from them, which the run had done before its checkpoint."""
+        """After a resume. Making a loader may draw from the generators, as the run did before its checkpoint."""
         self._generators = rng.all_states() if self.waiting else None
         self._resumed_at = call_site() if self.waiting else {}
 
@@ -45,12 +44,16 @@ class Followed:
             )
             if place := self.waiting.pop(name, None) or self.waiting.pop(ANY_NAME, None):
                 if is_prepared_now and is_in_loop_since(self._resumed_at):
-                    place = replace(place, state={**place.state, "is_replaced": True})
+                    place = place.with_state(is_replaced=True)
                 follower.arrive_at(place, self._generators)
                 self._generators = None
         elif follower.loader is not loader:
             follower.pass_on_to(loader)
         return follower
+
+    def note_due(self) -> None:
+        for follower in self.by_name.values():
+            follower.track.note_due()
 
     def forget(self, name: str) -> None:
         self.by_name.pop(name).stop()

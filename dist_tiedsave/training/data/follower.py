@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any
 
 from dist_tiedsave.compat import loaders
@@ -80,7 +79,7 @@ class Follower:
             length=record.length,
         )
         # A rank to which another dispatches knows only how many batches it got.
-        return place if loaders.is_dispatcher(self.loader) else replace(place, state={**place.state, "record": own})
+        return place if loaders.is_dispatcher(self.loader) else place.with_state(record=own)
 
     def go_to(self, place: Place) -> None:
         self.track.go_to(place.with_record(name=self.name))

@@ -9,6 +9,7 @@ from dataclasses import replace
 import msgspec
 
 from dist_tiedsave.format.data_record import DataRecord
+from dist_tiedsave.training.data.call_site import stack_of_script
 from dist_tiedsave.training.data.order import Order
 from dist_tiedsave.training.data.place import Place, RankState
 from dist_tiedsave.training.data.trail import Trail
@@ -22,7 +23,8 @@ class Pass:
     ) -> None:
         self.start, self._activity, self._gradients = start, activity, gradients
         self.is_resumed = start.is_inside_epoch
-        # How the epoch began.
+        # Where the script has asked for it, and how the epoch began.
+        self.site = stack_of_script()
         self.state = RankState(opening={})
         self.trail = Trail(order.per_fetch)
         # Batches that the script has been given, and those of them that an optimizer step has followed.
@@ -36,6 +38,9 @@ class Pass:
         self._last_activity, self._gradients_at_start = activity(), gradients()
         # The activity at which the training last came to the end of another loader.
         self._other_ended_at: int | None = None
+        # The activity at which a save was last due while it was open, and whether one became due only afterwards.
+        self._due_at: int | None = None
+        self._was_left_before_due = False
         # This rank's items before the first batch, and in each batch.
         self.first_position, self._per_batch = order.own_offset(start.record.offset), order.per_batch
         self._batch_size, self._shares, self._length = order.batch_size, order.shares, order.length
@@ -63,6 +68,13 @@ class Pass:
         if not self.is_closed:
             self._other_ended_at = self._activity()
 
+    def note_due(self) -> None:
+        """A script may break off its loop because a save is due."""
+        if not self.is_closed:
+            self._due_at = self._activity()
+        elif self._due_at != self._last_activity:
+            self._was_left_before_due = True
+
     def close(self) -> None:
         """Later steps have nothing to do with this pass."""
         self.note_steps()
@@ -84,7 +96,11 @@ class Pass:
         """
         if self.is_exhausted or not self.is_closed:
             return self.is_exhausted
-        return self._other_ended_at == self._last_activity or (self.is_trained_on and self.record().is_at_end)
+        if self._other_ended_at == self._last_activity:
+            return True
+        record = self.record()
+        is_cut_short = self._was_left_before_due or record.offset == self.start.state.get("cut_at")
+        return self.is_trained_on and (record.is_at_end or is_cut_short)
 
     @property
     def is_trained_on(self) -> bool:
@@ -100,6 +116,8 @@ class Pass:
         record, position = self._record_after(batches), self._position_after(batches)
         state: RankState = {**self.state, **self.trail.state_at(position), "batches_per_step": self.batches_per_step}
         state["opening"] = self.state["opening"].copy() | self.trail.witnesses(position)
+        if "cut_at" in self.start.state:
+            state["cut_at"] = self.start.state["cut_at"]
         if not record.offset and self.handed:
             state["has_begun"] = True
         return replace(self.start, record=record, state=state, is_derived=False)

@@ -41,6 +41,8 @@ class RankState(TypedDict, total=False):
     is_replaced: bool
     # How many batches the script's own prefetcher reads ahead.
     lead: int
+    # The offset at which the script ends an epoch by itself.
+    cut_at: int
 
     # What makes the place inexact: a thread had fetched batches, or gradients waited for the next step.
     has_unknown_lead: bool
@@ -96,6 +98,10 @@ class Place:
     def with_record(self, **fields: Any) -> Place:
         return replace(self, record=msgspec.structs.replace(self.record, **fields))
 
+    def with_state(self, **entries: Any) -> Place:
+        state: Any = {**self.state, **entries}
+        return replace(self, state=state)
+
     def without(self, *keys: str) -> Place:
         state: Any = {key: value for key, value in self.state.items() if key not in keys}
         return replace(self, state=state)
@@ -106,7 +112,10 @@ class Place:
 
     def shape_of_loop(self) -> RankState:
         """What holds for each epoch."""
-        return RankState(batches_per_step=self.state.get("batches_per_step", 0), lead=self.state.get("lead", 0))
+        shape = RankState(batches_per_step=self.state.get("batches_per_step", 0), lead=self.state.get("lead", 0))
+        if "cut_at" in self.state:
+            shape["cut_at"] = self.state["cut_at"]
+        return shape
 
     def refuse(self, cause: str, cost: str, *, is_of_this_rank: bool = False) -> None:
         """Raises, unless the script has accepted the nearest place. `cost` says how that differs from the exact one.

@@ -7,7 +7,8 @@ batches, and the two differ in this:
 |-----------------------------------------------------------------|----------------------|
 | are taken by a wrapper, at a line that takes no later ones      | prefetched           |
 | are as many as the script still holds after each later step     | prefetched           |
-| are neither                                                     | skipped, or not more |
+| are put aside by a generator, under a second name or in a queue | prefetched           |
+| are none of these                                                | skipped, or not more |
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ import inspect
 import itertools
 import statistics
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy
 import torch
 
-from dist_tiedsave.training.data.call_site import Stack, stack_of_script
+from dist_tiedsave.training.data.call_site import Stack, frames_of_script, stack_of_script
 
 MOST_AHEAD = 64
 _STEPS_TO_WATCH = 4
@@ -39,6 +41,8 @@ class Priming:
         self._batches: list[weakref.ref[Any] | None] = []
         # How many batches the script held at its second step.
         self._held = 0
+        # How many a generator had put aside when it last asked for one before the first step.
+        self._put_aside = 0
 
     def note_take(self, batch: Any, *, has_had_backward: bool) -> None:
         self._taken += 1
@@ -51,6 +55,8 @@ class Priming:
             self._later_sites.add(stack_of_script())
         else:
             self._first_sites.append(stack_of_script())
+            if self._taken > 1 and not has_had_backward:
+                self._put_aside = min(_put_aside_by_generator(), self._taken - 1)
 
     def note_step(self) -> None:
         self._per_step.append(self._taken)
@@ -80,13 +86,15 @@ class Priming:
             is_other_code = [code for code, _ in sites[0]] != [code for code, _ in sites[-1]]
             is_primed = _is_in_wrapper(sites[0], sites[-1]) and (is_other_code or sites[0][-1] != sites[-1][-1])
             guess = min(sites.count(sites[0]), max(self._before_backward - 1, 0)) if is_primed else 0
-            return min(first - 1, saved or guess)
+            return min(first - 1, saved or guess or self._put_aside)
         excess = max(0, first - min(statistics.multimode(later)))
         primed = list(itertools.takewhile(lambda site: site not in self._later_sites, sites))
         if primed and any(_is_in_wrapper(primed[0], site) for site in self._later_sites):
             # Among so few steps, one that has skipped a batch can hide the excess.
             least = 0 if self.is_settled else min(saved, first - 1)
             return min(max(excess, least), len(primed), MOST_AHEAD)
+        if excess and self._put_aside:
+            return min(excess, self._put_aside)
         # A script that collects a step's batches in a list holds just those.
         return excess if self._held == excess + 1 != later[0] and excess <= MOST_AHEAD else 0
 
@@ -99,6 +107,17 @@ def _is_in_wrapper(one: Stack, other: Stack) -> bool:
             is_iterator = bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__next__", "next")
             return is_iterator or depth < min(len(one), len(other))
     return False
+
+
+def _put_aside_by_generator() -> int:
+    """Of the generator that is asking for a batch. timm's prefetcher, for one, has `input = next_input`."""
+    frames = frames_of_script()
+    if not frames or not frames[0].f_code.co_flags & inspect.CO_GENERATOR:
+        return 0
+    values = [value for value in frames[0].f_locals.values() if isinstance(value, deque) or _reference_into(value)]
+    queued = [len(value) for value in values if isinstance(value, deque) and value and _reference_into(value[0])]
+    has_two_names = len(set(map(id, values))) < len(values)
+    return max(queued, default=int(has_two_names))
 
 
 def _reference_into(batch: Any, depth: int = 3) -> weakref.ref[Any] | None:

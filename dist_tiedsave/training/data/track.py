@@ -13,7 +13,8 @@ from typing import Any, Protocol
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.patches import overriding
 from dist_tiedsave.format.data_record import DataRecord
-from dist_tiedsave.training.data import iterating, loader_state
+from dist_tiedsave.training.data import iterating, loader_state, short_epochs
+from dist_tiedsave.training.data.call_site import stack_of_script
 from dist_tiedsave.training.data.lead import Lead, Mark
 from dist_tiedsave.training.data.one_pass import Pass
 from dist_tiedsave.training.data.order import Order, order_of
@@ -214,7 +215,7 @@ class Track:
         if current is None:
             return self._start
         start = self._place_of(current).next_epoch()
-        return replace(start, state={**start.state, "lead": self._lead.batches})
+        return start.with_state(lead=self._lead.batches)
 
     def _place_of(self, one: Pass) -> Place:
         return one.place_after(self._done_of(one))
@@ -249,7 +250,7 @@ class Track:
         if order.method == "own state" and mark and (place.record.is_at_end or not place.is_inside_epoch):
             place = place.without("state_at", "digests", "earlier_digests")
             place.state["own_state"] = self.loader.state_dict()
-        return replace(place, state={**place.state, **present})
+        return place.with_state(**present)
 
     def _notes_on(self, mark: Mark | None) -> RankState:
         notes = RankState(lead=self._lead.batches)
@@ -306,6 +307,8 @@ class Track:
 
     def begin_pass(self, begin: Callable[[], Iterator[Any]]) -> Begun:
         loader, start, order = self.loader, self.start_of_next_pass(), self.order()
+        if not any(owner.only_steps_count for owner in self.owners):
+            start = short_epochs.start_after(start, self._newest, stack_of_script(), loader, order)
         self._note_end_of_newest()
         if generators := self._generators_for_next_pass:
             self._generators_for_next_pass = None
@@ -373,6 +376,10 @@ class Track:
         if one.trail.is_threaded:
             self._keep_state(one, is_at_end=False)
         self._lead.note_fetch(Mark(one, one.handed), batch)
+
+    def note_due(self) -> None:
+        if self._newest:
+            self._newest.note_due()
 
     def _keep_state(self, one: Pass, *, is_at_end: bool) -> None:
         state = loader_state.present_state(self.loader, self.order())

@@ -58,6 +58,27 @@ def one_behind(loader):
         yield earlier
 
 
+def one_copy_behind(loader):
+    """As timm's, which keeps only copies and takes all batches at one line."""
+    earlier = None
+    for batch in loader:
+        batch = batch.clone()
+        if earlier is not None:
+            yield earlier
+        earlier = batch
+    if earlier is not None:
+        yield earlier
+
+
+def copies_in_a_queue(loader):
+    ahead = collections.deque()
+    for batch in loader:
+        ahead.append(batch.clone())
+        if len(ahead) > 2:
+            yield ahead.popleft()
+    yield from ahead
+
+
 def in_a_thread(loader, kind=queue.Queue):
     """The training begins once the thread has run ahead."""
     ready, is_ahead = kind(), threading.Event()
@@ -140,6 +161,8 @@ def by_epochs(wrap, kind, accumulation=1):
     [
         (Preloading, "noisy"),
         (Preloading, "stream"),
+        (one_copy_behind, "noisy"),
+        (copies_in_a_queue, "shuffled"),
         (three_ahead, "noisy"),
         (three_ahead, "shuffled"),
         (in_a_thread, "shuffled"),

@@ -49,7 +49,7 @@ def check_rank_state(state: Any, record: DataRecord) -> None:
             require_count(value, repr(key), most=state.get("record", {}).get("offset", record.offset))
         elif key in ("loader_generator", "sampler_generator", "sampler_generator_at_start"):
             check_generator_state(value, repr(key))
-        elif key in ("batches_per_step", "passes", "drawn"):
+        elif key in ("batches_per_step", "passes", "drawn", "cut_at"):
             require_count(value, repr(key))
         elif key == "sampler_epoch":
             require_count(value, repr(key), **_SEEDS)
