@@ -143,10 +143,19 @@ def is_gathered(unit: Any) -> bool:
     return not _need(_handle(unit), "needs_unshard")()
 
 
+def computes_with_copy(unit: Any) -> bool:
+    """Whether the next forward pass would not see what is written into the shard.
+
+    A forward pass with no backward leaves the root gathered. CPU offload makes the shard a pinned copy of the flat
+    parameter, which goes on in the old memory until the end of its first forward pass.
+    """
+    return is_gathered(unit) or flat_parameter(unit).data_ptr() != local_shard(unit).data_ptr()
+
+
 def reshard(unit: Any) -> None:
-    """Frees the gathered copy, and has the next forward pass gather again."""
+    """Frees any gathered copy, and has the next forward pass begin from the shard."""
     handle = _handle(unit)
-    _need(handle, "reshard")(True)
+    _need(handle, "reshard")(is_gathered(unit))
     _need(handle, "_prefetched")
     handle._prefetched = False
 

@@ -32,8 +32,7 @@ class Fsdp1(HoldingEngine):
     def __init__(self, model: nn.Module, purpose: Purpose) -> None:
         self._units = _find_units(model)
         if purpose is Purpose.FILL:
-            # A forward with no backward leaves the root gathered, and the next forward would use that stale copy.
-            for unit in filter(upstream.is_gathered, self._units):
+            for unit in filter(upstream.computes_with_copy, self._units):
                 upstream.reshard(unit)
         self._parameters = _parameters(self._units)
         self._buffer_dtypes: dict[int, torch.dtype] = {}

@@ -144,6 +144,8 @@ def match_optimizer(
         )
 
     def install() -> None:
+        for holder, state in states.items():
+            _keep_live_scalars(state, optimizer.basic.state.get(holder, {}))
         optimizer.basic.state.clear()
         optimizer.basic.state.update({holder: state for holder, state in states.items() if state})
         for index, saved_options in options.items():
@@ -156,6 +158,17 @@ def match_optimizer(
         for group, saved_options in options.items()
     }
     return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
+
+
+def _keep_live_scalars(state: dict[str, Any], live: dict[str, Any]) -> None:
+    """A captured graph holds the address of each step count, so the saved value goes into the live tensor."""
+    for key, value in state.items():
+        now = live.get(key)
+        if now is value or not (isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor)):
+            continue
+        if value.ndim == 0 and (now.shape, now.dtype, now.device) == (value.shape, value.dtype, value.device):
+            with torch.inference_mode():
+                state[key] = now.copy_(value)
 
 
 def _check_parameters(
