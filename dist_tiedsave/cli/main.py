@@ -18,6 +18,7 @@ from dist_tiedsave.cli import output
 from dist_tiedsave.core.errors import UsageError, as_ours
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options, parse_size
+from dist_tiedsave.core.text import printable
 from dist_tiedsave.storage.disk import as_path, is_file
 
 FINE, FINDINGS, UNUSABLE = 0, 1, 2
@@ -37,7 +38,8 @@ class Outcome:
         return Outcome(self.results + other.results, lines, self.has_findings or other.has_findings)
 
     def as_json(self) -> str:
-        return json.dumps({key: value for r in self.results for key, value in dataclasses.asdict(r).items()}, indent=2)
+        fields = {key: value for result in self.results for key, value in dataclasses.asdict(result).items()}
+        return json.dumps(fields, indent=2, default=str)
 
 
 def _inspect(args: argparse.Namespace) -> Outcome:
@@ -120,7 +122,7 @@ def _doctor(args: argparse.Namespace) -> Outcome:
     found = args.until_printed.enter_context(diagnose(folder, args.size, args.timeout))
     if found.failure:
         # Each node has a log of its own, so every rank says it. One write keeps their lines apart.
-        sys.stderr.write(output.printable(f"dist-tiedsave: {output.failure(found.failure)}") + "\n")
+        sys.stderr.write(printable(f"dist-tiedsave: {output.failure(found.failure)}") + "\n")
     return Outcome([found] if found.rank == 0 else [], output.diagnosis(found), found.failure is not None)
 
 
@@ -178,18 +180,19 @@ def _parser() -> argparse.ArgumentParser:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(output.printable(f"warning: {record.getMessage()}"), file=sys.stderr)
+        print(printable(f"warning: {record.getMessage()}"), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    handler = _Warnings(logging.WARNING)
+    handler, level = _Warnings(logging.WARNING), logger.level
     logger.addHandler(handler)
+    logger.setLevel(logging.WARNING)  # the doctor's own checkpoints are no news
     try:
         with ExitStack() as args.until_printed:
             outcome: Outcome = args.run(args)
             if outcome.results:
-                print(outcome.as_json() if args.json else "\n".join(map(output.printable, outcome.lines)), flush=True)
+                print(outcome.as_json() if args.json else "\n".join(map(printable, outcome.lines)), flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
         return UNUSABLE
@@ -199,10 +202,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         ours = as_ours(error)
         if args.json:
             print(json.dumps({"error": str(ours), "kind": type(ours).__name__}, indent=2))
-        print(output.printable(f"dist-tiedsave: {ours}"), file=sys.stderr)
+        print(printable(f"dist-tiedsave: {ours}"), file=sys.stderr)
         return UNUSABLE
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
     return FINDINGS if outcome.has_findings else FINE
 
 

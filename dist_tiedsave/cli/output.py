@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.errors import abbreviate
+from dist_tiedsave.core.text import size
 
 if TYPE_CHECKING:
     from dist_tiedsave.cli.doctor.diagnosis import Diagnosis, Failure
@@ -19,19 +20,6 @@ if TYPE_CHECKING:
     from dist_tiedsave.offline.verify import Verdict
 
 _MOST_LINES = 10
-
-
-def printable(line: str) -> str:
-    """Escapes control characters, which a terminal would obey. The names in a checkpoint are not trusted."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 1000:
-            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.1f} TB"
 
 
 def _count(number: int, noun: str) -> str:

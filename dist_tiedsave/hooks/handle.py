@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.hooks import pickling
 from dist_tiedsave.pipeline.save.background import wait_for_all
+from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.save.saver import Saver
@@ -64,12 +65,12 @@ class Handle:
             )
         return loop
 
-    def wait(self) -> None:
-        """Returns when a background save is on disk, or raises its failure."""
+    def wait(self) -> Report | None:
+        """Returns the last checkpoint's report once it is on disk, or raises the failure of a background save."""
         if self._saver:
-            self._saver.wait()
-        else:
-            wait_for_all()
+            return self._saver.wait()
+        wait_for_all()
+        return None
 
     def remove(self) -> None:
         """Waits for a background save, and restores stock behaviour."""

@@ -19,7 +19,7 @@ from dist_tiedsave.hooks.handle import Handle
 from dist_tiedsave.hooks.pretrained import take_over_save_pretrained
 from dist_tiedsave.layouts import has_own_format
 from dist_tiedsave.storage.disk import as_path
-from dist_tiedsave.training.policy import Interval, Policy, Signals, checked_policy
+from dist_tiedsave.training.policy import Interval, OnCommit, Policy, Signals, checked_policy
 from dist_tiedsave.training.save.saver import Saver
 from dist_tiedsave.transfer.attempt import announce_start
 
@@ -31,6 +31,8 @@ def register(
     every: Interval | None = None,
     signals: Signals | None = None,
     keep_state: int | None = None,
+    keep_every: int | None = None,
+    on_commit: OnCommit | None = None,
     fresh: Iterable[str] | None = None,
     strict: bool = True,
     native: bool = False,
@@ -48,7 +50,15 @@ def register(
     Call it on every rank, before or after prepare(). It is not collective. A second call replaces the first.
     """
     options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
-    policy = checked_policy(every=every, signals=signals, keep_state=keep_state, fresh=fresh, strict=strict)
+    policy = checked_policy(
+        every=every,
+        signals=signals,
+        keep_state=keep_state,
+        keep_every=keep_every,
+        on_commit=on_commit,
+        fresh=fresh,
+        strict=strict,
+    )
     saver, parent = Saver(options, native, background, policy), None if folder is None else as_path(folder)
     check_installed()
     announce_start()
@@ -58,14 +68,16 @@ def register(
         from dist_tiedsave.hooks.trainer import registered as trainer
 
         return trainer.take_over(target, saver, parent)
-    if isinstance(target, nn.Module) and (parent is not None or policy != Policy()):
+    if isinstance(target, nn.Module) and (parent is not None or policy != Policy(on_commit=on_commit)):
         raise UsageError(
-            "folder, every, signals, keep_state, fresh and strict are options for an Accelerator or a Trainer. "
-            "To have them with a DeepSpeed engine or a model, give it to a Checkpointer."
+            "folder, every, signals, keep_state, keep_every, fresh and strict are options for an Accelerator or a "
+            "Trainer. To have them with a DeepSpeed engine or a model, give it to a Checkpointer."
         )
     if isinstance(target, engine_classes()):
         return deepspeed.take_over(target, saver)
     if isinstance(target, nn.Module) and any(map(has_own_format, target.modules())):
+        if on_commit:
+            raise UsageError("on_commit is called for checkpoints, and a model makes none. Give it to a Checkpointer.")
         handle = Handle(target)
         take_over_save_pretrained(handle, target, options)
         return handle

@@ -16,6 +16,7 @@ ACCELERATE = FrontEnd(
     "accelerate",
     prefix="checkpoint_",
     subfolder="checkpoints",
+    logger="accelerate",
     files={
         Role.OPTIMIZER: r"optimizer(_\d+)?\.bin|optimizer_\d+/",
         Role.SCHEDULER: r"scheduler(_\d+)?\.bin",

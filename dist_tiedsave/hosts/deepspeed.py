@@ -8,6 +8,7 @@ DEEPSPEED = FrontEnd(
     "deepspeed",
     prefix="global_step",
     searches=False,
+    logger="DeepSpeed",
     files={Role.OPTIMIZER: ZERO_OPTIMIZER, Role.OTHER: ZERO_MODEL},
     rng=OUR_RNG_FILES,
     has_stock_save=True,

@@ -51,6 +51,8 @@ class FrontEnd:
     subfolder: str = ""
     # Whether a resume searches those. DeepSpeed is told a tag instead.
     searches: bool = True
+    # Its framework's logger, whose level says how much the user wants to read. The default is Python's root.
+    logger: str = ""
 
     # The files that it writes, as a regular expression for each role. A folder's name ends with a slash.
     files: Mapping[Role, str] = field(default_factory=dict)

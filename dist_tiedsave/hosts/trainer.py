@@ -16,6 +16,7 @@ RNG_FILES = RngFiles(rng_file, ("python", "numpy", "cpu"), "cuda")
 TRAINER = FrontEnd(
     "trainer",
     prefix="checkpoint-",
+    logger="transformers",
     files={
         Role.OPTIMIZER: r"optimizer\.(pt|bin)|optimizer_0/",
         Role.SCHEDULER: r"scheduler\.pt",

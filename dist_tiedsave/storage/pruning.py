@@ -33,21 +33,26 @@ def own_checkpoints(series: Series, lineage: Lineage) -> list[Checkpoint]:
 
 
 def over_the_limit(
-    own: list[Checkpoint], current: Checkpoint, limit: int | None, keep: Collection[Path]
+    own: list[Checkpoint], current: Checkpoint, limit: int | None, keep: Collection[Path], keep_every: int | None
 ) -> list[Checkpoint]:
     """Which of a run's checkpoints go, now that `current` is committed. Those in `keep` stay, and count.
+
+    The milestones of `keep_every` stay, and do not count.
 
     current is    finite ones                  non-finite ones, which never count
     finite        the newest `limit` stay      the newest stays, until it is older than one that is over the limit
     non-finite    all stay                     only `current` stays
     """
+    own = [c for c in own if not c.is_milestone(keep_every)]
     older = [c for c in own if c.path != current.path and c.path not in keep]
     non_finite = [c for c in older if c.is_non_finite]
     if current.is_non_finite:
         return non_finite
     if not limit:
         return []
-    counted = {current.path, *(c.path for c in own if c.path in keep and not c.is_non_finite)}
+    counted = {c.path for c in own if c.path in keep and not c.is_non_finite}
+    if not current.is_milestone(keep_every):
+        counted.add(current.path)
     over = [c for c in older if not c.is_non_finite][max(0, limit - len(counted)) :]
     if not over:
         return []

@@ -50,6 +50,12 @@ class Checkpoint:
     def is_non_finite(self) -> bool:
         return self.state is not None and bool(self.state.non_finite)
 
+    def is_milestone(self, keep_every: int | None) -> bool:
+        if not keep_every or self.is_non_finite:
+            return False
+        step = self.state.global_step if self.state else _step_in_stock(self.path)
+        return step is not None and step % keep_every == 0
+
     def is_in(self, lineage: Lineage) -> bool:
         """Whether the run that has this lineage wrote it, or descends from it."""
         if self.lineage:
@@ -191,6 +197,15 @@ def in_order_of_choice(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
 def _saves_only_weights(checkpoint: Checkpoint) -> bool:
     """A run with save_only_model has nothing better, so its checkpoints keep their place."""
     return checkpoint.state is not None and bool(checkpoint.state.only_model)
+
+
+def _step_in_stock(path: Path) -> int | None:
+    for front_end in hosts.FRONT_ENDS:
+        if front_end.progress_file and disk.is_file(path / front_end.progress_file):
+            with suppress(TiedSaveError):
+                step = disk.read_json(path / front_end.progress_file).get("global_step")
+                return step if type(step) is int else None
+    return None
 
 
 def _is_stock_checkpoint(path: Path) -> bool:

@@ -18,14 +18,13 @@ from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Opti
 from dist_tiedsave.format.data_record import MOST_STEPS
 from dist_tiedsave.format.run_state import Names
 from dist_tiedsave.hosts.checkpointer import CHECKPOINTER
-from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training import roles
 from dist_tiedsave.training.data.followed import FollowedInState
 from dist_tiedsave.training.data.steps import StepCounter
-from dist_tiedsave.training.policy import Interval, Policy, Signals, checked_policy
+from dist_tiedsave.training.policy import Interval, OnCommit, Policy, Signals, checked_policy
 from dist_tiedsave.training.resume.phases import OwnSteps, Resume
 from dist_tiedsave.training.resume.position import Position
 from dist_tiedsave.training.run import Run
@@ -55,6 +54,8 @@ class Checkpointer:
         every: Interval | None = None,
         signals: Signals | None = None,
         keep_state: int | None = None,
+        keep_every: int | None = None,
+        on_commit: OnCommit | None = None,
         fresh: Iterable[str] | None = None,
         strict: bool = True,
         background: bool = False,
@@ -72,7 +73,14 @@ class Checkpointer:
         roles.run_of(state, CHECKPOINTER)
         options = Options(max_shard_size, ties, writers, trainable_only, timeout, progress)
         policy = checked_policy(
-            every=every, signals=signals, keep_state=keep_state, fresh=fresh, strict=strict, names=list(state)
+            every=every,
+            signals=signals,
+            keep_state=keep_state,
+            keep_every=keep_every,
+            on_commit=on_commit,
+            fresh=fresh,
+            strict=strict,
+            names=list(state),
         )
         self.__setstate__((as_path(folder), state, keep, options, background, policy))
         note_infinite_weights(self._run().models)
@@ -92,7 +100,7 @@ class Checkpointer:
         self._followed = FollowedInState(self._counter, self._state)
 
     def save(self, step: int) -> Report:
-        """Collective. With `background=True` it returns once the state is copied, and the report is empty.
+        """Collective. With `background=True` it returns once the state is copied, and the report has no files.
 
         If `due()` was true because of a signal, it waits for the commit and raises SystemExit on every rank.
         """
@@ -103,7 +111,7 @@ class Checkpointer:
             with saver.begin(call, path, saver.describe_on_all(call, path, self._run())) as (staged, save_format):
                 staged.team.agree({"the step": str(step)})
                 staged.write(*rng.own_file())
-                after_commit = AfterCommit(series=self._series, limit=self._keep, keep_state=saver.policy.keep_state)
+                after_commit = saver.after_commit(self._series, self._keep)
                 report = saver.finish(staged, save_format, FrameworkFiles(global_step=step), after_commit)
         saver.exit_if_signalled()
         return report
@@ -115,7 +123,7 @@ class Checkpointer:
         self._counter.watch(engines, [v for v in self._state.values() if isinstance(v, torch.optim.Optimizer)])
         is_accumulating = self._counter.is_accumulating(self._followed.loaders())
         is_accumulating |= any(engine.micro_steps % engine.gradient_accumulation_steps() for engine in engines)
-        if is_due := self._saver.triggers.due(is_accumulating=is_accumulating):
+        if is_due := self._saver.due(is_accumulating=is_accumulating):
             self._followed.note_due()
         return is_due
 
@@ -131,9 +139,9 @@ class Checkpointer:
             saver.dry_run(call, self._series.parent, self._for_dry_run(resumed=resume is not None))
         return position
 
-    def wait(self) -> None:
-        """Returns when a background save is on disk, or raises its failure."""
-        self._saver.wait()
+    def wait(self) -> Report | None:
+        """Returns the last checkpoint's report once it is on disk, or raises the failure of a background save."""
+        return self._saver.wait()
 
     def __enter__(self) -> Checkpointer:
         return self

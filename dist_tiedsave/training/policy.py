@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 import re
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from dist_tiedsave.core.errors import UsageError
 
+if TYPE_CHECKING:
+    from dist_tiedsave.pipeline.save.contents import Report
+
 Interval = float | timedelta | str
 Signals = Iterable[int | str] | int | str
+OnCommit = Callable[["Report"], object]
 
 FRESH_KINDS = ("optimizer", "scheduler", "lr", "data", "rng")
 
@@ -39,6 +44,8 @@ class Policy:
     strict: bool = True
     # The rest of `fresh=`, which an earlier resume has applied.
     spent: frozenset[str] = frozenset()
+    keep_every: int | None = None
+    on_commit: OnCommit | None = None
 
     @property
     def fresh_once(self) -> frozenset[str]:
@@ -60,11 +67,17 @@ def checked_policy(
     keep_state: int | None,
     fresh: Iterable[str] | str | None,
     strict: bool,
+    keep_every: int | None = None,
+    on_commit: OnCommit | None = None,
     names: Collection[str] = (),
 ) -> Policy:
     """`names` are those of a Checkpointer's state."""
     if keep_state is not None and (type(keep_state) is not int or keep_state < 1):
         raise UsageError(f"keep_state={keep_state!r} is not a number of checkpoints. Give 1 or more, or None for all.")
+    if keep_every is not None and (type(keep_every) is not int or keep_every < 1):
+        raise UsageError(f"keep_every={keep_every!r} is not a number of steps. Give 1 or more, or None.")
+    if on_commit is not None and not callable(on_commit):
+        raise UsageError(f"on_commit={on_commit!r} cannot be called. Give a function that takes a Report.")
     if not isinstance(strict, bool):
         raise UsageError(f"strict={strict!r} is not known. Give True or False.")
     accepted = list(dict.fromkeys([*FRESH_KINDS, *names]))
@@ -78,6 +91,8 @@ def checked_policy(
         keep_state,
         frozenset(map(str, left)),
         strict,
+        keep_every=keep_every,
+        on_commit=on_commit,
     )
 
 

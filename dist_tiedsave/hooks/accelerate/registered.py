@@ -50,8 +50,9 @@ _STOCK_SHARD_SIZE = "10GB"
 
 def take_over(accelerator: Any, saver: Saver, folder: Path | None) -> Handle:
     check_supported(accelerator)
-    if saver.policy.keep_state and series_of(accelerator, folder) is None:
-        raise UsageError("keep_state= needs numbered checkpoints. Give folder=, or use automatic_checkpoint_naming.")
+    if (saver.policy.keep_state or saver.policy.keep_every) and series_of(accelerator, folder) is None:
+        option = "keep_state" if saver.policy.keep_state else "keep_every"
+        raise UsageError(f"{option}= needs numbered checkpoints. Give folder=, or use automatic_checkpoint_naming.")
     handle, ours = Handle(accelerator, saver), _Methods(accelerator, saver, Progress(accelerator), folder)
     for name in ("save_state", "load_state", "save_model", "end_training"):
         handle.patch(accelerator, name, getattr(ours, name))
@@ -100,7 +101,7 @@ class _Methods:
         return replace(self.saver.options, one_file_up_to=ANY_SIZE if engine_name(self.accelerator) == PLAIN else 0)
 
     def due(self) -> bool:
-        if is_due := self.saver.triggers.due(is_accumulating=self.progress.is_accumulating()):
+        if is_due := self.saver.due(is_accumulating=self.progress.is_accumulating()):
             self.progress.followed.note_due()
         return is_due
 

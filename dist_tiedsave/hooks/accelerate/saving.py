@@ -137,7 +137,7 @@ def _after_commit(saver: Saver, accelerator: Any, series: Series | None) -> Afte
     project = accelerator.project_configuration
     each_node = project.save_on_each_node and accelerator.num_processes > 1
     leads_node = accelerator.is_local_main_process if each_node else None
-    return AfterCommit(leads_node, series, project.total_limit, keep_state=saver.policy.keep_state)
+    return saver.after_commit(series, project.total_limit, leads_node)
 
 
 def _check_number(request: Request, *, is_first: bool) -> None:

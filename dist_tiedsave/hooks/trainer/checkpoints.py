@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -72,12 +73,13 @@ def _refuse_what_stock_would(ours: Hooked, save_format: SaveFormat) -> None:
 
 def save_checkpoint(ours: Hooked, model: Any, trial: Any) -> None:
     shared, saver, series = ours.shared, ours.saver, ours.series(trial)
+    since = time.monotonic()
     shared.late_callbacks.run(saver)  # before their checkpoint can be pruned
     shared.exposed, step = None, ours.trainer.state.global_step
     path, neighbours = series.path(step), None
     if overrides_of(ours.trainer, *_WRITING_METHODS) or exports.saves_in_own_way(ours):
         neighbours = ours.stock_output_dir(trial)
-    with saver.exclusively(_CALL):
+    with saver.exclusively(_CALL, since=since):
         described = saver.describe_on_all(_CALL, path, _run_to_save(ours), ours.options())
         with saver.begin(_CALL, path, described, neighbours=neighbours) as (staged, save_format):
             is_read = _has_unknown_readers(ours, staged.team)
@@ -104,8 +106,7 @@ def _has_unknown_readers(ours: Hooked, team: Team) -> bool:
 
 def _after_commit(ours: Hooked, series: Series) -> AfterCommit:
     best, limit = ours.trainer.state.best_model_checkpoint, max(ours.args.save_total_limit or 0, 0)
-    keep, keep_state = [as_path(best)] if best else [], ours.saver.policy.keep_state
-    return AfterCommit(ours.leads_node(), series, limit, keep, keep_state=keep_state)
+    return replace(ours.saver.after_commit(series, limit, ours.leads_node()), keep=[as_path(best)] if best else [])
 
 
 def _push(ours: Hooked, path: Path) -> None:

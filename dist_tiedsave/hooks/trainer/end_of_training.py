@@ -37,7 +37,7 @@ def _may_delete(ours: Hooked, series: Series) -> list[Path]:
     own = own_checkpoints(series, lineage)
     if left and left.is_state_dropped:
         own = [c for c in own if c not in in_order_of_choice(own)[:1]]  # one has to be left to resume from
-    return [checkpoint.path for checkpoint in own]
+    return [checkpoint.path for checkpoint in own if not checkpoint.is_milestone(ours.saver.policy.keep_every)]
 
 
 def _only_own(ours: Hooked, stock: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:

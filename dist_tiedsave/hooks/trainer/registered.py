@@ -48,7 +48,7 @@ class _Loop:
 
     def due(self) -> bool:
         """train() asks this itself at each step."""
-        return hooked(self.trainer).saver.triggers.due(is_accumulating=not self.trainer.accelerator.sync_gradients)
+        return hooked(self.trainer).saver.due(is_accumulating=not self.trainer.accelerator.sync_gradients)
 
 
 def _restore_class(reference: weakref.ref[Any], original: type) -> None:

@@ -19,6 +19,7 @@ from dist_tiedsave.hooks.trainer.on_save import LateCallbacks, overrides_of
 from dist_tiedsave.hosts.trainer import TRAINER
 from dist_tiedsave.layouts import is_transformers
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
+from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage.disk import as_path
 from dist_tiedsave.storage.resume_copy import RESUME_COPY
@@ -118,6 +119,8 @@ class Shared:
     exposed: Exposed | None = None
     was_withheld: bool = False
     late_callbacks: LateCallbacks = field(default_factory=LateCallbacks)
+    # The last checkpoint whose figures have gone into a log.
+    logged: Report | None = None
     # Each of these is set for the length of one call.
     checkpointing: Checkpointing | None = None
     in_train: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from dist_tiedsave.hooks.trainer import checkpoints, data, end_of_training, exports, resuming, train
+from dist_tiedsave.hooks.trainer import checkpoints, data, end_of_training, exports, figures, resuming, train
 from dist_tiedsave.hooks.trainer.shared import Hooked
 
 
@@ -20,6 +20,9 @@ class TrainerWithHooks(Trainer):
 
     def _get_output_dir(self, trial: Any) -> Any:
         return hooked(self).output_dir(trial)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        figures.log(hooked(self), logs, *args, **kwargs)
 
     # Saving.
 

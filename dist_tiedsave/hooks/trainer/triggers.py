@@ -96,7 +96,7 @@ class Triggered:
         triggers = self._saver.triggers
         if self._jit:
             self._is_stopping = triggers.on_any_rank(self._jit.jit_manager.is_checkpoint_requested)
-        if triggers.due(is_accumulating=False) or self._is_stopping:
+        if self._saver.due(is_accumulating=False) or self._is_stopping:
             control.should_save = self._is_due = True
 
 

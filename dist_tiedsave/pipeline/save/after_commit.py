@@ -38,6 +38,8 @@ class AfterCommit:
     latest: tuple[Path, str] | None = None
     # How many of the series keep their optimizer state.
     keep_state: int | None = None
+    # Those whose step is a multiple of this stay, and do not count against the limit.
+    keep_every: int | None = None
 
 
 def copy_and_prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
@@ -89,7 +91,7 @@ def _prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) ->
     if not (after_commit.limit or after_commit.keep_state or current.is_non_finite):
         return
     own = own_checkpoints(after_commit.series, current.lineage)
-    for checkpoint in over_the_limit(own, current, after_commit.limit, after_commit.keep):
+    for checkpoint in over_the_limit(own, current, after_commit.limit, after_commit.keep, after_commit.keep_every):
         delete_checkpoint(checkpoint.path, team.tick)
         own.remove(checkpoint)
     if after_commit.keep_state and not current.is_non_finite:

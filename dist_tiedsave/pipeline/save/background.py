@@ -7,7 +7,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from dist_tiedsave.core.errors import as_ours
 from dist_tiedsave.transfer.cpu_memory import CpuMemory
@@ -67,13 +68,24 @@ def wait_for_all(owner: Background | None = None) -> None:
         background.wait(report=owner is None or background is owner)
 
 
-@atexit.register
-def _at_exit() -> None:
+def wait_in_silence() -> None:
+    for background in list(_started):
+        background.wait(report=False)
+
+
+@contextmanager
+def failing_the_job() -> Iterator[None]:
+    """For `atexit`, where an exception would be printed, and the job would still exit with 0."""
     try:
-        wait_for_all()
+        yield
     except Exception:
-        # An exception here would be printed, and the job would still exit with 0.
         traceback.print_exc()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
+
+
+@atexit.register
+def _at_exit() -> None:
+    with failing_the_job():
+        wait_for_all()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dist_tiedsave.core.tensors import TensorSet
 from dist_tiedsave.format.manifest import Manifest
@@ -64,7 +65,13 @@ class Report:
     """What a save wrote. It is empty on a rank that had nothing to do."""
 
     files: tuple[str, ...] = ()
+    # Of the tensors, and of any state in the engine's own files.
     bytes: int = 0
     # Each name that was left out, with the name that holds its values.
     ties: Mapping[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+    path: Path | None = None
+    # The optimizer steps of a checkpoint, if they can be counted.
+    step: int | None = None
+    # The time for which training stood still.
+    stall_seconds: float = 0.0

@@ -30,6 +30,7 @@ from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
 from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
+from dist_tiedsave.format.run_state import StateKind
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit, copy_and_prune
@@ -85,13 +86,14 @@ def begin_save(
     alone: bool,
     owner: Background | None = None,
     within: AbstractContextManager[object] | None = None,
+    began: float | None = None,
 ) -> Iterator[Save]:
     """Meets the other ranks, unless this one saves `alone`. If the body raises, nothing of the save stays.
 
     `owner` is the front end's, whose earlier failure is raised here. `within` is entered first and left last, which
-    for a background save is when its thread ends.
+    for a background save is when its thread ends. `began` is when training stopped for it, if that was earlier.
     """
-    began = time.monotonic()
+    began = began or time.monotonic()
     with not_reentrant(call), ExitStack() as resources:
         resources.enter_context(suppress(_NoCommit))
         if within is not None:
@@ -166,7 +168,11 @@ def commit(written: Written) -> Report:
         staged.save.withheld.set()
         return Report()
     ties = {alias: kept for tensor_set in plan.sets for alias, kept in tensor_set.ties.items()}
-    return Report(files, plan.nbytes, ties, time.monotonic() - staged.save.began)
+    state, nbytes = written.planned.contents.state, plan.nbytes
+    if state and state.kind is not StateKind.PORTABLE:
+        nbytes += sum(record.size for record in written.other_files.values() if record)
+    seconds = time.monotonic() - staged.save.began
+    return Report(files, nbytes, ties, seconds, staged.path, state.global_step if state else None, seconds)
 
 
 def _commit_on_rank_0(written: Written) -> tuple[str, ...]:
@@ -205,23 +211,33 @@ def finish(planned: Planned, after_commit: AfterCommit, *, show_progress: bool =
     if written.non_finite:
         after_commit = replace(after_commit, latest=None)
     copy_and_prune(save.team, save.path, save.options.timeout, after_commit)
-    report = replace(report, seconds=time.monotonic() - save.began)
-    if save.team.rank == 0:
+    seconds = time.monotonic() - save.began
+    report = replace(report, seconds=seconds, stall_seconds=seconds)
+    if save.team.rank == 0 and planned.contents.state is None:  # a checkpoint's front end tells of it
         logger.info("Saved %s: %.1f MB in %.2f s.", save.path, report.bytes / 1e6, report.seconds)
     return report
 
 
-def finish_in_background(planned: Planned, after_commit: AfterCommit, background: Background, *, reports: bool) -> None:
-    """Returns once this rank's pieces are copied to CPU memory. A thread then takes over the save."""
+def finish_in_background(
+    planned: Planned,
+    after_commit: AfterCommit,
+    background: Background,
+    then: Callable[[Report], None],
+    *,
+    reports: bool,
+) -> float:
+    """Returns the stall, once this rank's pieces are copied to CPU memory. A thread then takes over the save."""
     save = planned.staged.save
     copied = snapshot(planned.plan, background.memory, planned.is_supplied_here(), save.team.tick)
-    resources = save.resources.pop_all()
+    resources, stall = save.resources.pop_all(), time.monotonic() - save.began
 
     def rest() -> None:
         with nullcontext() if reports else suppress(TiedSaveError), resources:
-            finish(replace(planned, plan=copied), after_commit, show_progress=False)
+            report = finish(replace(planned, plan=copied), after_commit, show_progress=False)
+            then(replace(report, stall_seconds=stall))
 
     background.start(rest)
+    return stall
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,10 +22,12 @@ from dist_tiedsave import hosts
 from dist_tiedsave.core.errors import MismatchError, NoCheckpointError
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.foreign.stock_load import StockLoad
-from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.format.run_state import RunState, StateKind
 from dist_tiedsave.pipeline.open.stand_in_folders import real_folder
+from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.records import read_progress
 from dist_tiedsave.storage.series import Series
+from dist_tiedsave.training.notices import tell_of_resume
 from dist_tiedsave.training.resume import decisions, search
 from dist_tiedsave.training.resume.checks.losses import check_losses
 from dist_tiedsave.training.resume.checks.random_states import check_rng_file
@@ -64,8 +67,10 @@ class OwnSteps:
 class Resume:
     """One resume from one checkpoint. As a context manager it removes its temporary files at the end."""
 
-    def __init__(self, found: Resumable) -> None:
+    def __init__(self, found: Resumable, seconds_to_open: float = 0.0) -> None:
         self.found = found
+        # A script may do much else between `open` and `check`, which is not the resume's time.
+        self._seconds_to_open, self._checked_at = seconds_to_open, time.monotonic()
         # From `check` on, a real folder in which this rank has all files that are read whole.
         self.files = found.path
         self._scratch = ExitStack()
@@ -87,23 +92,23 @@ class Resume:
     @classmethod
     def open(cls, team: Team, series: Series, path: Path | None, stock: StockLoad | None = None) -> Resume:
         """Opens `path`, or else the newest valid checkpoint. `stock` is the front end's stock load. Collective."""
-        found = search.find(team, series, path)
+        began, found = time.monotonic(), search.find(team, series, path)
         if found is None:
             raise NoCheckpointError(
                 f"There is no complete checkpoint in {series.parent}. Start the run without resuming."
             )
-        return cls._of(team, found, stock)
+        return cls._of(team, found, stock, began)
 
     @classmethod
     def open_if_any(
         cls, team: Team, series: Series, path: Path | None, stock: StockLoad | None = None
     ) -> Resume | None:
         """As `open`, but None if the run has no checkpoint at all, and so starts from step 0. Collective."""
-        found = search.find(team, series, path)
+        began, found = time.monotonic(), search.find(team, series, path)
         if found is None:
             search.check_start_from_0(team, series)
             return None
-        return cls._of(team, found, stock)
+        return cls._of(team, found, stock, began)
 
     @classmethod
     def open_weights(cls, team: Team, path: Path) -> Resume | None:
@@ -112,11 +117,11 @@ class Resume:
         return cls(found) if found else None
 
     @classmethod
-    def _of(cls, team: Team, found: Resumable, stock: StockLoad | None) -> Resume:
+    def _of(cls, team: Team, found: Resumable, stock: StockLoad | None, began: float) -> Resume:
         found = as_portable(team, found, stock)
         if found.state is None and stock is None:
             raise NoCheckpointError(f"{found.path} holds weights alone, and no training state. Use load_model.")
-        return cls(found)
+        return cls(found, time.monotonic() - began)
 
     def settle_fresh(self, saver: Saver) -> None:
         """Takes out of `saver.policy.fresh` what has been applied already. Call it before the `Run` is made."""
@@ -135,7 +140,7 @@ class Resume:
 
     def check(self, team: Team, run: Run, parts: Parts = _EVERYTHING) -> None:
         """Collective."""
-        found, state = self.found, self.state
+        found, state, self._checked_at = self.found, self.state, time.monotonic()
         if run.optimizers is not None:
             self.note_as_built(run)
         if state is None:
@@ -220,7 +225,16 @@ class Resume:
 
         self.found.opened.confirm_unchanged(team)
         saver.begin_run(run, self.found.origin, self.state)
+        if team.rank == 0:
+            seconds = self._seconds_to_open + time.monotonic() - self._checked_at
+            tell_of_resume(run.front_end, self.path, position.step, self._nbytes(), seconds)
         return position
+
+    def _nbytes(self) -> int:
+        """As the report of its save counted them."""
+        if self.state is None or self.state.kind is not StateKind.PORTABLE:
+            return disk.total_size(self.path)
+        return sum(t.nbytes for listing in self.found.opened.listings.values() for t in listing.tensors.values())
 
     def _set_generators(self, run: Run, own: OwnSteps) -> None:
         if own.set_generators:

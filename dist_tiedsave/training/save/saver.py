@@ -11,6 +11,7 @@ from __future__ import annotations
 import gc
 import signal
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -31,10 +32,12 @@ from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.pipeline.save.kept_plan import KeptPlan
 from dist_tiedsave.pipeline.save.phases import begin_dry_run, begin_save, finish, finish_in_background, plan_files
 from dist_tiedsave.pipeline.save.staged_save import StagedSave, begin_staging
+from dist_tiedsave.storage.series import Series
 from dist_tiedsave.training.data.saved_places import rank_files
 from dist_tiedsave.training.history import History, Origin, history_of
 from dist_tiedsave.training.policy import Policy
 from dist_tiedsave.training.run import Run
+from dist_tiedsave.training.save.commits import Commits, call_on_commit, call_on_commit_of_all
 from dist_tiedsave.training.save.fallback import DescribedRun, SaveFormat, announce, choose_format, describe_run
 from dist_tiedsave.training.save.live_values import note_start_of_training
 from dist_tiedsave.training.save.run_files import FrameworkFiles, contents_of
@@ -72,10 +75,12 @@ class Saver:
         self.options, self.native, self.in_background = options, native, in_background
         self.policy = policy or Policy()
         self.triggers = Triggers(self.policy, options.timeout)
+        self.commits = Commits(self.policy.on_commit)
         self._background = Background()
         self._plan = KeptPlan()
         self._turn = threading.RLock()
         self._running: str | None = None
+        self._running_since: float | None = None
         self._has_saved_alone = False
         self._id = uuid.uuid4().hex
         self._history: History | None = None
@@ -84,9 +89,16 @@ class Saver:
         # That of the checkpoint that this run has last saved or loaded.
         self.lineage: Lineage | None = None
 
-    def wait(self) -> None:
-        """Returns when the save in flight is on disk, or raises its failure."""
+    def wait(self) -> Report | None:
+        """Returns the last checkpoint's report once the save in flight is on disk, or raises its failure."""
         self._background.wait()
+        call_on_commit()
+        return self.commits.last
+
+    def due(self, *, is_accumulating: bool) -> bool:
+        """Collective."""
+        call_on_commit()
+        return self.triggers.due(is_accumulating=is_accumulating)
 
     def has_succeeded(self) -> bool:
         """Whether the last save is on disk. It does not wait."""
@@ -117,25 +129,34 @@ class Saver:
         else:
             with self.loading(_LAST_SAVE, Path()):
                 pass
+        call_on_commit()
         if world()[0] == 0:
             logger.warning("The checkpoint is saved. Exiting for %s.", signal.Signals(number).name)
         raise SystemExit(128 + number)
 
     @contextmanager
-    def exclusively(self, call: str) -> Iterator[None]:
+    def exclusively(self, call: str, *, since: float | None = None) -> Iterator[None]:
         """Around a whole save or load. Other threads wait their turn, and a signal handler is refused.
 
         A front end hides the models from its framework for part of a call, so a second call would find none.
+        `since` is when training stopped, if that was before this call.
         """
+        since = since or time.monotonic()
         with self._turn:
             if self._running:
                 refuse_interruption(call, self._running)
+            call_on_commit_of_all()  # before their checkpoints can be pruned
             with self.triggers.listener.holding_back(), _without_garbage_collection():
                 try:
-                    self._running = call
+                    self._running, self._running_since = call, since
                     yield
                 finally:
-                    self._running = None
+                    self._running = self._running_since = None
+            call_on_commit()
+
+    def after_commit(self, series: Series | None, limit: int | None, leads_node: bool | None = None) -> AfterCommit:
+        policy = self.policy
+        return AfterCommit(leads_node, series, limit, keep_state=policy.keep_state, keep_every=policy.keep_every)
 
     def loading(self, call: str, path: Path) -> AbstractContextManager[Team]:
         """Collective."""
@@ -186,7 +207,8 @@ class Saver:
     ) -> Iterator[tuple[StagedSave, SaveFormat]]:
         """Meets the other ranks, agrees on a format, and makes the staging folder. Collective unless `alone`."""
         self._has_saved_alone = alone
-        with begin_save(call, path, described.options, alone=alone, owner=self._background, within=within) as save:
+        options, began = described.options, self._running_since
+        with begin_save(call, path, options, alone=alone, owner=self._background, within=within, began=began) as save:
             save_format = choose_format(save.team, described)
             announce(save.team, save_format)
             yield begin_staging(save, neighbours), save_format
@@ -222,11 +244,18 @@ class Saver:
         with staged.team.waiting_for_disk():
             self.lineage = staged.team.lead(lambda: history.next_lineage(staged.path, after_commit.series, self._id))
         planned = plan_files(staged, contents_of(staged, save_format, framework, self.lineage), self._plan)
-        report = Report()
+        front_end, is_rank_0 = run.front_end, staged.team.rank == 0
+
+        def note_commit(report: Report) -> None:
+            if report.files:
+                self.commits.note(front_end, report, is_rank_0=is_rank_0)
+
         if self.in_background and not waits:
-            finish_in_background(planned, after_commit, self._background, reports=reports)
+            stall = finish_in_background(planned, after_commit, self._background, note_commit, reports=reports)
+            report = Report(path=staged.path, step=framework.global_step, stall_seconds=stall)
         else:
             report = finish(planned, after_commit)
+            note_commit(report)
         self.triggers.restart_clock()
         return report
 

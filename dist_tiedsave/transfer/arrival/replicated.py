@@ -52,7 +52,7 @@ class ReplicatedSave:
     # The error of a rank that could not describe its state, and comes only to tell the others.
     failure: str | None = None
     # Raises the failure of the last background save. That is rank 0's alone, so it must come before a team is formed.
-    wait_for_last_save: Callable[[], None] = lambda: None
+    wait_for_last_save: Callable[[], object] = lambda: None
     # The number of the job's collectives so far, or None under a backend that does not count them.
     collectives: int | None = field(default_factory=collectives_so_far)
 
