@@ -9,12 +9,13 @@ BIN := .venv/bin
 WORKERS = 2
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 # A -m on the command line replaces the one in pyproject.toml.
-DEFAULT_TESTS := not hub and not compiled and not sweep
+DEFAULT_TESTS := not hub and not compiled and not sweep and not frameworks
 # Without cached bytecode, every process that a test starts compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 WITH_S3 := PATH="$(CURDIR)/.venv-s3/bin:$(CURDIR)/.venv-s3/sbin:$$PATH" TIEDSAVE_MINIO=1
 STACKS := oldest older middle newest
 STACK ?= oldest
+FRAMEWORKS ?= trl llamafactory swift axolotl
 # What depends most on the libraries' versions: the engines, resuming and Trainer.
 STACK_TESTS := tests/compat tests/engines tests/hooks/test_deepspeed.py \
 	$(addprefix tests/hooks/test_trainer,.py _around.py _data.py _resuming.py) \
@@ -23,9 +24,9 @@ STACK_TESTS := tests/compat tests/engines tests/hooks/test_deepspeed.py \
 	tests/training/resume/test_engines_files.py \
 	tests/training/state/test_stateful.py
 
-.PHONY: demo quick test slowest lint test-launch test-stack test-stacks test-s3 test-azure test-hub test-compiled \
-	test-gpu sweep sweep-architectures sweep-differential sweep-parallel sweep-loops sweep-preemption \
-	sweep-engines bench
+.PHONY: demo quick test slowest lint test-launch test-stack test-stacks test-frameworks test-s3 test-azure test-hub \
+	test-compiled test-gpu sweep sweep-architectures sweep-differential sweep-parallel sweep-loops \
+	sweep-preemption sweep-engines bench
 
 # Two ranks, or one where there is exactly one GPU.
 demo: .venv/ready
@@ -66,6 +67,10 @@ test-stacks: .venv/ready
 	failed=; $(BIN)/python $(PYTEST) $(STACK_TESTS) || failed=development; \
 	for stack in $(STACKS); do $(MAKE) test-stack STACK=$$stack || failed="$$failed $$stack"; done; \
 	if [ -n "$$failed" ]; then echo "Failed on: $$failed"; exit 1; fi
+
+# The stacks that users drive from a YAML file, each in an environment of its own.
+test-frameworks: .venv/ready $(FRAMEWORKS:%=.venv-%/ready)
+	$(BIN)/python $(PYTEST) -m frameworks $(FRAMEWORKS:%=tests/frameworks/test_%.py)
 
 # The bucket tests against MinIO, with those that need a real server, several nodes or a FUSE mount.
 test-s3: .venv/ready .venv-s3/ready

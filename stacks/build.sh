@@ -12,7 +12,8 @@ rm -rf "$folder"
 if command -v micromamba > /dev/null; then
   # conda-forge's CPU builds are small, and pip's Linux wheels bring gigabytes of CUDA.
   micromamba create --quiet --yes --prefix "$folder" --channel conda-forge \
-    "python=$python" "pytorch-cpu=$torch" pip $(grep '^numpy==' "$pins" || true)
+    "python=$python" "pytorch-cpu=$torch" pip $(grep '^numpy==' "$pins" || true) \
+    $(sed -n 's/^# From conda-forge: //p' "$pins")
 else
   "python$python" -m venv "$folder"
   "$folder/bin/python" -m pip install --quiet "torch==$torch" numpy setuptools wheel

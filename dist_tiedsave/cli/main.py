@@ -15,6 +15,7 @@ from typing import Any
 
 import dist_tiedsave
 from dist_tiedsave.cli import output
+from dist_tiedsave.cli import run as run_command
 from dist_tiedsave.core.errors import UsageError, as_ours
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, Options, parse_size
@@ -142,7 +143,7 @@ def _seconds(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dist-tiedsave",
-        description="Checks, converts and rescues checkpoints, and tests a cluster. It needs no GPU and no DeepSpeed.",
+        description="Registers for a training command, checks and converts checkpoints, and tests a cluster.",
         epilog="Exit status: 0 healthy or equal, 1 findings or differences, 2 bad usage or unreadable input.",
     )
     parser.add_argument("--version", action="version", version=dist_tiedsave.__version__)
@@ -156,6 +157,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
+    about = "run a training command with its Trainer, Accelerator or DeepSpeed engine registered"
+    run_command.add_flags(commands.add_parser("run", help=about, description=about, allow_abbrev=False))
     command("inspect", _inspect, "say what a checkpoint is and what it holds, or list a run's", path="PATH")
     command("verify", _verify, "find what is wrong with a checkpoint, or with each of a run's", path="PATH")
     command("diff", _diff, "compare two checkpoints of any formats, by name", a="A", b="B")
@@ -189,6 +192,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.setLevel(logging.WARNING)  # the doctor's own checkpoints are no news
     try:
+        if args.command == "run":
+            run_command.run(args)
         with ExitStack() as args.until_printed:
             outcome: Outcome = args.run(args)
             if outcome.results:
@@ -200,7 +205,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:
         ours = as_ours(error)
-        if args.json:
+        if getattr(args, "json", False):
             print(json.dumps({"error": str(ours), "kind": type(ours).__name__}, indent=2))
         print(printable(f"dist-tiedsave: {ours}"), file=sys.stderr)
         return UNUSABLE
@@ -211,8 +216,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    """The console script. An untrusted config must not make a library fetch anything."""
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    """The console script."""
+    if sys.argv[1:2] != ["run"]:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # an untrusted config must not make a library fetch anything
     # Collecting among the objects that torch's import makes costs a second, on the way in and on the way out.
     gc.set_threshold(200_000)
     status = main()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from dist_tiedsave.compat.base import VersionError, check_mentions, loaded, need
+from dist_tiedsave.core.patches import patched
 
 # The events at which the callback of enable_jit_checkpoint saves.
 JIT_EVENTS = ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end")
@@ -89,6 +92,19 @@ class TrainingValues:
 
     def as_stock(self) -> tuple[Any, ...]:
         return self.epochs, self.steps_per_epoch, *self._others, self.steps
+
+
+def allow_checkpoints_of_split_models(trainer_class: Any) -> None:
+    """The constructor refuses a model that `DistributedConfig` has split, unless it is to save no optimizer state."""
+    stock = trainer_class.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
+        is_split = getattr(model, "is_distributed_loading_by_transformers", False)
+        with patched(args, save_only_model=True) if is_split and args is not None else nullcontext():
+            stock(self, model, args, *more, **options)
+
+    trainer_class.__init__ = init
 
 
 def batch_size_of(trainer: Any) -> int:

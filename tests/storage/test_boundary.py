@@ -41,6 +41,10 @@ FOREIGN = {
 EXCEPTIONS = {
     "cli/doctor/scratch.py": (None, "It probes the file system itself, in a scratch folder, and reads /proc."),
     "cli/main.py": ({"os.open", "os.devnull", "os.O_WRONLY"}, "It sends the output to /dev/null after a broken pipe."),
+    "cli/run.py": (None, "It starts a command, and keeps a temporary folder for it."),
+    "hooks/automatic/relay.py": ({"os.kill"}, "It passes a signal on."),
+    "hooks/automatic/settings.py": (None, "A process leaves a sign in the temporary folder of `run`."),
+    "hooks/automatic/startup/sitecustomize.py": ({"os.path.dirname"}, "It takes itself out of sys.path."),
     "compat/safetensors.py": ({"safetensors.safe_open"}, "Its caller gives it a real path."),
     "engines/offload.py": ({"tempfile.NamedTemporaryFile", "torch.from_file"}, "A scratch file for offloaded weights."),
     "foreign/dcp.py": ({"torch.load", "zipfile.ZipFile"}, "They read from memory that storage/ has mapped."),

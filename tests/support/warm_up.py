@@ -41,7 +41,8 @@ def import_ahead():
             importlib.import_module(name)
     for module in pkgutil.walk_packages(dist_tiedsave.__path__, "dist_tiedsave."):
         # The buckets' clients are left out, since their threads do not survive a fork.
-        if not module.name.endswith("__main__") and ".buckets." not in module.name:
+        # Each plugin imports its stack.
+        if not any(part in module.name for part in ("__main__", ".buckets.", ".plugins.")):
             importlib.import_module(module.name)
     for name in os.environ.pop("TIEDSAVE_TEST_MODULES", "").split():
         importlib.import_module(name)

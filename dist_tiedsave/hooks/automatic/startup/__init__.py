@@ -1,0 +1,1 @@
+"""`dist-tiedsave run` puts this folder on PYTHONPATH, so it holds nothing but sitecustomize."""
