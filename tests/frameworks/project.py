@@ -33,10 +33,10 @@ OFFLINE = {"HF_HUB_OFFLINE": 1, "AXOLOTL_DO_NOT_TRACK": 1, "DO_NOT_TRACK": 1, "W
 
 
 class Project:
-    def __init__(self, stack, folder, *, dropout=0.1):
+    def __init__(self, stack, folder, *, dropout=0.1, tied=True):
         self.folder, self._bin = folder, ROOT / f".venv-{stack}/bin"
         (folder / "hold.py").write_text(HOLD)
-        _write_model(folder / "model", dropout)
+        _write_model(folder / "model", dropout, tied)
 
     def write_rows(self, name, row):
         """`row` makes one from a question, the right answer and a wrong one. All are of one length."""
@@ -106,7 +106,7 @@ class Project:
         torch.testing.assert_close({name: exported[name] for name in expected}, expected, rtol=0, atol=1e-5)
 
 
-def _write_model(folder, dropout):
+def _write_model(folder, dropout, tied):
     tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -114,5 +114,5 @@ def _write_model(folder, dropout):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=len(tokens), tie_word_embeddings=True, attention_dropout=dropout, **sizes)
+    config = LlamaConfig(vocab_size=len(tokens), tie_word_embeddings=tied, attention_dropout=dropout, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder)

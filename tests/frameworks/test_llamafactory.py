@@ -52,12 +52,22 @@ def test_a_preempted_run_ends_as_stocks_unbroken_one(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["full", "lora"])
 def test_a_reward_model_resumes_although_a_callback_splits_off_its_head(tmp_path, kind):
-    project, options = new_project(tmp_path), {"stage": "rm", "dataset": "pairs", "finetuning_type": kind}
+    """Stock crashes at the first save of a whole one that is tied. It is told to name no checkpoint, since
+    LLaMA-Factory would then load the adapter and the head by itself."""
+    project = new_project(tmp_path, tied=kind == "lora")
+    options = {"stage": "rm", "dataset": "pairs", "finetuning_type": kind, "overwrite_output_dir": True}
     project.launch(*train(project, "stock", **options))
     project.preempt_and_resume(*RUN, *train(project, "ours", **options))
     assert "v_head.summary.weight" in project.weights("ours")
     for folder in (".", "checkpoint-8"):
         project.assert_same_weights(f"ours/{folder}", f"stock/{folder}")
+
+
+def test_a_tied_reward_model_resumes_from_the_checkpoint_that_llamafactory_names(tmp_path):
+    project, options = new_project(tmp_path), {"stage": "rm", "dataset": "pairs"}
+    project.launch("dist-tiedsave", "run", "--", *train(project, "unbroken", **options))
+    project.preempt_and_resume(*RUN, *train(project, "ours", **options))
+    project.assert_same_weights("ours", "unbroken")
 
 
 def test_a_run_goes_from_zero3_on_two_ranks_to_zero2_on_one(tmp_path):

@@ -27,11 +27,14 @@ def test_a_preempted_run_ends_as_stocks_unbroken_one(tmp_path, kind):
     project.preempt_and_resume(*RUN, *train(project, "ours", tuner_type=kind))
     project.assert_same_weights("ours/checkpoint-12", "stock/checkpoint-12")
 
-    source = ["--adapters" if kind == "lora" else "--model", "ours/checkpoint-8", "--use_hf", "true"]
-    project.launch("swift", "export", *source, "--merge_lora", "true", "--output_dir", "export")
-    project.assert_is_export_of("export", "ours/checkpoint-8")
-
-    if kind == "lora":
+    export = ["swift", "export", "--use_hf", "true", "--output_dir", "export"]
+    if kind == "full":
+        project.launch(*export, "--model", "ours/checkpoint-8", "--to_ollama", "true")
+        assert f"FROM {tmp_path}/ours/checkpoint-8" in (tmp_path / "export/Modelfile").read_text()
+        project.assert_is_export_of("ours/checkpoint-8", "stock/checkpoint-8")
+    else:
+        project.launch(*export, "--adapters", "ours/checkpoint-8", "--merge_lora", "true")
+        project.assert_is_export_of("export", "ours/checkpoint-8")
         (tmp_path / "tiedsave.py").write_text("import dist_tiedsave.plugins.swift\n")
         plugin = {"external_plugins": ["tiedsave.py"], "callbacks": ["tiedsave"], "ENV": {"TIEDSAVE": PLUGIN_OPTIONS}}
         project.preempt_and_resume(*train(project, "plugin", tuner_type=kind, **plugin), whole_group=True)

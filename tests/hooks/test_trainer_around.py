@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import transformers
@@ -136,6 +137,37 @@ def test_checkpoints_that_a_callback_rewrites_resume_exactly(tmp_path, engine, h
     )
     assert_same(train(engine, ranks, out, WithValueHead, seed=1, resume=True, **given), unbroken)
     assert sorted(os.listdir(out)) == ["checkpoint-6", "final"]
+
+
+class AdaptedWithValueHead(WithValueHead):
+    """As TRL's, its state_dict() has only the head."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+        self.pretrained_model = peft.get_peft_model(llama(0, tied=False), peft.LoraConfig(init_lora_weights=False))
+
+    def state_dict(self, *args, **kwargs):
+        return self.v_head.state_dict(prefix="v_head.")
+
+
+class ExportsTheAdapterInstead(TrainerCallback):
+    def on_save(self, args, state, control, model, **_):
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if args.should_save:
+            (folder / "model.safetensors").rename(folder / "value_head.safetensors")
+            model.pretrained_model.save_pretrained(folder)
+
+
+@pytest.mark.parametrize(("engine", "ranks"), [("single", 1), ("zero2", 2)])
+def test_an_adapter_that_state_dict_leaves_out_resumes_beside_its_value_head(tmp_path, engine, ranks):
+    def trained(seed, resume):
+        model = AdaptedWithValueHead(seed)
+        make(engine, tmp_path, model, callbacks=[ExportsTheAdapterInstead()]).train(resume_from_checkpoint=resume)
+        return {name: param.detach().clone() for name, param in model.named_parameters()}
+
+    unbroken = run(lambda rank: trained(0, None), ranks)[0]
+    assert_same(run(lambda rank: trained(1, str(tmp_path / "checkpoint-3")), ranks)[0], unbroken)
 
 
 def test_a_kill_in_a_callback_that_rewrites_the_only_checkpoint_leaves_the_one_before(tmp_path):

@@ -12,7 +12,7 @@ import torch
 from dist_tiedsave.core.errors import MismatchError, OptimizerMismatchError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.stored import Listing, Stored
-from dist_tiedsave.core.tensors import torch_dtype
+from dist_tiedsave.core.tensors import TensorSpec, torch_dtype
 from dist_tiedsave.engines.optimizer import DescribedOptimizer
 from dist_tiedsave.engines.slots import Slot
 from dist_tiedsave.format.optimizer_record import UNKNOWN_CLASS, OptimizerRecord, ParameterRecord
@@ -97,6 +97,7 @@ def match_optimizer(
     unstepped: list[str] = []
     regrouped: list[str] = []
     masters = saved_masters(listing, names)
+    load_plan.pairs += _left_out_weights(names, masters, source)
     for slot in optimizer.slots:
         tensors = slot.members
         saved = {tensor.key: name for tensor in tensors if (name := saved_name[tensor.key])}
@@ -158,6 +159,20 @@ def match_optimizer(
         for group, saved_options in options.items()
     }
     return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
+
+
+def _left_out_weights(
+    names: ParameterNames, masters: dict[Hashable, Stored], source: Path
+) -> Iterator[tuple[Stored, TensorSpec]]:
+    """The model's own files lack these, so they come with the optimizer's state."""
+    for key, tensor in names.left_out.items():
+        if saved := masters.get(key):
+            if saved.shape != tensor.shape:
+                raise OptimizerMismatchError(
+                    f"{source} has the shape {saved.shape} for a trained parameter that the model's state_dict() "
+                    f"leaves out, and it is now {tensor.shape}. Nothing was loaded. Build the model as it was saved."
+                )
+            yield saved, tensor.but(name=saved.name)
 
 
 def _keep_live_scalars(state: dict[str, Any], live: dict[str, Any]) -> None:

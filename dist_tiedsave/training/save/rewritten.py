@@ -12,6 +12,7 @@ from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.foreign.read import wrong_checksums
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.hosts import is_training_file
+from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.phases import finish, plan_files
@@ -55,12 +56,13 @@ def repair_for(path: Path, committed: AsCommitted) -> Repair | None:
     rewritten = [name for name in touched if not is_training_file(name) and not _is_intact(folder, name)]
     state = manifest.run_state(path / MANIFEST)
     assert state
-    if not rewritten and current.has_run_state:
+    has_lost_weights = _has_lost_weights(manifest, state, committed.manifest, path)
+    if not rewritten and current.has_run_state and not has_lost_weights:
         return None
-    stems = first_models_stems(manifest, state)
+    stems = [] if has_lost_weights else first_models_stems(manifest, state)
     if not state.has_our_weights or state.models == [None]:
         return None  # we have no weights of our own to add
-    needs_weights = any(name in rewritten for name in files_of(manifest, stems))
+    needs_weights = has_lost_weights or any(name in rewritten for name in files_of(manifest, stems))
     dropped = {stem for stem, record in manifest.sets.items() if set(record.files) & set(rewritten)}
     dropped.update(stems if needs_weights else ())
     unchecked = {*rewritten, *files_of(manifest, dropped)}
@@ -69,6 +71,13 @@ def repair_for(path: Path, committed: AsCommitted) -> Repair | None:
     sets = {stem: record for stem, record in manifest.sets.items() if stem not in dropped}
     values = with_first_model_in(RESUME_COPY, state) if needs_weights else manifest.state
     return Repair(replace(manifest, sets=sets, files=files, state=values), needs_weights)
+
+
+def _has_lost_weights(manifest: Manifest, state: RunState, committed: Manifest, path: Path) -> bool:
+    """As where a callback deletes them, and then exports something else, which writes a manifest without them."""
+    before = committed.run_state(path / MANIFEST)
+    assert before
+    return state.models == before.models and not set(first_models_stems(committed, before)) <= manifest.sets.keys()
 
 
 def apply_repair(save: Save, repair: Repair, described: DescribedRun, leads_node: bool | None) -> None:

@@ -45,6 +45,13 @@ class ParameterNames:
         self.stepped = [tensor.key for slot in optimizer.slots for tensor in slot.members]
         for position, key in enumerate(key for key in self.stepped if key not in self.weight):
             self.all[key] = [f"unnamed:{position}"]
+        # Trained parameters that a model's state_dict() leaves out, as TRL's value head does with a LoRA adapter.
+        self.left_out = {
+            tensor.key: tensor
+            for model in models
+            for tensor in model.objects.values()
+            if tensor.trainable and tensor.key in self.all and tensor.key not in self.weight
+        }
 
     def __getitem__(self, key: Hashable) -> str:
         return self.all[key][0]
@@ -142,6 +149,8 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
                 weight = names.weight.get(master.key)
                 if weight is None or weight.dtype != master.dtype:
                     tensors.append(master.but(name=f"{MASTER}/{names[master.key]}"))
+        else:
+            tensors += [t.but(name=f"{MASTER}/{names[t.key]}") for t in slot.members if t.key in names.left_out]
         live = optimizer.basic.state.get(slot.holder, {})
         state = portable.states.get(names[slot.members[0].key])
         if state is None:
