@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -66,9 +67,12 @@ def run(args: argparse.Namespace) -> NoReturn:
         raise UsageError("run needs a command, as in `dist-tiedsave run --resume -- python train.py`.")
     if shutil.which(command[0]) is None:
         raise UsageError(f"The command {command[0]!r} was not found, or may not be executed.")
-    roll = tempfile.mkdtemp(prefix="tiedsave-run-")
-    settings = Settings(options, roll, os.path.abspath(f".{Path(roll).name}"))
-    _leave_a_watcher(settings)
+    if outer := Settings.of_this_process():  # as under a cluster's own wrapper
+        settings = replace(outer, options=outer.options | options)
+    else:
+        roll = tempfile.mkdtemp(prefix="tiedsave-run-")
+        settings = Settings(options, roll, os.path.abspath(f".{Path(roll).name}"))
+        _leave_a_watcher(settings)
     python_path = os.pathsep.join(filter(None, [str(STARTUP_FOLDER), os.environ.get("PYTHONPATH")]))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)

@@ -28,9 +28,9 @@ def register_with(target: Any, options: Mapping[str, Any]) -> Handle:
         given["on_commit"] = _function(given["on_commit"])
     handle = register(target, **given)
     if options.get("resume"):
-        from dist_tiedsave.hooks.trainer.by_default import resume_by_default
+        from dist_tiedsave.hooks.trainer.subclass import hooked
 
-        resume_by_default(target, handle)
+        hooked(target).shared.resumes_by_default = True
     return handle
 
 

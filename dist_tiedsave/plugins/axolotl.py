@@ -9,6 +9,7 @@ from typing import Any
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
+from dist_tiedsave.core.log import logger
 from dist_tiedsave.hooks.from_config import register_with
 
 
@@ -21,4 +22,6 @@ class TiedSave(BasePlugin):
         return f"{__name__}.Arguments"
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
+        if cfg.tiedsave is None:  # axolotl drops a mistyped key without a word
+            logger.warning("The YAML file has no key `tiedsave`, so dist-tiedsave has its default options.")
         register_with(trainer, cfg.tiedsave or {})

@@ -88,6 +88,12 @@ def test_another_python_without_the_package_runs_until_it_imports_a_framework(tm
     assert (done.returncode, done.stdout) == (1, "runs\n") and "does not have dist_tiedsave" in done.stderr
 
 
+def test_a_run_inside_another_adds_its_flags():
+    code = "from dist_tiedsave.hooks.automatic.settings import Settings as S; s = S.of_this_process(); s.sign_in()"
+    done = run("--resume", "--every", "1h", "--", *RUN, "--every", "2h", *python(f"{code}; print(s.options)"))
+    assert (done.stdout, done.stderr) == ("{'resume': True, 'every': '2h'}\n", "")
+
+
 def test_a_process_on_another_node_signs_in_through_the_working_directory(tmp_path):
     """As under srun, it does not see the temporary folder."""
     code = (

@@ -67,6 +67,7 @@ def test_an_engine_is_reached_through_deepspeeds_launcher(tmp_path):
         (["--every", "1h"], "accelerator", "--every can act only in a Trainer's train()"),
         (["--keep-every", "5"], "engine", "--keep-every cannot act on a DeepSpeed engine"),
         (["--resume"], "trainer_twice", "train() is called a second time"),
+        (["--resume"], "only_model", "save_only_model leaves no optimizer state"),
     ],
 )
 def test_an_option_that_cannot_act_stops_the_run(tmp_path, flags, kind, cause):
@@ -75,9 +76,14 @@ def test_an_option_that_cannot_act_stops_the_run(tmp_path, flags, kind, cause):
 
 
 def test_a_plain_loop_is_stopped_at_its_first_step():
-    code = "import torch; torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step(); print('went on')"
+    code = "import torch, transformers.trainer; torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step(); print('went on')"
     output = refused("--signals", "TERM", "--", sys.executable, "-c", code)
     assert "--signals can act only in a Trainer's train()" in output and "went on\n" not in output
+
+
+def test_a_copy_of_a_trainer_is_registered_too(tmp_path):
+    run("--resume", "--", sys.executable, JOB, "copied", tmp_path, 6)
+    assert front_end_of(tmp_path / "checkpoint-6") == "trainer"
 
 
 def test_the_scripts_own_register_wins(tmp_path):

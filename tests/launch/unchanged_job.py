@@ -1,5 +1,6 @@
 """Training scripts that know nothing of the package. The arguments are the kind, a folder and the last step."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -39,6 +40,14 @@ def trainer(folder, steps):
 def trainer_twice(folder, steps):
     for _ in range(2):
         with_trainer(folder, steps).train()
+
+
+def copied(folder, steps):
+    copy.deepcopy(trainers.make("single", folder, trainers.noisy(0), register=None)).train()
+
+
+def only_model(folder, steps):
+    with_trainer(folder, steps, save_only_model=True).train()
 
 
 def own_register(folder, steps):

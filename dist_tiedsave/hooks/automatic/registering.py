@@ -47,7 +47,7 @@ class _Process:
         self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
         # Why the options do not act on what has been built so far.
         self._faults: list[str] = []
-        self._is_settled = self._has_built = False
+        self._is_settled = False
 
     def watch(self, module: Any) -> None:
         if module.__name__ == "torch":
@@ -62,7 +62,23 @@ class _Process:
             from dist_tiedsave.compat.trainer import allow_checkpoints_of_split_models
 
             allow_checkpoints_of_split_models(cls)
+            self._register_copies(cls)
         after_each_construction(cls, functools.partial(self._register, name))
+
+    def _register_copies(self, trainer_class: Any) -> None:
+        """A copy or a pickle of a Trainer opens as the stock object, and runs no constructor."""
+        stock = trainer_class.train
+
+        @functools.wraps(stock)
+        def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            from dist_tiedsave.hooks.trainer.subclass import TrainerWithHooks
+
+            if trainer in self._trainers or isinstance(trainer, TrainerWithHooks):
+                return stock(trainer, *args, **kwargs)
+            self._register("Trainer", trainer)
+            return TrainerWithHooks.train(trainer, *args, **kwargs)
+
+        trainer_class.train = train
 
     def _register(self, kind: str, target: Any) -> None:
         from dist_tiedsave.hooks.from_config import register_with
@@ -72,7 +88,8 @@ class _Process:
         if kind != "Trainer" and is_built_by(owners, target):
             return
         self._settings.sign_in()
-        self._has_built = True
+        if kind == "Trainer":
+            self._trainers.add(target)
         if ATTRIBUTE in vars(target):  # by a plugin, or by a subclass's constructor
             self._give_way()
             return
@@ -88,8 +105,6 @@ class _Process:
             self._faults.append(f"the options cannot act on this {kind}. {str(error).rstrip('.')}")
             handle = register_with(target, {})
         handle.on_remove(self._give_way)
-        if kind == "Trainer":
-            self._trainers.add(target)
 
     def _give_way(self) -> None:
         self._is_settled = True
@@ -102,8 +117,6 @@ class _Process:
         if any(trainer.is_in_train for trainer in self._trainers):
             self._is_settled = True
             return
-        if not self._has_built and "Trainer" in self._classes:
-            return  # it may be some preparation, ahead of the Trainer
         if flags := self._flags(_FOR_A_LOOP):
             raise UsageError(
                 f"dist-tiedsave run: {flags} can act only in a Trainer's train(), and {sys.argv[0]} trains with a loop "

@@ -113,6 +113,8 @@ class Shared:
     folder: Path | None
     # What the handle's resume() and due() go to.
     loop: object
+    # The option `resume` of `dist-tiedsave run` and the plugins.
+    resumes_by_default: bool = False
     # What resume() has opened, for the next train().
     opened: Resume | None = None
     # From a checkpoint to the end of its `on_save`, or to the commit in the background.

@@ -8,7 +8,7 @@ from typing import Any
 
 from dist_tiedsave.compat.sentence_transformers import is_stock_method
 from dist_tiedsave.core.patches import patched
-from dist_tiedsave.hooks.trainer import checkpoints, data, end_of_training, resuming
+from dist_tiedsave.hooks.trainer import by_default, checkpoints, data, end_of_training, resuming
 from dist_tiedsave.hooks.trainer.hub import pickled_without_token
 from dist_tiedsave.hooks.trainer.shared import Hooked
 from dist_tiedsave.hooks.trainer.triggers import Triggered
@@ -42,6 +42,8 @@ def train(ours: Hooked, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) 
         data.after_step(ours)
         shared.late_callbacks.run_if_committed(ours.saver)
 
+    if shared.resumes_by_default:
+        by_default.open_newest(ours, resume_from_checkpoint, trial)
     opened, shared.opened = shared.opened, None
     with ExitStack() as stack:
         stack.enter_context(patched(handler, on_train_begin=on_train_begin, on_save=on_save, on_epoch_end=on_epoch_end))

@@ -11,8 +11,8 @@ from pathlib import Path
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.foreign.read import wrong_checksums
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
-from dist_tiedsave.hosts import is_training_file
 from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.hosts import is_training_file
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.phases import finish, plan_files
