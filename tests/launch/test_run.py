@@ -76,7 +76,8 @@ def test_an_option_that_cannot_act_stops_the_run(tmp_path, flags, kind, cause):
 
 
 def test_a_plain_loop_is_stopped_at_its_first_step():
-    code = "import torch, transformers.trainer; torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step(); print('went on')"
+    step = "torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()"
+    code = f"import torch, transformers.trainer; {step}; print('went on')"
     output = refused("--signals", "TERM", "--", sys.executable, "-c", code)
     assert "--signals can act only in a Trainer's train()" in output and "went on\n" not in output
 
