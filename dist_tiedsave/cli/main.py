@@ -85,7 +85,7 @@ def _options(args: argparse.Namespace) -> Options:
     from dist_tiedsave.core.tensors import torch_dtype
 
     dtype = torch_dtype(_DTYPES.get(args.dtype, args.dtype)) if args.dtype else None
-    return Options(args.max_shard_size, args.ties, dtype=dtype)
+    return Options(args.max_shard_size, args.ties, writers=1, dtype=dtype)  # one stream reads its source fastest
 
 
 def _consolidate(args: argparse.Namespace) -> Outcome:

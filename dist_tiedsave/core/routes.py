@@ -14,6 +14,7 @@ from dist_tiedsave.core.tensors import TensorSpec
 
 # A smaller tensor takes longer to compare between two ranks than to write.
 LEAST_SHARED_BYTES = 128 << 10
+_LEAST_BYTES_FOR_THREADS = 256 << 20
 
 
 class RankLocation(NamedTuple):
@@ -42,7 +43,8 @@ class Routes:
         return rank in self.disks and self.disks[rank] == self.disks.get(owner)
 
 
-def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str) -> Routes:
+def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str, *, has_threads: bool = False) -> Routes:
+    """`has_threads` says that even a rank that is alone has several writers."""
     by_node: dict[str, list[int]] = {}
     for rank, place in enumerate(places):
         if place.sees_folder:
@@ -57,7 +59,8 @@ def make_routes(plan: Plan, places: Sequence[RankLocation], writers: int | str) 
         load, order, rank = loads[0]
         heapq.heapreplace(loads, (load + file.nbytes, order, rank))
         owners.append(rank)
-    disks = {rank: disk for rank in able if (disk := places[rank].disk) and len(able) > 1}
+    is_shared = len(able) > 1 or (has_threads and len(places) == 1 and plan.nbytes >= _LEAST_BYTES_FOR_THREADS)
+    disks = {rank: disk for rank in able if (disk := places[rank].disk) and is_shared}
     holders = find_holders(plan, [place.parts for place in places])
     helpers = _share_replicated(plan, owners, {rank: places[rank].node for rank in able}) if len(able) > 1 else {}
     return Routes(tuple(owners), disks, tuple(holders), helpers)

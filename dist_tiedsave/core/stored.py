@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 # torch's name for a dtype: (safetensors' name, bytes per element)
 DTYPES = {
@@ -40,6 +42,15 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class Run(NamedTuple):
+    """Elements [low, high) of a tensor, which lie one after another from `offset` of `file`."""
+
+    file: str
+    offset: int
+    low: int
+    high: int
+
+
 @dataclass(frozen=True)
 class Stored:
     """Where a tensor's bytes lie: `offset` counts from the start of `file`."""
@@ -58,6 +69,19 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it lies in one file. Otherwise only `runs` says where."""
+        return type(self) is Stored
+
+    @property
+    def place_in_files(self) -> tuple[str, int]:
+        """Tensors that are read in this order are read from the front of each file to its back."""
+        return self.file, self.offset
+
+    def runs(self, low: int, high: int) -> Iterator[Run]:
+        yield Run(self.file, self.offset + low * self.itemsize, low, high)
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -67,6 +91,8 @@ class Listing:
     ties: dict[str, str] = field(default_factory=dict)
     files: tuple[str, ...] = ()
     partial: bool = False
+    # The files that hold one rank's stripes, each with that rank.
+    writers: dict[str, int] = field(default_factory=dict)
 
     def by_any_name(self) -> dict[str, Stored]:
         return {**{alias: self.tensors[kept] for alias, kept in self.ties.items()}, **self.tensors}

@@ -153,6 +153,8 @@ class TensorSet:
     splittable: bool = True
     # Frozen parameters were left out on purpose.
     partial: bool = False
+    # No other library reads it, so each rank may write its own stripes, and none has to join them.
+    may_stay_in_stripes: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+import functools
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
-from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.core.tensors import TensorSpec, torch_dtype, whole
+from dist_tiedsave.core.errors import DamagedError
+from dist_tiedsave.core.spans import Span
+from dist_tiedsave.core.stored import Listing, Stored
+from dist_tiedsave.core.tensors import Piece, TensorSpec, torch_dtype
 from dist_tiedsave.foreign.checkpoint import Checkpoint, view
 from dist_tiedsave.foreign.dcp import read_dcp
 from dist_tiedsave.foreign.detect import WeightSource
@@ -40,7 +43,7 @@ def read_safetensors(folder: Folder, listing: Listing) -> Checkpoint:
     checkpoint = Checkpoint(_described(folder, listing), [folder.locate(name) for name in listing.files], "safetensors")
     checkpoint.partial = listing.partial
     ties = dict(listing.ties)
-    for name in listing.files:
+    for name in (name for name in listing.files if name not in listing.writers):
         # safetensors' own save_model records each name that it drops, with the name that it kept.
         ties |= {a: kept for a, kept in read_header(folder.locate(name), name)[1].items() if kept in listing.tensors}
     for alias, kept in ties.items():
@@ -54,9 +57,18 @@ def master_stems(folder: Folder) -> list[str]:
     sets = folder.manifest.sets if folder.manifest else {}
     return [
         stem
-        for stem, record in sets.items()
-        if stem.startswith("optimizer") and any(n.startswith("master/") for n in record.crc32)
+        for stem in sets
+        if stem.startswith("optimizer") and any(name.startswith("master/") for name in _names_in(folder, stem))
     ]
+
+
+def _names_in(folder: Folder, stem: str) -> Collection[str]:
+    """The manifest names only whole tensors. Where the files are gone, those are all that is known."""
+    assert folder.manifest
+    with suppress(DamagedError):
+        if folder.manifest.has_stripes(stem):
+            return folder.listing(stem).tensors
+    return folder.manifest.sets[stem].crc32
 
 
 def our_masters(folder: Folder) -> dict[str, TensorSpec]:
@@ -85,10 +97,13 @@ def wrong_checksums(
 
 
 def _described(folder: Folder, listing: Listing) -> dict[str, TensorSpec]:
-    memory = {name: mapped(folder.locate(name)) for name in {tensor.file for tensor in listing.tensors.values()}}
-    return {
-        name: replace(
-            whole(name, view(memory[t.file], t.offset, t.nbytes // t.itemsize, torch_dtype(t.dtype))), shape=t.shape
-        )
-        for name, t in listing.tensors.items()
-    }
+    memory = functools.cache(lambda name: mapped(folder.locate(name)))
+
+    def described(name: str, stored: Stored) -> TensorSpec:
+        dtype, pieces = torch_dtype(stored.dtype), []
+        for file, offset, low, high in stored.runs(0, stored.nbytes // stored.itemsize):
+            if low < high:
+                pieces.append(Piece(Span(low, high - low), view(memory(file), offset, high - low, dtype)))
+        return TensorSpec(name, dtype, stored.shape, tuple(pieces))
+
+    return {name: described(name, stored) for name, stored in listing.tensors.items()}

@@ -11,18 +11,20 @@ from typing import Any, TypeVar
 import msgspec
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
+from dist_tiedsave.core.stripes import record_file
 from dist_tiedsave.format.run_state import RunState, check_against_sets
 from dist_tiedsave.format.text import checked_name, json_bytes
 
 MANIFEST = "tiedsave.json"
-FORMAT_VERSION = 1
+# Version 2 has sets in stripes. A folder without one is written as version 1, which earlier releases read too.
+FORMAT_VERSION = 2
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class FileRecord:
-    """`crc32` covers the whole file, or only the header of a set's safetensors file."""
+    """`crc32` covers the whole file, or only the header of a file with whole tensors of a set."""
 
     size: int
     crc32: int
@@ -78,9 +80,12 @@ class Manifest:
             ) from error
         return state
 
+    def has_stripes(self, stem: str) -> bool:
+        return stem in self.sets and record_file(stem) in self.sets[stem].files
+
     def encode(self) -> bytes:
         values = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if any(self.has_stripes(stem) for stem in self.sets) else 1,
             "id": self.id,
             "written_by": msgspec.to_builtins(self.written_by),
             "state": self.state,

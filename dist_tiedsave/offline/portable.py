@@ -16,10 +16,10 @@ from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.stock_folder import front_end_of, kinds_in
 from dist_tiedsave.foreign.stock_run import StockRun, other_files, plain_weights, read_stock_run
 from dist_tiedsave.format.optimizer_record import GROUPS, is_position
-from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.offline.convert import ConvertReport, adapter_of, contents_of, copy_side_files
 from dist_tiedsave.offline.examine import LOSSES, Examined, examine, read_config
 from dist_tiedsave.offline.unchanged import unchanged
+from dist_tiedsave.offline.whole_state import join_stripes
 from dist_tiedsave.pipeline.save.contents import Contents
 from dist_tiedsave.pipeline.save.phases import begin_save, commit, plan_files, write_tensors
 from dist_tiedsave.pipeline.save.staged_save import begin_staging
@@ -32,7 +32,15 @@ from dist_tiedsave.training.state import stateful
 
 
 def make_portable(path: Path, out: Path, options: Options, config_folder: Path | None) -> ConvertReport:
-    front_end = _checked_front_end(path, out, options, config_folder)
+    _check_arguments(path, out, options, config_folder)
+    if (folder := open_folder(path)).has_run_state:
+        return join_stripes(folder, out, options)
+    front_end = front_end_of(path)
+    if front_end is None:
+        raise UsageError(
+            f"{path} is no finished checkpoint of save_state, Trainer or save_checkpoint. "
+            "Give the folder of one checkpoint, or leave out --with-optimizer."
+        )
     folders = [*([config_folder] if config_folder else []), path]
     with unchanged(path) as confirm_unchanged:
         run = read_stock_run(path, front_end, kinds_in(path)[0], lazy=False)
@@ -60,24 +68,13 @@ def make_portable(path: Path, out: Path, options: Options, config_folder: Path |
     return ConvertReport(str(path), str(out), report, notes=notes)
 
 
-def _checked_front_end(path: Path, out: Path, options: Options, config_folder: Path | None) -> FrontEnd:
+def _check_arguments(path: Path, out: Path, options: Options, config_folder: Path | None) -> None:
     if options.dtype is not None:
         raise UsageError("A checkpoint to resume from keeps the dtypes that it was trained in. Leave out --dtype.")
     if config_folder and not disk.exists(config_folder / "config.json"):
         raise UsageError(f"{config_folder} has no config.json. Give --config the folder of the model.")
-    if open_folder(path).has_run_state:
-        raise UsageError(
-            f"{path} was saved by dist_tiedsave, and is as portable as it can be. Resume from it as it is."
-        )
-    front_end = front_end_of(path)
-    if front_end is None:
-        raise UsageError(
-            f"{path} is no finished checkpoint of save_state, Trainer or save_checkpoint. "
-            "Give the folder of one checkpoint, or leave out --with-optimizer."
-        )
     if local.resolved(out).is_relative_to(local.resolved(path)):
         raise UsageError(f"{out} is where the source lies, and the source is never changed. Choose another folder.")
-    return front_end
 
 
 def _weights(run: StockRun, path: Path, config: dict[str, Any] | None, options: Options) -> tuple[Contents, Examined]:

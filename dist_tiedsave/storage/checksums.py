@@ -53,14 +53,25 @@ def sum_share(
     tick: Callable[[], None] = lambda: None,
 ) -> list[int]:
     """One share of every extent's checksum. XOR the results of all shares to get the checksums."""
-    sums = [0] * len(extents)
-    buffer = memoryview(bytearray(_READ_SIZE))
+    sums, summer = [0] * len(extents), Summer(tick)
     for number, start, stop in share_of(extents, share, shares):
-        extent, crc = extents[number], 0
-        for at in range(start, stop, len(buffer)):
-            part = buffer[: stop - at]
-            read_into(extent.file, extent.offset + at, part)
-            crc = crc32(part, crc)
-            tick()
-        sums[number] = advanced(crc, extent.nbytes - stop)
+        extent = extents[number]
+        sums[number] = summer.share(extent, extent.offset + start, extent.offset + stop, read_into)
     return sums
+
+
+class Summer:
+    """Reads through a buffer of its own, so it is for one thread."""
+
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self._buffer, self._tick = memoryview(bytearray(_READ_SIZE)), tick
+
+    def share(self, extent: Extent, start: int, stop: int, read_into: Callable[[str, int, memoryview], None]) -> int:
+        """What the file's bytes [start, stop) add to the checksum of an extent that has them."""
+        crc = 0
+        for at in range(start, stop, _READ_SIZE):
+            part = self._buffer[: stop - at]
+            read_into(extent.file, at, part)
+            crc = crc32(part, crc)
+            self._tick()
+        return advanced(crc, extent.offset + extent.nbytes - stop)

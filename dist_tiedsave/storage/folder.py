@@ -13,9 +13,11 @@ from pathlib import Path
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, TiedSaveError, abbreviate
 from dist_tiedsave.core.names import DIFFUSION, index_file, is_diffusion, single_file
 from dist_tiedsave.core.stored import Listing, Stored
+from dist_tiedsave.core.stripes import record_file
 from dist_tiedsave.format.header import is_partial, ties_in
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
 from dist_tiedsave.format.run_state import RunState
+from dist_tiedsave.format.stripes_record import decode_stripes
 from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.storage import disk, stock
 from dist_tiedsave.storage.checksums import Extent, crc32
@@ -84,6 +86,7 @@ class Folder:
     def listing(self, stem: str) -> Listing:
         """Reads the headers of a set, found as the stock loader finds it unless the manifest lists it."""
         record = self.manifest.sets.get(stem) if self.manifest else None
+        stripes = self._stripes(stem)
         index: dict[str, str] = {}
         prefers_index = is_diffusion(stem) and disk.lexists(self.locate(index_file(stem)))
         if record:
@@ -94,7 +97,8 @@ class Folder:
         else:
             index = read_index(self.locate(index_file(stem)))
             files = [posixpath.join(posixpath.dirname(stem), name) for name in sorted(set(index.values()))]
-        listing = self.listing_of([name for name in files if name != index_file(stem)])
+        others = {index_file(stem), record_file(stem), *stripes.files}
+        listing = self.listing_of([name for name in files if name not in others])
         if missing := index.keys() - listing.tensors.keys():
             raise DamagedError(
                 f"{self.locate(index_file(stem))} lists tensors that its shards lack: {abbreviate(sorted(missing))}.",
@@ -104,7 +108,19 @@ class Folder:
             raise DamagedError(
                 f"{self.locate(files[0])} does not hold the tensors that were saved.", remedy=self.advice()
             )
-        return listing
+        if not stripes.files:
+            return listing
+        tensors, all_files = listing.tensors | stripes.tensors, listing.files + stripes.files
+        return replace(listing, tensors=tensors, files=all_files, writers=stripes.writers)
+
+    def _stripes(self, stem: str) -> Listing:
+        """The tensors of a set that lie in the ranks' own files."""
+        if self.manifest is None or not self.manifest.has_stripes(stem):
+            return Listing({})
+        self.check_sizes([record_file(stem)])
+        sizes = {name: file.size for name in self.manifest.sets[stem].files if (file := self.manifest.files.get(name))}
+        path = self.locate(record_file(stem))
+        return decode_stripes(disk.read_json(path), path, stem, sizes)
 
     def listing_of(self, files: list[str]) -> Listing:
         tensors: dict[str, Stored] = {}
@@ -174,7 +190,7 @@ class Folder:
         for stem, listing in listings.items():
             others += listing.files
             if record := self.manifest.sets.get(stem):
-                for t in listing.tensors.values():
+                for t in (tensor for tensor in listing.tensors.values() if tensor.is_whole):
                     checks.append(Check(Extent(t.file, t.offset, t.nbytes), record.crc32[t.name], t.name))
                     tensor_bytes[t.file] = tensor_bytes.get(t.file, 0) + t.nbytes
         for name in dict.fromkeys(others):

@@ -6,7 +6,7 @@ A run touches only what it wrote or descends from.
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -27,9 +27,11 @@ from dist_tiedsave.storage.folder import open_folder, parse_run_state
 from dist_tiedsave.storage.series import Checkpoint, Series
 
 
-def own_checkpoints(series: Series, lineage: Lineage) -> list[Checkpoint]:
+def own_checkpoints(
+    series: Series, lineage: Lineage, known: Mapping[Path, Checkpoint] | None = None
+) -> list[Checkpoint]:
     """The checkpoints that a run wrote or descends from, newest first."""
-    return [checkpoint for checkpoint in series.checkpoints() if checkpoint.is_in(lineage)]
+    return [checkpoint for checkpoint in series.checkpoints(known) if checkpoint.is_in(lineage)]
 
 
 def over_the_limit(
@@ -59,10 +61,11 @@ def over_the_limit(
     return [c for c in older[older.index(over[0]) :] if c in over or c.is_non_finite]
 
 
-def clear_dead_saves(series: Series, current: Path, tick: Callable[[], None]) -> None:
+def clear_dead_saves(series: Series, current: Path, tick: Callable[[], None], known: Collection[Path]) -> None:
     """A higher number than that of `current` may be a save that another rank has already begun."""
     for path in series.highest_first():
-        if (series.number(path) or 0) < (series.number(current) or 0) and _is_unfinished_save(path):
+        is_older = (series.number(path) or 0) < (series.number(current) or 0)
+        if is_older and path not in known and _is_unfinished_save(path):
             delete_checkpoint(path, tick)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,9 +90,12 @@ class Series:
             found = [(n, path) for path in entries if (n := self.number(path)) is not None and disk.is_folder(path)]
         return [path for _, path in sorted(found, reverse=True)]
 
-    def checkpoints(self) -> list[Checkpoint]:
-        """The one that was written last comes first. Exports, unfinished saves and users' folders are left out."""
-        found = disk.for_each(self.parent, checkpoint_at, self.highest_first())
+    def checkpoints(self, known: Mapping[Path, Checkpoint] | None = None) -> list[Checkpoint]:
+        """The one that was written last comes first. Exports, unfinished saves and users' folders are left out.
+
+        Those that are `known` are not read again.
+        """
+        found = disk.for_each(self.parent, lambda p: (known or {}).get(p) or checkpoint_at(p), self.highest_first())
         return last_written_first([checkpoint for checkpoint in found if checkpoint])
 
     def of_other_front_ends(self) -> list[Series]:

@@ -107,15 +107,15 @@ class Buffer:
         return self._bytes[: self._used]
 
 
-def batches(items: Iterable[T], nbytes_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """Groups consecutive items so that each group fits in one Buffer."""
+def batches(items: Iterable[T], nbytes_of: Callable[[T], int], most: int = CHUNK) -> Iterator[list[T]]:
+    """Groups consecutive items so that each group has at `most` so many bytes. The default is one Buffer."""
     batch: list[T] = []
-    room = CHUNK
+    room = most
     for item in items:
         nbytes = nbytes_of(item)
         if nbytes > room:
             yield batch
-            batch, room = [], CHUNK
+            batch, room = [], most
         batch.append(item)
         room -= nbytes
     if batch:

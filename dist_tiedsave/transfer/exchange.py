@@ -13,7 +13,7 @@ import torch
 
 from dist_tiedsave.core.views import memory
 from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, batches
-from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, Read, ReadInto
+from dist_tiedsave.transfer.scatter import Fetcher, Read, ReadInto
 from dist_tiedsave.transfer.team import Team
 
 # A rank, and a file, an offset and a length that it has.
@@ -29,8 +29,8 @@ class _Exchange(Fetcher):
         self._locate, self._read_own = locate, read_own
         self._outgoing, self._incoming = Buffer(None), Buffer(None)
 
-    def run(self, reads: Iterable[Read], device: int | None = None, threads: int = READ_THREADS) -> None:
-        if threads > 1:
+    def run(self, reads: Iterable[Read], device: int | None = None, threads: int | None = None) -> None:
+        if threads != 1:
             # Ranks that need the same bytes start at different places, or they would all ask one rank at a time.
             reads = list(reads)
             start = len(reads) * self._team.rank // self._team.size

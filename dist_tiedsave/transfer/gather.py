@@ -1,18 +1,18 @@
 """Moves the pieces of a plan into its files.
 
-Each rank does two jobs at once. It *supplies* its pieces, by sending them to the file's owner or
-writing them itself, and it *collects* the files that it owns. All suppliers go through the windows
-in one order, so the earliest unfinished window can always finish, and nothing deadlocks.
+Each rank does three jobs at once. It *supplies* pieces by sending them to their file's owner, it *writes* those that it
+may write itself, and it *collects* the files that it owns. All suppliers go through the windows in one order, so the
+earliest unfinished window can always finish, and nothing deadlocks.
 """
 
 from __future__ import annotations
 
 import itertools
+import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
 
 import torch
 
@@ -20,35 +20,26 @@ from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.plan import Entry, File, Plan
 from dist_tiedsave.core.routes import Routes, Suppliers
 from dist_tiedsave.core.spans import Span
-from dist_tiedsave.core.stored import CHUNK
-from dist_tiedsave.core.tensors import Piece, TensorSpec, Values, whole
-from dist_tiedsave.core.views import chunks, memory, select
+from dist_tiedsave.core.tensors import TensorSpec, Values, whole
+from dist_tiedsave.core.views import chunks, select
 from dist_tiedsave.core.windows import Window, stretches, windows
-from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, as_bytes, batches, cuda_device, read_ahead
+from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, as_bytes, cuda_device, read_ahead
+from dist_tiedsave.transfer.cuts import (
+    Cut,
+    OpenFile,
+    Part,
+    Sink,
+    Task,
+    addressed,
+    in_chunks,
+    in_stretches,
+    whole_file,
+    writers,
+)
 from dist_tiedsave.transfer.team import Team
 
 _IN_FLIGHT = 2
 _TAGS = 1024
-
-# An entry, some of its elements, and their bytes.
-Part = tuple[Entry, Span, torch.Tensor]
-
-
-class _Cut(NamedTuple):
-    """Some elements of one of this rank's pieces, which has `before` others before them."""
-
-    entry: Entry
-    span: Span
-    piece: Piece
-    before: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.span.size * self.entry.tensor.dtype.itemsize
-
-    def as_part(self, copier: Copier, spare: Buffer) -> Part:
-        dtype = self.entry.tensor.dtype
-        return self.entry, self.span, as_bytes(copier, self.piece, self.before, self.span.size, dtype, spare)
 
 
 @dataclass
@@ -56,12 +47,8 @@ class _Supplies:
     """What one rank has to supply, but for the parts of its own files that it collects."""
 
     # By the number of the window among its owner's, and the owner.
-    sent: dict[tuple[int, int], list[_Cut]] = field(default_factory=dict)
-    written: dict[File, list[_Cut]] = field(default_factory=dict)
-
-
-class Sink(Protocol):
-    def write(self, parts: Iterable[tuple[Entry, int, memoryview]]) -> None: ...
+    sent: dict[tuple[int, int], list[Cut]] = field(default_factory=dict)
+    written: dict[File, list[Cut]] = field(default_factory=dict)
 
 
 @dataclass
@@ -76,7 +63,7 @@ class _Incoming:
 class _OpenFile(ExitStack):
     """Keeps one file open, and closes it when the next is asked for."""
 
-    def __init__(self, open_file: Callable[[File], AbstractContextManager[Sink]]) -> None:
+    def __init__(self, open_file: OpenFile) -> None:
         super().__init__()
         self._open_file = open_file
         self._current: tuple[File, Sink] | None = None
@@ -96,14 +83,20 @@ class Gather:
         team: Team,
         plan: Plan,
         routes: Routes,
-        open_file: Callable[[File], AbstractContextManager[Sink]],
+        open_file: OpenFile,
         progress: Callable[[int], object],
+        threads: int,
     ) -> None:
         self._team, self._routes, self._open_file, self._progress = team, routes, open_file, progress
         self._suppliers = Suppliers(plan, routes)
         self._device = cuda_device(plan.sources())
         self._owners = dict(zip(plan.files, routes.owners, strict=True))
         self._stretches = {file: stretches(file) for file in plan.files}
+        self._threads = threads
+        # A rank that is alone has nothing to wait for, and gives its threads a file each where they cannot share one.
+        self._side_by_side: list[File] = []
+        if team.size == 1 and threads > 1 and not routes.disks:
+            self._side_by_side = [file for file in plan.files if not _needs_joining(file)]
         # An owner's windows are numbered through all of its files.
         self._first_window: dict[File, int] = {}
         counts: Counter[int] = Counter()
@@ -111,14 +104,24 @@ class Gather:
             self._first_window[file] = counts[owner]
             counts[owner] += sum(stretch.count for stretch in self._stretches[file])
 
-    def run(self) -> None:
-        """Collective."""
-        if self._team.size == 1:
-            self._collect()
-            return
+    def run(self, own_files: Sequence[File], more_bytes: int) -> None:
+        """Also writes `own_files`, of which no other rank knows. Those of all ranks have `more_bytes`. Collective."""
         supplies = self._supplies()
+        tasks = [*map(whole_file, own_files), *self._tasks(supplies)]
+        report = self._reporter(len(supplies.sent) + sum(len(task.cuts) for task in tasks), more_bytes)
         self._team.connect(owner for _, owner in supplies.sent)
-        self._team.together(lambda: self._supply(supplies), self._collect)
+        jobs = writers(tasks, self._open_file, self._device, self._threads, report)
+        if self._team.size > 1:
+            jobs = [lambda: self._supply(supplies, report), self._collect, *jobs]
+        else:
+            jobs = [self._collect, *jobs]
+        self._team.together(*jobs)
+
+    def _tasks(self, supplies: _Supplies) -> list[Task]:
+        # A file takes one write at a time, so the ranks begin with different ones.
+        shared = deque(Task(*item) for item in supplies.written.items())
+        shared.rotate(-self._team.rank)
+        return [*map(whole_file, self._side_by_side), *(in_stretches(shared) if self._threads > 1 else shared)]
 
     def _writes_itself(self, rank: int, owner: int, tensor: TensorSpec, *, is_converted: bool) -> bool:
         # A block of columns would take a system call for each row, so the owner puts those together.
@@ -134,18 +137,17 @@ class Gather:
                     if not tensor.pieces or not self._suppliers.is_me(tensor, me):
                         continue
                     if self._writes_itself(me, owner, tensor, is_converted=stretch.conversion is not None):
-                        supplies.written.setdefault(file, []).extend(_in_chunks(entry))
+                        supplies.written.setdefault(file, []).extend(in_chunks(entry))
                     elif owner != me:
                         for piece in tensor.pieces:
                             for number, span, before in stretch.cuts(entry, piece.span):
-                                cut = _Cut(entry, span, piece, before)
+                                cut = Cut(entry, span, piece, before)
                                 supplies.sent.setdefault((first + number, owner), []).append(cut)
                 first += stretch.count
         return supplies
 
-    def _supply(self, supplies: _Supplies) -> None:
-        team, copier, spare = self._team, Copier(), Buffer(self._device)
-        report = self._reporter(len(supplies.sent) + sum(map(len, supplies.written.values())))
+    def _supply(self, supplies: _Supplies, report: Callable[[int], None]) -> None:
+        team, copier = self._team, Copier()
         buffers = itertools.cycle([Buffer(self._device) for _ in range(_IN_FLIGHT)])
         sending: deque[Callable[[], None]] = deque()
         for number, owner in sorted(supplies.sent):
@@ -156,47 +158,38 @@ class Gather:
             report(1)
         for wait in sending:
             wait()
-        # A file takes one write at a time, so the ranks begin with different ones.
-        files = deque(supplies.written)
-        files.rotate(-team.rank)
-        for file in files:
-            with self._open_file(file) as sink:
-                for batch in batches(supplies.written[file], lambda cut: cut.nbytes):
-                    spare.clear()
-                    parts = [cut.as_part(copier, spare) for cut in batch]
-                    copier.finish()
-                    sink.write(_addressed(parts))
-                    team.tick()
-                    report(len(batch))
 
-    def _reporter(self, steps: int) -> Callable[[int], None]:
+    def _reporter(self, steps: int, more_bytes: int) -> Callable[[int], None]:
         """Turns this rank's `steps` into bytes of progress. `_collect` reports the files that it writes alone."""
-        me, done = self._team.rank, 0
+        me, done, lock = self._team.rank, 0, threading.Lock()
         shares_own = self._routes.writes_beside(me, me)
-        total = sum(file.nbytes for file, owner in self._owners.items() if owner != me or shares_own)
+        files = [file for file, owner in self._owners.items() if owner != me or shares_own]
+        total = more_bytes + sum(file.nbytes for file in (*files, *self._side_by_side))
 
         def report(count: int) -> None:
             nonlocal done
-            self._progress(total * (done + count) // steps - total * done // steps)
-            done += count
+            self._team.tick()
+            with lock:
+                self._progress(total * (done + count) // steps - total * done // steps)
+                done += count
 
         if not steps:
             self._progress(total)
         return report
 
-    def _own_cuts(self, window: Window) -> Iterator[_Cut]:
+    def _own_cuts(self, window: Window) -> Iterator[Cut]:
         for entry, low, high in window.slices:
             if self._suppliers.is_me(entry.tensor, self._team.rank):
                 for piece in entry.tensor.pieces:
                     for span, before in piece.span.clip(low, high):
-                        yield _Cut(entry, span, piece, before)
+                        yield Cut(entry, span, piece, before)
 
     def _windows_to_collect(self) -> Iterator[tuple[int, Window]]:
         """The windows of this rank's files, each with its tag. A file that all ranks write in place has none."""
         team = self._team
         all_write = all(self._routes.writes_beside(rank, team.rank) for rank in range(team.size))
         for file in (file for file, owner in self._owners.items() if owner == team.rank):
-            if not all_write or any(entry.tensor.conversion or entry.tensor.strided for entry in file.entries):
+            if not (all_write or file in self._side_by_side) or _needs_joining(file):
                 for number, window in enumerate(windows(file), self._first_window[file]):
                     yield number % _TAGS, window
 
@@ -221,7 +214,7 @@ class Gather:
                         _write_outputs(window, inputs, file.sink(window.file), copier, spare)
                         inputs = {}
                 elif parts or not shared:
-                    file.sink(window.file).write(_addressed(_in_order(window, parts, scratch)))
+                    file.sink(window.file).write(addressed(_in_order(window, parts, scratch)))
                 if parts:
                     team.tick()
                 if not shared:
@@ -265,16 +258,11 @@ class Gather:
         return incoming
 
 
-def _in_chunks(entry: Entry) -> Iterator[_Cut]:
-    """This rank's pieces, each of which is one run."""
-    step = CHUNK // entry.tensor.dtype.itemsize
-    for piece in entry.tensor.pieces:
-        start, length = piece.span.start, piece.span.length
-        for before in range(0, length, step):
-            yield _Cut(entry, Span(start + before, min(step, length - before)), piece, before)
+def _needs_joining(file: File) -> bool:
+    return any(entry.tensor.conversion or entry.tensor.strided for entry in file.entries)
 
 
-def _message(copier: Copier, cuts: list[_Cut], buffer: Buffer) -> torch.Tensor:
+def _message(copier: Copier, cuts: list[Cut], buffer: Buffer) -> torch.Tensor:
     buffer.clear()
     if len(cuts) == 1:
         message = cuts[0].as_part(copier, buffer)[2]
@@ -285,10 +273,6 @@ def _message(copier: Copier, cuts: list[_Cut], buffer: Buffer) -> torch.Tensor:
         message = buffer.taken()
     copier.finish()
     return message
-
-
-def _addressed(parts: Iterable[Part]) -> Iterator[tuple[Entry, int, memoryview]]:
-    return ((entry, span.start * entry.tensor.dtype.itemsize, memory(data)) for entry, span, data in parts)
 
 
 def _place(part: Part, target: torch.Tensor, first: int) -> None:
@@ -336,4 +320,4 @@ def _write_outputs(window: Window, inputs: Values, sink: Sink, copier: Copier, s
             spare.clear()
             data = as_bytes(copier, made.pieces[0], low, high - low, planned.dtype, spare)
             copier.finish()
-            sink.write(_addressed([(entry, Span(low, high - low), data)]))
+            sink.write(addressed([(entry, Span(low, high - low), data)]))

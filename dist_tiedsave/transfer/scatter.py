@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -18,8 +17,7 @@ from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSpec
 from dist_tiedsave.core.views import memory, raw_bytes, select
 from dist_tiedsave.transfer.cpu_memory import Buffer, Copier, batches, cuda_device
 from dist_tiedsave.transfer.team import Team
-
-READ_THREADS = 2
+from dist_tiedsave.transfer.threads import read_threads, shared_among_threads
 
 ReadInto = Callable[[str, int, memoryview], None]
 OpenReader = Callable[[], AbstractContextManager[ReadInto]]
@@ -45,21 +43,17 @@ class Fetcher:
     def __init__(self, team: Team, open_reader: OpenReader | None, server: int = 0) -> None:
         self._team, self._open_reader, self._server = team, open_reader, server
 
-    def run(self, reads: Iterable[Read], device: int | None = None, threads: int = READ_THREADS) -> None:
+    def run(self, reads: Iterable[Read], device: int | None = None, threads: int | None = None) -> None:
         """With one thread, the reads are done in order."""
         if self._open_reader is None:
             self._ask(reads, device)
             return
-        queue, lock, open_reader = iter(reads), threading.Lock(), self._open_reader
-
-        def take() -> Read | None:
-            with lock:
-                return next(queue, None)
+        own_reads, open_reader = shared_among_threads(reads), self._open_reader
 
         def work() -> None:
             buffer, copier = Buffer(device), Copier()
             with open_reader() as read_into:
-                while read := take():
+                for read in own_reads():
                     buffer.clear()
                     data = buffer.take(read.nbytes) if read.into is None else read.into
                     read_into(read.file, read.offset, memory(data))
@@ -68,7 +62,7 @@ class Fetcher:
                         copier.finish()
                     self._team.tick()
 
-        self._team.together(*[work] * threads)
+        self._team.together(*[work] * (threads or read_threads()))
 
     def _ask(self, reads: Iterable[Read], device: int | None) -> None:
         buffer, copier = Buffer(device), Copier()
@@ -109,7 +103,7 @@ def fill(fetcher: Fetcher, pairs: Sequence[tuple[Source, TensorSpec]]) -> None:
     """Fills this rank's pieces of each tensor from its source."""
     pairs = [direct for source, tensor in pairs for direct in _without_conversion(source, tensor)]
     stored = [(source, tensor) for source, tensor in pairs if isinstance(source, Stored)]
-    stored.sort(key=lambda pair: (pair[0].file, pair[0].offset))
+    stored.sort(key=lambda pair: pair[0].place_in_files)
     device = cuda_device(tensor for _, tensor in pairs)
     fetcher.run((read for source, tensor in stored for read in _reads(source, tensor)), device)
 
@@ -167,14 +161,15 @@ def _reads(source: Stored, tensor: TensorSpec) -> Iterator[Read]:
     for piece in tensor.pieces:
         data = piece.data
         for low in range(piece.span.start, min(piece.span.stop, end), step):
-            for span, before in piece.span.clip(low, min(low + step, end)):
-                yield Read(
-                    source.file,
-                    source.offset + span.start * dtype.itemsize,
-                    (span.stop - span.start) * dtype.itemsize,
-                    functools.partial(_put, data, before, span, dtype),
-                    raw_bytes(data, before, span.size, dtype) if span.runs == 1 else None,
-                )
+            for run in source.runs(low, min(low + step, piece.span.stop, end)):
+                for span, before in piece.span.clip(run.low, run.high):
+                    yield Read(
+                        run.file,
+                        run.offset + (span.start - run.low) * dtype.itemsize,
+                        (span.stop - span.start) * dtype.itemsize,
+                        functools.partial(_put, data, before, span, dtype),
+                        raw_bytes(data, before, span.size, dtype) if span.runs == 1 else None,
+                    )
 
 
 def _put(data: torch.Tensor, before: int, span: Span, dtype: torch.dtype, raw: torch.Tensor, copier: Copier) -> None:

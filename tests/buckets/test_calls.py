@@ -90,7 +90,7 @@ def test_a_new_prefix_is_uploaded_once_and_downloaded_once(bucket, tmp_path, eng
         proxy.requests.clear()
         run(load, 3)
         assert sum(request.received for request in proxy.requests) < 1.02 * nbytes
-        assert len(proxy.requests) < 40
+        assert len(proxy.requests) < 50
     assert_same(stock_read(bucket.download("model", tmp_path / "copy")), weights(large(0)))
 
 

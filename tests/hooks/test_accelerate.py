@@ -206,13 +206,13 @@ def test_the_newest_complete_checkpoint_is_taken_and_numbering_goes_on(tmp_path,
 
     saved = run(first)[0]
     assert names(tmp_path) == ["checkpoint_10", "checkpoint_8", "checkpoint_9"]
-    damaged = tmp_path / "checkpoints/checkpoint_10/optimizer/state.safetensors"
+    damaged = max(tmp_path.glob("checkpoints/checkpoint_10/optimizer/*.safetensors"))
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\xff")
     (tmp_path / "checkpoints/checkpoint_11/.tiedsave").mkdir(parents=True)
     (tmp_path / "checkpoints/logs").mkdir()
     loaded, said = run(second)[0]
     assert_same(loaded, saved[9])
-    assert "checkpoint_11" in said[0] and "checkpoint_10/optimizer/state.safetensors was altered" in said[1]
+    assert "checkpoint_11" in said[0] and f"checkpoint_10/optimizer/{damaged.name} was altered" in said[1]
     assert names(tmp_path) == ["checkpoint_10", "checkpoint_11", "checkpoint_9", "logs"]
 
 

@@ -33,7 +33,7 @@ def test_stopped_and_resumed_ends_with_the_unbroken_weights(tmp_path, engine):
     for folder in ("final", "checkpoint-6"):
         assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / folder)), unbroken)
         assert (tmp_path / folder / "tokenizer.json").exists() and (tmp_path / folder / "training_args.bin").exists()
-    (tmp_path / "checkpoint-6/optimizer/state.safetensors").unlink()
+    max(tmp_path.glob("checkpoint-6/optimizer/*.safetensors")).unlink()
     assert_same(train(engine, ranks, tmp_path, noisy, seed=1, resume=True, **options), unbroken)
 
 
@@ -48,7 +48,7 @@ def test_sft_trainer(tmp_path, engine, ranks):
     assert_same(resumed, unbroken)
     assert (tmp_path / "a/README.md").exists()
     # Stock resumes here too, so these show that the checkpoint and the export were ours.
-    assert (tmp_path / "a/checkpoint-3/optimizer/state.safetensors").exists()
+    assert (tmp_path / "a/checkpoint-3/optimizer/groups.json").exists()
     assert (tmp_path / "b/final/tiedsave.json").exists()
 
 

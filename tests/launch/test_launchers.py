@@ -10,7 +10,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from transformers import LlamaForCausalLM
 
 from tests.support.launchers import ROOT, finished, launch, started
-from tests.support.models import assert_same, stock_model, stock_read
+from tests.support.models import assert_same, optimizer_state, stock_model, stock_read
 from tests.support.nodes import command_on, skip_without_namespaces
 from tests.support.ranks import free_port
 
@@ -42,7 +42,7 @@ def test_accelerate_parses_every_config():
 
 
 def moments(checkpoint, kind):
-    state = stock_read(checkpoint / "optimizer")
+    state = optimizer_state(checkpoint)
     return torch.cat([value.flatten() for name, value in sorted(state.items()) if name.startswith(f"{kind}/")])
 
 

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
-from dist_tiedsave.transfer import gather
+from dist_tiedsave.transfer import cuts
 from tests.support.models import assert_same, digests, llama, logits, stock_read, weights
 from tests.support.ranks import run
 from tests.support.training import job
@@ -66,8 +66,8 @@ def test_adapter_leaves_every_engine_without_its_base(tmp_path, engine, kind):
 
     def work(rank):
         live = job(engine, model=lambda seed: adapted(kind), register=None, fsdp={"auto_wrap_policy": "no_wrap"})
-        moved, stock = [], gather.as_bytes
-        gather.as_bytes = lambda copier, piece, low, count, *rest: (
+        moved, stock = [], cuts.as_bytes
+        cuts.as_bytes = lambda copier, piece, low, count, *rest: (
             moved.append(count) or stock(copier, piece, low, count, *rest)
         )
         dts.save_model(live.model, tmp_path / "out")

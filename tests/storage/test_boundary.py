@@ -23,7 +23,7 @@ FILE_MODULES = {"builtins.open", "io.open", "io.FileIO", "os", "shutil", "fcntl"
 HARMLESS = {
     *("os.environ", "os.fspath", "os.PathLike", "os.fsencode", "os.strerror", "os.path.abspath", "os.path.join"),
     *("os.getpid", "os.getppid", "os._exit", "os.register_at_fork", "os.dup", "os.dup2", "os.close"),
-    "tempfile.TemporaryDirectory",
+    *("os.sched_getaffinity", "os.cpu_count", "tempfile.TemporaryDirectory"),
 }
 # Other libraries' functions that open a path, with the place of that argument. It must come from `real_path`.
 FOREIGN = {

@@ -23,7 +23,7 @@ DAMAGE = {
     "Git LFS pointer": lambda path: path.write_bytes(LFS),
 }
 FILES = ["model-00002-of-00003.safetensors", "optimizer/groups.json", "scheduler.bin", "random_states_1.pkl"]
-FILES += ["model.safetensors.index.json", "optimizer/state-00004-of-00005.safetensors"]
+FILES += ["model.safetensors.index.json", "optimizer/state.rank1-1.safetensors", "optimizer/state.stripes.json"]
 
 
 def test_each_file_with_each_kind_of_damage(tmp_path):
@@ -65,7 +65,7 @@ def oversize(path):
         ("tiedsave.json", lambda path: path.write_text("{"), "not valid JSON"),
         ("tiedsave.json", lambda path: path.write_text("[" * 100_000), "not valid JSON"),
         ("tiedsave.json", lambda path: edit(path, lambda m: m.update(files=[])), "malformed"),
-        ("tiedsave.json", lambda path: edit(path, lambda m: m.update(format_version=2)), "version 2.*Upgrade"),
+        ("tiedsave.json", lambda path: edit(path, lambda m: m.update(format_version=3)), "version 3.*Upgrade"),
         ("tiedsave.json", lambda path: edit(path, lambda m: m["files"].update({"../x": None})), "not a file inside"),
         ("tiedsave.json", oversize, "over the limit"),
         ("model.safetensors.index.json", oversize, "over the limit"),

@@ -46,7 +46,7 @@ INTACT = {
     "is an export": export_over,
     "is a stock export": stock_export_over,
     "has no optimizer folder": lambda folder: shutil.rmtree(folder / "optimizer"),
-    "is a later release's": lambda folder: edit(folder / "tiedsave.json", lambda m: m.update(format_version=2)),
+    "is a later release's": lambda folder: edit(folder / "tiedsave.json", lambda m: m.update(format_version=3)),
 }
 CHANGES = INTACT | {"lacks a file": lambda folder: (folder / "random_states_0.pkl").unlink()}
 

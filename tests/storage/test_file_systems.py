@@ -149,10 +149,10 @@ def test_mountpoint_s3_gets_a_new_folder_once_and_its_nodes_share_the_check(tmp_
         live.accelerator.save_state(tmp_path / "state")
         unbroken = live.train([2])
 
-        groups, share_of_sums = [], reader._share_of_sums
-        reader._share_of_sums = lambda *args: groups.append(args[2]) or share_of_sums(*args)
+        turns, share_of_sums = [], reader._share_of_sums
+        reader._share_of_sums = lambda *args: turns.append(args[3]) or share_of_sums(*args)
         live.accelerator.load_state(tmp_path / "state")
-        assert live.train([2]) == unbroken and groups == [(0, 1)]
+        assert live.train([2]) == unbroken and turns == [rank]
         return first
 
     first, second = run(work)

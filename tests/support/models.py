@@ -5,6 +5,7 @@ The transformers models reach a test as they reach a user: through `from_pretrai
 
 import contextlib
 import hashlib
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -228,6 +229,21 @@ def digest(tensors):
     for name, value in sorted(tensors.items()):
         found.update(name.encode() + as_bytes(value).numpy().tobytes())
     return found.hexdigest()
+
+
+def optimizer_state(checkpoint):
+    """The optimizer's whole tensors, read with safetensors alone, as docs/format.md describes them."""
+    folder = Path(checkpoint, "optimizer")
+    whole = [file for file in folder.glob("state*.safetensors") if ".rank" not in file.name]
+    tensors = {name: value for file in whole for name, value in safetensors.torch.load_file(file).items()}
+    record = folder / "state.stripes.json"
+    for number, bundle in enumerate(json.loads(record.read_text())["bundles"] if record.exists() else []):
+        files = [folder / f"state.rank{rank}-{number}.safetensors" for rank in bundle["ranks"]]
+        parts = [safetensors.torch.load_file(file) for file in files if file.exists()]
+        for tensor in bundle["tensors"]:
+            name = tensor["name"]
+            tensors[name] = torch.cat([part[name] for part in parts if name in part]).view(tensor["shape"])
+    return tensors
 
 
 def digests(folder, pattern="*.safetensors*"):

@@ -23,14 +23,16 @@ from dist_tiedsave.core.stored import CHUNK, Listing
 from dist_tiedsave.format.manifest import MANIFEST, Manifest
 from dist_tiedsave.pipeline.open.download import download
 from dist_tiedsave.storage import disk, local
-from dist_tiedsave.storage.checksums import Extent, sum_share
+from dist_tiedsave.storage.checksums import Extent, Summer, sum_share
+from dist_tiedsave.storage.dealing import Dealing
 from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
 from dist_tiedsave.storage.spool import Spool
 from dist_tiedsave.storage.stores import mounts
 from dist_tiedsave.storage.watch import Watch, fingerprint, saved_files
 from dist_tiedsave.transfer.exchange import Held, exchanging
-from dist_tiedsave.transfer.scatter import READ_THREADS, Fetcher, OpenReader, ReadInto, asking, serve
+from dist_tiedsave.transfer.scatter import Fetcher, OpenReader, ReadInto, asking, serve
 from dist_tiedsave.transfer.team import Team
+from dist_tiedsave.transfer.threads import read_threads, shared_among_threads
 
 _Error = TypeVar("_Error", bound=TiedSaveError, covariant=True)
 
@@ -87,7 +89,8 @@ class CheckpointReader:
         """The checksums of rank 0's copy. Collective."""
         if 0 not in self.peers:
             return team.xor([0] * len(extents))
-        return team.xor(_share_of_sums(team, self.open_reader, self.peers, extents))
+        dealing = _dealing(self.source, self.listings, len(self.peers))
+        return team.xor(_share_of_sums(team, self.open_reader, dealing, self.peers.index(team.rank), extents))
 
     def release(self) -> None:
         """Frees what is kept for reading tensors, where this outlives its load."""
@@ -167,17 +170,27 @@ class CheckpointReader:
         return sorted(name for name in names if not name.startswith(".") and disk.is_file(folder.locate(name)))
 
 
-def _share_of_sums(team: Team, open_reader: OpenReader, peers: Sequence[int], extents: Sequence[Extent]) -> list[int]:
-    """This rank's share of the checksums of the copy that `peers` read."""
-    results: list[list[int]] = []
+def _share_of_sums(
+    team: Team, open_reader: OpenReader, dealing: Dealing, number: int, extents: Sequence[Extent]
+) -> list[int]:
+    """The share of each checksum that is dealt to rank `number` of those that read one copy."""
+    own = ((index, stretch) for index, extent in enumerate(extents) for stretch in dealing.stretches(extent, number))
+    own_stretches, results = shared_among_threads(own), []
 
-    def work(thread: int) -> None:
+    def work() -> None:
+        sums, summer = [0] * len(extents), Summer(team.tick)
         with open_reader() as read_into:
-            share = peers.index(team.rank) * READ_THREADS + thread
-            results.append(sum_share(extents, share, len(peers) * READ_THREADS, read_into, team.tick))
+            for index, (_, _, offset, nbytes) in own_stretches():
+                sums[index] ^= summer.share(extents[index], offset, offset + nbytes, read_into)
+        results.append(sums)
 
-    team.together(*(functools.partial(work, thread) for thread in range(READ_THREADS)))
+    team.together(*[work] * read_threads())
     return [functools.reduce(operator.xor, shares) for shares in zip(*results, strict=True)]
+
+
+def _dealing(folder: Folder, listings: dict[str, Listing], ranks: int) -> Dealing:
+    records = folder.manifest.files if folder.manifest else {}
+    return Dealing(listings.values(), {name: record.size for name, record in records.items() if record}, ranks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,7 +219,9 @@ class _SpooledReader(CheckpointReader):
 
     def checksums(self, team: Team, extents: Sequence[Extent]) -> list[int]:
         if all(extent.file in self.spool.sizes for extent in extents):
-            return team.xor(self.spool.sums(extents, team.tick))
+            spool = self.spool
+            own = _share_of_sums(team, lambda: nullcontext(spool.read_into), spool.dealing, team.rank, extents)
+            return team.xor(own)
         return super().checksums(team, extents)
 
     def release(self) -> None:
@@ -288,7 +303,7 @@ def _download_and_verify(team: Team, found: _Survey) -> CheckpointReader | Unusa
             # A file that has no checksum may be absent.
             return {name: version.size for name in found.files if (version := disk.version(folder.locate(name)))}
 
-    spool = Spool(team.lead(sizes), team.rank, team.size)
+    spool = Spool(team.lead(sizes), _dealing(folder, found.listings, team.size), team.rank)
     spool.download(folder, team.tick)
     watch = found.watch if team.rank == 0 else None
     opened = _SpooledReader(folder, found.listings, folder, tuple(range(team.size)), (), checks, watch, spool=spool)
@@ -309,7 +324,8 @@ def _verify_each_copy(team: Team, path: Path, found: _Survey) -> CheckpointReade
     if folder and peers:
         if team.rank == peers[0]:
             watch = found.watch if team.rank == 0 else Watch(folder, found.files)
-        own_sums = _share_of_sums(team, functools.partial(Reader, folder), peers, [check.extent for check in checks])
+        dealing, extents = _dealing(source, listings, len(peers)), [check.extent for check in checks]
+        own_sums = _share_of_sums(team, functools.partial(Reader, folder), dealing, peers.index(team.rank), extents)
 
     reading: set[int] = set()
     for ranks in copies:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dist_tiedsave.core.errors import BucketError, StorageError, as_ours
@@ -21,7 +21,7 @@ from dist_tiedsave.storage.pruning import (
     over_the_limit,
     own_checkpoints,
 )
-from dist_tiedsave.storage.series import Series, checkpoint_at
+from dist_tiedsave.storage.series import Checkpoint, Series, checkpoint_at
 from dist_tiedsave.transfer.scatter import Fetcher, asking, serve
 from dist_tiedsave.transfer.team import Team
 
@@ -40,6 +40,8 @@ class AfterCommit:
     keep_state: int | None = None
     # Those whose step is a multiple of this stay, and do not count against the limit.
     keep_every: int | None = None
+    # Old checkpoints that an earlier save has read, and that stay as they are. To read them all takes long in a bucket.
+    settled: dict[Path, Checkpoint] = field(default_factory=dict, compare=False)
 
 
 def copy_and_prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) -> None:
@@ -84,18 +86,25 @@ def _prune(team: Team, path: Path, timeout: float, after_commit: AfterCommit) ->
         disk.replace_file(file, tag.encode())
     if after_commit.series is None:
         return
-    clear_dead_saves(after_commit.series, path, team.tick)
+    settled = after_commit.settled
+    settled.pop(path, None)
+    clear_dead_saves(after_commit.series, path, team.tick, settled)
     current = checkpoint_at(path)
     if current is None or not current.lineage:
         return
     if not (after_commit.limit or after_commit.keep_state or current.is_non_finite):
         return
-    own = own_checkpoints(after_commit.series, current.lineage)
+    own = own_checkpoints(after_commit.series, current.lineage, settled)
     for checkpoint in over_the_limit(own, current, after_commit.limit, after_commit.keep, after_commit.keep_every):
-        delete_checkpoint(checkpoint.path, team.tick)
+        if settled.pop(checkpoint.path, None) is None or checkpoint_at(checkpoint.path) == checkpoint:
+            delete_checkpoint(checkpoint.path, team.tick)
         own.remove(checkpoint)
     if after_commit.keep_state and not current.is_non_finite:
-        drop_older_state(own, after_commit.keep_state, timeout)
+        drop_older_state([c for c in own if c.path not in settled], after_commit.keep_state, timeout)
+    for checkpoint in own:
+        is_spared = checkpoint.is_milestone(after_commit.keep_every) and not after_commit.keep_state
+        if checkpoint.is_state_dropped or is_spared:
+            settled[checkpoint.path] = checkpoint
 
 
 def _copy_to_each_node(team: Team, path: Path, timeout: float, *, leads_node: bool) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dist_tiedsave.core.names import ADAPTER, belongs_to, index_file
 from dist_tiedsave.core.plan import File, Plan
+from dist_tiedsave.core.stripes import record_file
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest, SetRecord
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.pipeline.save.contents import Checksums
@@ -20,7 +21,7 @@ from dist_tiedsave.storage.folder import Folder, Reader
 _SMALL = 1 << 20
 
 
-def flush_others(staged: StagedSave, plan: Plan) -> dict[str, FileRecord | None]:
+def flush_others(staged: StagedSave, plan: Plan, of_stripes: Collection[str]) -> dict[str, FileRecord | None]:
     """Flushes or uploads every other file of the save, and checksums it. Collective.
 
     The ranks share the files that rank 0 finds, since an engine's own can be large. Each rank adds those that only it
@@ -30,14 +31,14 @@ def flush_others(staged: StagedSave, plan: Plan) -> dict[str, FileRecord | None]
     seeing = team.gather(staged.sees)
 
     def survey() -> tuple[list[Extent], list[int]]:
-        names = set(disk.files_under(folder)) - {file.name for file in plan.files}
+        names = set(disk.files_under(folder)) - {file.name for file in plan.files} - set(of_stripes)
         sharing = [rank for rank, sees in enumerate(seeing) if sees] if staged.writes_directly else [0]
         return _whole_files(folder, names), sharing
 
     common, ranks = team.lead(survey)
     unlisted = []
     if team.rank > 0 and staged.sees:
-        unlisted = _whole_files(folder, _unlisted(staged, plan, common))
+        unlisted = _whole_files(folder, set(_unlisted(staged, plan, common)) - set(of_stripes))
     added: dict[Extent, int] = team.decide(unlisted, _first_finders)
     own = [extent for extent, rank in added.items() if rank == team.rank]
 
@@ -103,10 +104,12 @@ def make_manifest(
     staged: StagedSave,
     plan: Plan,
     sums: Checksums,
+    stripes: dict[str, dict[str, FileRecord]],
     others: dict[str, FileRecord | None],
     state: RunState | None,
     header_of: Callable[[File], bytes],
 ) -> Manifest:
+    """`stripes` has the ranks' own files, by the stem of their set."""
     files: dict[str, FileRecord | None] = {}
     sets = {s.stem: SetRecord([], dict(s.ties), dict(sums[s.stem])) for s in plan.sets}
     for file in plan.files:
@@ -116,6 +119,9 @@ def make_manifest(
     for stem, record in sets.items():
         if len(record.files) > 1:
             record.files.append(index_file(stem))
+    for stem, records in stripes.items():
+        sets.setdefault(stem, SetRecord([], {}, {})).files.extend([*records, record_file(stem)])
+        files |= records
     values = None if state is None else state.to_json()
     manifest = Manifest(staged.staging.id, sets, files | others, [], values, provenance(staged.team.size))
     if plan.sets:

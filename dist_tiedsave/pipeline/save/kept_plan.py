@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from dist_tiedsave.core.conversions import join_chains, without_conversion
@@ -29,10 +29,13 @@ class _KeptFile(NamedTuple):
 class Headers:
     """The headers of one plan's files. Each is encoded once."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
         self._by_name: dict[str, bytes] = {}
 
     def of(self, file: File) -> bytes:
+        if file.name not in self._names:
+            return encode_header(file)
         if file.name not in self._by_name:
             self._by_name[file.name] = encode_header(file)
         return self._by_name[file.name]
@@ -71,7 +74,7 @@ def _keep(plan: Plan, fingerprint: list[object]) -> _Kept:
         for file in plan.files
     ]
     digest = hashlib.sha256(json.dumps(plan.outline(), sort_keys=True).encode()).hexdigest()
-    return _Kept(fingerprint, files, digest, Headers())
+    return _Kept(fingerprint, files, digest, Headers({file.name for file in files}))
 
 
 def _filled(file: _KeptFile, sets: Sequence[TensorSet], tensors: Sequence[dict[str, TensorSpec]]) -> File:

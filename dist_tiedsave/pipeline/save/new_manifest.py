@@ -25,7 +25,7 @@ from dist_tiedsave.storage.resume_copy import RESUME_COPY, files_of, first_model
 from dist_tiedsave.storage.series import check_intact, checkpoint_at
 
 _EDITABLE = (".json", ".md", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model", ".jsonl", ".log", ".csv", ".tsv")
-_OURS = ("groups.json",)
+_OURS = ("groups.json", ".stripes.json")
 
 
 def is_editable(name: str) -> bool:

@@ -12,6 +12,7 @@ Every phase is collective.
 from __future__ import annotations
 
 import functools
+import itertools
 import posixpath
 import threading
 import time
@@ -21,6 +22,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import torch
 
 from dist_tiedsave.core.errors import TiedSaveError, abbreviate, our_errors
 from dist_tiedsave.core.log import logger
@@ -28,9 +30,11 @@ from dist_tiedsave.core.names import belongs_to
 from dist_tiedsave.core.options import Options, parse_size
 from dist_tiedsave.core.plan import Plan
 from dist_tiedsave.core.routes import Routes, Suppliers, make_routes
+from dist_tiedsave.core.stripes import record_file
 from dist_tiedsave.core.tensors import TensorSet, TensorSpec
 from dist_tiedsave.format.manifest import MANIFEST, FileRecord, Manifest
 from dist_tiedsave.format.run_state import StateKind
+from dist_tiedsave.format.stripes_record import encode_stripes
 from dist_tiedsave.pipeline.progress import progress_bar
 from dist_tiedsave.pipeline.reentry import not_reentrant
 from dist_tiedsave.pipeline.save.after_commit import AfterCommit, copy_and_prune
@@ -40,6 +44,7 @@ from dist_tiedsave.pipeline.save.divergence import ValueWatch
 from dist_tiedsave.pipeline.save.inventory import flush_others, make_manifest
 from dist_tiedsave.pipeline.save.kept_plan import Headers, KeptPlan
 from dist_tiedsave.pipeline.save.new_manifest import reconcile
+from dist_tiedsave.pipeline.save.own_stripes import OwnStripes, take_out_stripes
 from dist_tiedsave.pipeline.save.replicas import confirm_helpers
 from dist_tiedsave.pipeline.save.spare_copy import without_spare_copy
 from dist_tiedsave.pipeline.save.staged_save import Save, StagedSave
@@ -48,7 +53,8 @@ from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.stores.retry_deadline import RETRY_DEADLINE
 from dist_tiedsave.transfer.cpu_memory import snapshot, wait_for_devices
 from dist_tiedsave.transfer.scatter import whole_on_every_rank
-from dist_tiedsave.transfer.team import meet
+from dist_tiedsave.transfer.team import Team, meet
+from dist_tiedsave.transfer.threads import UPLOAD_BYTES, thread_count
 
 
 @dataclass(frozen=True)
@@ -60,10 +66,23 @@ class Planned:
     plan: Plan
     routes: Routes
     headers: Headers
+    stripes: OwnStripes
+    # The files of all ranks' stripes, each with the stem of its set.
+    stripe_files: dict[str, str]
+    threads: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.plan.nbytes + self.stripes.nbytes
+
+    def with_own_files(self) -> Plan:
+        """All that this rank may have to read."""
+        return Plan(self.plan.sets, self.plan.files + self.stripes.files)
 
     def is_supplied_here(self) -> Callable[[TensorSpec], bool]:
         suppliers = Suppliers(self.plan, self.routes)
-        return lambda tensor: suppliers.is_me(tensor, self.staged.team.rank)
+        own = {entry.tensor for file in self.stripes.files for entry in file.entries}
+        return lambda tensor: tensor in own or suppliers.is_me(tensor, self.staged.team.rank)
 
 
 @dataclass(frozen=True)
@@ -72,6 +91,8 @@ class Written:
 
     planned: Planned
     checksums: Checksums
+    # On rank 0, by the stem of their set.
+    stripe_files: dict[str, dict[str, FileRecord]]
     other_files: dict[str, FileRecord | None]
     # The first few tensors that show that training has diverged.
     non_finite: list[str]
@@ -125,17 +146,38 @@ def plan_files(staged: StagedSave, contents: Contents, kept: KeptPlan | None = N
     """Decides where each tensor goes and who writes it, and writes the configs and the other small files."""
     team, options, kept = staged.team, staged.save.options, kept or KeptPlan()
     sets = [_in_one_file_where_stock_has(tensor_set, options) for tensor_set in contents.sets]
+    sets, stripes = take_out_stripes(staged, sets)
+    stripe_files = _files_of_all_ranks(team, stripes)
     plan, headers = kept.agreed(team, sets, parse_size(options.max_shard_size))
     staged.collect()
     locations = team.gather(staged.place(tuple(plan.groups.values())))
     for configs in contents.configs:
         _write_with_values(staged, configs)
     if team.rank == 0:
-        _write_small_files(staged, contents, plan)
-        staged.staging.begin_tensor_files([file.name for file in plan.files])
-    routes = team.lead(lambda: make_routes(plan, locations, options.writers))
-    wait_for_devices(plan.sources())
-    return Planned(staged, contents, plan, confirm_helpers(team, plan, routes), headers)
+        _write_small_files(staged, contents, plan, stripes)
+        staged.staging.begin_tensor_files([*(file.name for file in plan.files), *stripe_files])
+    threads = _threads_for(staged, plan)
+    routes = team.lead(lambda: make_routes(plan, locations, options.writers, has_threads=threads > 1))
+    planned = Planned(staged, contents, plan, routes, headers, stripes, stripe_files, threads)
+    wait_for_devices(planned.with_own_files().sources())
+    return replace(planned, routes=confirm_helpers(team, plan, routes))
+
+
+def _files_of_all_ranks(team: Team, stripes: OwnStripes) -> dict[str, str]:
+    """Collective."""
+    if not stripes.bundles:
+        return {}
+    own = [(file.name, file.set.stem) for file in stripes.files]
+    files: dict[str, str] = team.decide(own, lambda ranks: dict(itertools.chain(*ranks)))
+    return files
+
+
+def _threads_for(staged: StagedSave, plan: Plan) -> int:
+    """Values that have to be fetched, as offloaded ones do, are held whole, so one thread takes them."""
+    pieces = (piece for tensor in plan.sources() for piece in tensor.pieces)
+    if staged.save.options.writers == 1 or not all(isinstance(piece.source, torch.Tensor) for piece in pieces):
+        return 1
+    return thread_count(bytes_per_thread=UPLOAD_BYTES) if disk.traits(staged.path).is_remote else thread_count()
 
 
 def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
@@ -144,10 +186,15 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     staging = staged.staging
     before_finish = staging.before_finishing_file
     watch = ValueWatch() if planned.contents.state else None
-    with progress_bar(f"Saving {staged.path.name}", plan.nbytes, show) as progress:
-        checksums = write_files(
-            team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.headers.of, watch
-        )
+    with progress_bar(f"Saving {staged.path.name}", planned.nbytes, show) as progress:
+        checksums, own_files = write_files(
+            team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.headers.of, watch,
+            planned.stripes, planned.threads,
+        )  # fmt: skip
+    stripe_files: dict[str, dict[str, FileRecord]] = {}
+    if planned.stripe_files:
+        for name, record in itertools.chain(*team.gather(list(own_files.items()))):
+            stripe_files.setdefault(planned.stripe_files[name], {})[name] = record
     if team.rank == 0:
         write_indexes(plan, staged.folder)
         for configs in planned.contents.all_configs():
@@ -155,7 +202,7 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
                 path = staged.folder / configs.folder / name
                 disk.write_bytes(path, amend(disk.read_bytes(path)))
     non_finite = watch.diverged(team, planned.contents) if watch else []
-    return Written(planned, checksums, flush_others(staged, plan), non_finite)
+    return Written(planned, checksums, stripe_files, flush_others(staged, plan, planned.stripe_files), non_finite)
 
 
 def commit(written: Written) -> Report:
@@ -168,7 +215,7 @@ def commit(written: Written) -> Report:
         staged.save.withheld.set()
         return Report()
     ties = {alias: kept for tensor_set in plan.sets for alias, kept in tensor_set.ties.items()}
-    state, nbytes = written.planned.contents.state, plan.nbytes
+    state, nbytes = written.planned.contents.state, written.planned.nbytes
     if state and state.kind is not StateKind.PORTABLE:
         nbytes += sum(record.size for record in written.other_files.values() if record)
     seconds = time.monotonic() - staged.save.began
@@ -180,10 +227,12 @@ def _commit_on_rank_0(written: Written) -> tuple[str, ...]:
     staged, plan, contents = planned.staged, planned.plan, planned.contents
     timeout = staged.save.options.timeout
     state = contents.state and msgspec.structs.replace(contents.state, non_finite=written.non_finite)
-    manifest = make_manifest(staged, plan, written.checksums, written.other_files, state, planned.headers.of)
+    manifest = make_manifest(
+        staged, plan, written.checksums, written.stripe_files, written.other_files, state, planned.headers.of
+    )
     # The commit flushes and deletes, and where there is no rename it copies.
     with staged.team.ticking_while(lambda: disk.size_under(staged.path), silent=True):
-        staged.staging.await_files(_sizes_by_path(staged, plan, manifest), timeout)
+        staged.staging.await_files(_sizes_by_path(planned, manifest), timeout)
         if state:
             manifest = without_spare_copy(manifest, state, staged, plan)
         complete = functools.partial(reconcile, contents, bool(written.non_finite))
@@ -228,12 +277,19 @@ def finish_in_background(
 ) -> float:
     """Returns the stall, once this rank's pieces are copied to CPU memory. A thread then takes over the save."""
     save = planned.staged.save
-    copied = snapshot(planned.plan, background.memory, planned.is_supplied_here(), save.team.tick)
+    copied = snapshot(planned.with_own_files(), background.memory, planned.is_supplied_here(), save.team.tick).files
+    common, own = copied[: len(planned.plan.files)], copied[len(planned.plan.files) :]
+    planned = replace(
+        planned,
+        plan=Plan(planned.plan.sets, common),
+        stripes=replace(planned.stripes, files=own),
+        threads=max(1, planned.threads // 2),  # the training and its loader need cores too
+    )
     resources, stall = save.resources.pop_all(), time.monotonic() - save.began
 
     def rest() -> None:
         with nullcontext() if reports else suppress(TiedSaveError), resources:
-            report = finish(replace(planned, plan=copied), after_commit, show_progress=False)
+            report = finish(planned, after_commit, show_progress=False)
             then(replace(report, stall_seconds=stall))
 
     background.start(rest)
@@ -257,8 +313,8 @@ def _in_one_file_where_stock_has(tensor_set: TensorSet, options: Options) -> Ten
     return tensor_set
 
 
-def _sizes_by_path(staged: StagedSave, plan: Plan, manifest: Manifest) -> dict[Path, int | None]:
-    tensor_files, staging = {file.name for file in plan.files}, staged.staging
+def _sizes_by_path(planned: Planned, manifest: Manifest) -> dict[Path, int | None]:
+    tensor_files, staging = {*(file.name for file in planned.plan.files), *planned.stripe_files}, planned.staged.staging
     return {
         (staging.tensor_folder if name in tensor_files else staging.folder) / name: record.size if record else None
         for name, record in manifest.files.items()
@@ -277,14 +333,15 @@ def _write_with_values(staged: StagedSave, configs: ModelConfigs) -> None:
             arranged.write_with(folder / configs.folder, {t.name: values[t.key] for t in arranged.whole})
 
 
-def _write_small_files(staged: StagedSave, contents: Contents, plan: Plan) -> None:
+def _write_small_files(staged: StagedSave, contents: Contents, plan: Plan, stripes: OwnStripes) -> None:
     # A user's hook may have saved the same weights here already.
     for name in disk.files_under(staged.folder):
         if name == MANIFEST or any(belongs_to(tensor_set.stem, name) for tensor_set in plan.sets):
             disk.delete(staged.folder / name)
-    for name in (*(file.name for file in plan.files), *contents.files):
+    files = contents.files | {record_file(stem): encode_stripes(bundles) for stem, bundles in stripes.bundles.items()}
+    for name in (*(file.name for file in plan.files), *files):
         disk.make_folder((staged.folder / name).parent)
-    for name, data in contents.files.items():
+    for name, data in files.items():
         disk.write_bytes(staged.folder / name, data)
     with staged.foreign_writes() as folder:
         for configs in contents.all_configs():

@@ -34,7 +34,7 @@ def confirm_helpers(team: Team, plan: Plan, routes: Routes) -> Routes:
         for entry in file.entries:
             helper = routes.helpers.get((file.name, entry.tensor.name))
             if helper is not None and team.rank in (0, helper):
-                own[file.name, entry.tensor.name] = _digest(entry.tensor)
+                own[file.name, entry.tensor.name] = digest_of(entry.tensor)
                 team.tick()
 
     def alike(by_rank: list[Digests]) -> dict[tuple[str, str], int]:
@@ -45,8 +45,8 @@ def confirm_helpers(team: Team, plan: Plan, routes: Routes) -> Routes:
     return replace(routes, helpers=team.decide(own, alike))
 
 
-def _digest(tensor: TensorSpec) -> int | None:
-    """Returns None unless the tensor is one stretch of memory that can be read as words."""
+def digest_of(tensor: TensorSpec) -> int | None:
+    """Returns None unless what this rank has of it is one stretch of memory that can be read as words."""
     data = tensor.pieces[0].source if len(tensor.pieces) == 1 else None
     if not isinstance(data, torch.Tensor) or not data.is_contiguous() or data.is_conj() or data.is_neg():
         return None

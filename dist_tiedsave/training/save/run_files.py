@@ -68,7 +68,7 @@ def contents_of(
         tensors = describe_state(portable)
         if portable.is_split:
             tensors = joining.to_write(staged.team, tensors)
-        contents.sets.append(TensorSet(optimizer_stem(index), tuple(tensors)))
+        contents.sets.append(TensorSet(optimizer_stem(index), tuple(tensors), may_stay_in_stripes=True))
         record = optimizer_record(portable, run.scaler)
         contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
     schedules = run.schedules or ()

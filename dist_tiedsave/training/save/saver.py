@@ -32,7 +32,7 @@ from dist_tiedsave.pipeline.save.contents import Report
 from dist_tiedsave.pipeline.save.kept_plan import KeptPlan
 from dist_tiedsave.pipeline.save.phases import begin_dry_run, begin_save, finish, finish_in_background, plan_files
 from dist_tiedsave.pipeline.save.staged_save import StagedSave, begin_staging
-from dist_tiedsave.storage.series import Series
+from dist_tiedsave.storage.series import Checkpoint, Series
 from dist_tiedsave.training.data.saved_places import rank_files
 from dist_tiedsave.training.history import History, Origin, history_of
 from dist_tiedsave.training.policy import Policy
@@ -78,6 +78,7 @@ class Saver:
         self.commits = Commits(self.policy.on_commit)
         self._background = Background()
         self._plan = KeptPlan()
+        self._settled: dict[Path, Checkpoint] = {}
         self._turn = threading.RLock()
         self._running: str | None = None
         self._running_since: float | None = None
@@ -156,7 +157,9 @@ class Saver:
 
     def after_commit(self, series: Series | None, limit: int | None, leads_node: bool | None = None) -> AfterCommit:
         policy = self.policy
-        return AfterCommit(leads_node, series, limit, keep_state=policy.keep_state, keep_every=policy.keep_every)
+        return AfterCommit(
+            leads_node, series, limit, keep_state=policy.keep_state, keep_every=policy.keep_every, settled=self._settled
+        )
 
     def loading(self, call: str, path: Path) -> AbstractContextManager[Team]:
         """Collective."""
@@ -270,7 +273,8 @@ class Saver:
             planned = plan_files(staged, contents_of(staged, save_format, FrameworkFiles()), self._plan)
             if self.in_background:
                 more = sum(bytes_to_come(optimizer, save.team.size) for optimizer in save_format.optimizers)
+                plan, is_supplied = planned.with_own_files(), planned.is_supplied_here()
                 with save.team.waiting_for_disk():
-                    reserve_snapshot(planned.plan, self._background.memory, planned.is_supplied_here(), more)
+                    reserve_snapshot(plan, self._background.memory, is_supplied, more)
         self.triggers.restart_clock()
         return save_format

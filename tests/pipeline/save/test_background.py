@@ -10,7 +10,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.pipeline.save import phases
 from tests.support import faults, models
-from tests.support.models import digests
+from tests.support.models import assert_same, digests, optimizer_state
 from tests.support.ranks import run
 from tests.support.training import job
 
@@ -57,12 +57,10 @@ def test_same_bytes_from_one_writer_several_and_a_save_behind_training(tmp_path,
         return rank > 0 or (tmp_path / "last/tiedsave.json").exists()
 
     assert all(run(work, 3))
-    assert (
-        digests(tmp_path / "1")
-        == digests(tmp_path / "2")
-        == digests(tmp_path / "auto")
-        == digests(tmp_path / "background")
-    )
+    assert digests(tmp_path / "1") == digests(tmp_path / "2")
+    assert digests(tmp_path / "auto") == digests(tmp_path / "background")
+    assert digests(tmp_path / "1", "model*") == digests(tmp_path / "auto", "model*")
+    assert_same(optimizer_state(tmp_path / "1"), optimizer_state(tmp_path / "auto"))
 
 
 @pytest.mark.parametrize(("engine", "call"), [("zero3", "save_state"), ("zero3", "load_state"), ("ddp", "load_state")])

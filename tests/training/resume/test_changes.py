@@ -4,13 +4,12 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.optim import lr_scheduler
 
 import dist_tiedsave as dts
 from tests.support import engines, models, trainers
 from tests.support.loops import network, shuffled, with_checkpointer
-from tests.support.models import assert_same
+from tests.support.models import assert_same, optimizer_state
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay
 
@@ -159,7 +158,7 @@ def test_added_tokens_and_other_frozen_layers_keep_all_that_matches(tmp_path, en
     for name, value in loaded.items():
         rows = len(before[name])
         assert torch.equal(value[:rows], before[name]) and torch.equal(value[rows:], built[name][rows:]), name
-    old, new = (load_file(tmp_path / name / "optimizer/state.safetensors") for name in ("old", "new"))
+    old, new = (optimizer_state(tmp_path / name) for name in ("old", "new"))
     for name, value in new.items():
         kept = old.get(name, value[:0])
         assert torch.equal(value[: len(kept)], kept), name

@@ -12,7 +12,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
 from tests.support.engines import ENGINES, ZERO
 from tests.support.marks import matrix
-from tests.support.models import assert_same, digests, llama, stock_model, stock_read
+from tests.support.models import assert_same, digests, llama, optimizer_state, stock_model, stock_read
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay, two_groups
 
@@ -130,8 +130,9 @@ def test_bf16_zero3_masters_are_carried_exactly_to_fsdp2_and_back(tmp_path):
     assert_same(run(second, 3)[0], expected | {"lm_head.weight": expected["model.embed_tokens.weight"]})
     back, moment, steps = run(third, 2)[0]
     assert_same(back, expected)
-    assert steps == 3 and torch.equal(moment, stock_read(tmp_path / "zero/optimizer")["exp_avg/model.norm.weight"])
-    assert digests(tmp_path / "back") == digests(tmp_path / "zero")
+    assert steps == 3 and torch.equal(moment, optimizer_state(tmp_path / "zero")["exp_avg/model.norm.weight"])
+    assert digests(tmp_path / "back", "model*") == digests(tmp_path / "zero", "model*")
+    assert_same(optimizer_state(tmp_path / "back"), optimizer_state(tmp_path / "zero"))
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_the_same_split_resumes_exactly_and_two_swapped_experts_would_show(tmp_p
     assert distance(resume(tmp_path, "autoep:2:1@2"), unbroken) == 0
 
     # Only their first moments are swapped, which is the least that could go wrong.
-    (file,) = (tmp_path / "run/checkpoint-2/optimizer").glob("*.safetensors")
+    file = tmp_path / "run/checkpoint-2/optimizer/state.safetensors"
     values = safetensors.torch.load_file(file)
     name = "exp_avg/model.layers.0.mlp.experts.down_proj"
     offset, size = file.read_bytes().index(values[name].numpy().tobytes()), values[name].nbytes

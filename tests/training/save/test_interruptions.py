@@ -86,7 +86,7 @@ def test_background_saves_from_two_threads_are_both_exact(tmp_path):
     def work(rank):
         both_copied, stock = threading.Barrier(2), phases.write_files
         both_began, routes = threading.Barrier(2), phases.make_routes
-        phases.make_routes = lambda *args: (both_began.wait(20), routes(*args))[1]
+        phases.make_routes = lambda *args, **options: (both_began.wait(20), routes(*args, **options))[1]
         phases.write_files = lambda *args: (both_copied.wait(20), stock(*args))[1]
         accelerators = [Accelerator(cpu=True) for _ in range(2)]
         handles = [dts.register(accelerator, background=True) for accelerator in accelerators]
