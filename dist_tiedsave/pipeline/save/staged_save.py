@@ -126,7 +126,8 @@ class StagedSave:
         if own:
             serve(team, [0], lambda: Reader(Folder(folder)))
         if self.neighbours:
-            self.neighbours.settle()
+            with team.waiting_for_disk():
+                self.neighbours.settle()
 
 
 def begin_staging(save: Save, neighbours: Path | None = None) -> StagedSave:
@@ -138,7 +139,7 @@ def begin_staging(save: Save, neighbours: Path | None = None) -> StagedSave:
         with save.team.waiting_for_disk():  # it first clears what a dead save left
             opened = save.folders.enter_context(opening)
         folder = opened.folder if opened.takes_any_writes else _temporary_folder(save)
-        shown = Neighbours(folder, neighbours) if neighbours else None
+        shown = _show_neighbours(save.team, folder, neighbours)
         save.team.broadcast((replace(opened, claim=None), folder))
         return StagedSave(save, opened, True, folder, folder, shown)
     told: Any = save.team.broadcast(None)
@@ -147,8 +148,15 @@ def begin_staging(save: Save, neighbours: Path | None = None) -> StagedSave:
     if seen and seen.takes_any_writes:
         return StagedSave(save, seen, True, seen.folder, folder_of_rank_0)
     folder = _temporary_folder(save)
-    shown = Neighbours(folder, neighbours) if neighbours else None
+    shown = _show_neighbours(save.team, folder, neighbours)
     return StagedSave(save, seen or opened, seen is not None, folder, folder_of_rank_0, shown)
+
+
+def _show_neighbours(team: Team, folder: Path, real_parent: Path | None) -> Neighbours | None:
+    if real_parent is None:
+        return None
+    with team.waiting_for_disk():  # a crowded parent takes thousands of links
+        return Neighbours(folder, real_parent)
 
 
 def _temporary_folder(save: Save) -> Path:

@@ -71,12 +71,14 @@ def _drawn(one: Pass, order: Order, begun: Iterator[Any] | None) -> Iterator[Any
         return
 
     saved = one.start.state
-    left = max(one.first_position, saved.get("drawn", 0))
+    left = total = max(one.first_position, saved.get("drawn", 0))
     with _replaying(one, order):
         items = _begin(one, order)
         some, states = list(itertools.islice(items, min(left, _ITEMS_AT_A_TIME))), rng.cpu_states()
     while some:
         is_last, left = left <= _ITEMS_AT_A_TIME, left - len(some)
+        # The generator is now past these. The next checkpoint must say so, even if the loader has asked for fewer.
+        one.trail.drawn = total if is_last else total - left
         if is_last and "drawn" in saved:  # the loader may have drawn its workers' seed from that generator since
             shuffle.set_state(shuffle.generator_of(order.sampler), saved.get("sampler_generator"))
         yield from some
@@ -100,8 +102,9 @@ def _noting(one: Pass, order: Order, items: Iterator[Any]) -> Iterator[Any]:
     expected = dict(one.start.state.get("opening", {}))
     # The padding at the end depends on the number of ranks.
     padding_from = order.length if order.is_strided else None
+    position = -1
     for position, item in enumerate(items):
-        trail.drawn = position + 1
+        trail.drawn = max(trail.drawn, position + 1)
         if one.samples_before is not None:
             one.samples_before.append(one.samples_before[-1] + (length_of(item) or 1))
         in_order = first + position * stride
@@ -114,7 +117,7 @@ def _noting(one: Pass, order: Order, items: Iterator[Any]) -> Iterator[Any]:
                 expected.clear()
                 _refuse_order(one)
         yield item
-    trail.drawn += 1
+    trail.drawn = max(trail.drawn, position + 2)  # it was asked once more
 
 
 def _index_of(item: Any) -> int | None:

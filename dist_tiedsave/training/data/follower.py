@@ -40,7 +40,7 @@ class Follower:
 
     def _follow(self, loader: Any) -> None:
         self.track = track_of(loader) or Track(loader)
-        self.track.owners[self] = self.activity()
+        self.track.owners.add(self)
 
     @property
     def loader(self) -> Any:

@@ -14,6 +14,7 @@ from dist_tiedsave.compat.deepspeed import engine_classes
 from dist_tiedsave.compat.tensors import writes_to
 from dist_tiedsave.engines.optimizer import innermost
 from dist_tiedsave.training.data.follower import Follower
+from dist_tiedsave.training.data.threads import living_keys
 
 
 class StepCounter:
@@ -103,7 +104,7 @@ class StepCounter:
     def _last_parameters(self) -> list[Any]:
         """One trained parameter of each optimizer."""
         found: list[Any] = []
-        for optimizer in self._hooks:
+        for optimizer in living_keys(self._hooks):
             params = (param for group in optimizer.param_groups for param in reversed(group["params"]))
             found += itertools.islice((param for param in params if param.requires_grad), 1)
         return found

@@ -75,6 +75,11 @@ class Relay(Generic[T]):
         future.result = result
 
 
+def living_keys(table: weakref.WeakKeyDictionary[T, Any]) -> list[T]:
+    """For a table that another thread may change, which makes a loop over the table itself raise."""
+    return [key for reference in table.keyrefs() if (key := reference()) is not None]
+
+
 def _in_reach(kind: type) -> Iterator[Any]:
     """Those among the variables of this thread's running functions, and the attributes of each one's `self`."""
     for frame in frames_of_script():

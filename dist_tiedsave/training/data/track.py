@@ -6,9 +6,9 @@ import gc
 import itertools
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.patches import overriding
@@ -18,8 +18,10 @@ from dist_tiedsave.training.data.call_site import stack_of_script
 from dist_tiedsave.training.data.lead import Lead, Mark
 from dist_tiedsave.training.data.one_pass import Pass
 from dist_tiedsave.training.data.order import Order, order_of
+from dist_tiedsave.training.data.owners import Owner, Owners
 from dist_tiedsave.training.data.place import Place, RankState
 from dist_tiedsave.training.data.stand_ins import Batches, Begun, SizedBatches
+from dist_tiedsave.training.data.threads import living_keys
 from dist_tiedsave.training.data.verdict import NoVerdict, Verdict
 from dist_tiedsave.training.state import rng
 from dist_tiedsave.transfer.job_store import world
@@ -27,16 +29,6 @@ from dist_tiedsave.transfer.job_store import world
 _tracks: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
 # Passes that were taken for evaluations are remembered up to this many, in case steps that we did not see fell there.
 _MOST_PASSED_OVER = 10_000
-
-
-class Owner(Protocol):
-    """A front end that has the loader, and tells what it sees of the training."""
-
-    activity: Callable[[], int]
-    gradients: Callable[[], Hashable]
-    sees_steps: Callable[[], bool]
-    holds_gradients: Callable[[], bool]
-    only_steps_count: bool
 
 
 def track_of(loader: Any) -> Track | None:
@@ -48,16 +40,15 @@ class Track:
 
     def __init__(self, loader: Any) -> None:
         self._loader = weakref.ref(loader)
-        # Each owner, with its activity when we last looked.
-        self.owners: weakref.WeakKeyDictionary[Owner, int] = weakref.WeakKeyDictionary()
-        self._steps = self.generation = 0
+        self.owners = Owners()
+        self.generation = 0
         self._iterates_as_usual = loaders.iterates_as_usual(loader)
         self._beginnings = iterating.Beginnings()
         self._has_started_workers = self.has_drawn_seed = self.is_resumed = False
         # Whether it has taken over from another loader, as where a script makes one for each epoch.
         self._is_replacement = self._has_arrived_late = False
         self._generators_for_next_pass: dict[str, Any] | None = None
-        self._lead = Lead(self._owners_activity, saved=0, batches_per_step=0)
+        self._lead = Lead(self.owners.activity, saved=0, batches_per_step=0)
         self.begin_at(Place(DataRecord("")))
         methods: dict[str, Callable[..., Any]] = {"__iter__": self._iterate}
         if loaders.sets_its_state_back(loader):  # a resume would repeat those batches
@@ -70,7 +61,7 @@ class Track:
         return self._loader()
 
     def release(self, owner: Owner) -> None:
-        self.owners.pop(owner, None)
+        self.owners.discard(owner)
         if not self.owners and track_of(self.loader) is self:
             del _tracks[self.loader]
             self._undo()
@@ -79,23 +70,10 @@ class Track:
     def order(self) -> Order:
         return order_of(self.loader, iterates_as_usual=self._iterates_as_usual)
 
-    def _activity(self) -> int:
-        for owner, before in list(self.owners.items()):
-            if before != (now := owner.activity()):
-                self.owners[owner] = now
-                self._steps += 1
-        return self._steps
-
-    def _owners_activity(self) -> int:
-        return sum(owner.activity() for owner in list(self.owners))
-
-    def _gradients(self) -> Hashable:
-        return next(filter(None, (owner.gradients() for owner in self.owners)), None)
-
     # Which passes count.
 
     def begin_at(self, place: Place) -> None:
-        self._start, self._activity_at_start = place, self._activity()
+        self._start, self._activity_at_start = place, self.owners.changes()
         # The pass that the script last took a batch from, and the last one before it that counted as training.
         self._newest: Pass | None = None
         self._counted: Pass | None = None
@@ -108,7 +86,7 @@ class Track:
         self.verdict: Verdict | NoVerdict = NoVerdict()
         self._lead.stop()
         shape = place.shape_of_loop()
-        self._lead = Lead(self._owners_activity, saved=shape["lead"], batches_per_step=shape["batches_per_step"])
+        self._lead = Lead(self.owners.activity, saved=shape["lead"], batches_per_step=shape["batches_per_step"])
 
     @property
     def has_begun(self) -> bool:
@@ -175,7 +153,7 @@ class Track:
 
     def _is_blind(self) -> bool:
         """Whether the script takes steps of which we see none, so that each batch has to count as trained on."""
-        if self._activity() != self._activity_at_start:
+        if self.owners.changes() != self._activity_at_start:
             return False
         return self._has_unseen_steps or not any(owner.sees_steps() for owner in self.owners)
 
@@ -315,7 +293,7 @@ class Track:
             rng.set_all_states(generators)
         if "own_state" in start.state and "shuffle" not in start.state:
             order = replace(order, method="own state")  # release 0.2.0 took every stateful loader at its word
-        self._newest = one = Pass(start, order, self._activity, self._gradients)
+        self._newest = one = Pass(start, order, self.owners.changes, self.owners.gradients)
         if self._is_empty(start, order):
             return Begun(one, iterating.rest_of_ended_epoch(loader, one, order))
         # An unbroken run drew its workers' seed before the checkpoint: at the start of this epoch, or of the first.
@@ -363,7 +341,8 @@ class Track:
 
     def _of_same_run(self) -> list[Track]:
         own = [owner.activity for owner in self.owners]
-        return [track for track in list(_tracks.values()) if any(owner.activity in own for owner in track.owners)]
+        tracks = filter(None, map(track_of, living_keys(_tracks)))
+        return [track for track in tracks if any(owner.activity in own for owner in track.owners)]
 
     def before_fetch(self, one: Pass) -> None:
         one.note_steps()

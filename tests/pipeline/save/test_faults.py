@@ -260,7 +260,28 @@ def test_a_slow_hook_on_rank_0_is_progress_while_it_writes(tmp_path):
         accelerator = job("zero3", register={"timeout": 3}).accelerator
         accelerator.register_save_state_pre_hook(slow)
         accelerator.wait_for_everyone()
-        accelerator.save_state(tmp_path)
+        accelerator.save_state(tmp_path / "out")
 
     run(work)
-    assert (tmp_path / "large0.bin").stat().st_size == 60
+    assert (tmp_path / "out/large0.bin").stat().st_size == 60
+
+
+def test_showing_a_hook_what_lies_in_a_crowded_parent_is_progress(tmp_path):
+    for number in range(25):
+        (tmp_path / f"log{number}").touch()
+
+    def work(rank):
+        link = os.symlink
+
+        def slow_link(*args, **kwargs):
+            time.sleep(0.2)
+            link(*args, **kwargs)
+
+        os.symlink = slow_link
+        accelerator = job("zero3", register={"timeout": 3}).accelerator
+        accelerator.register_save_state_pre_hook(lambda models, state_dicts, folder: None)
+        accelerator.wait_for_everyone()
+        accelerator.save_state(tmp_path / "out")
+
+    run(work)
+    assert len(list(tmp_path.iterdir())) == 26 and (tmp_path / "out/model.safetensors").is_file()

@@ -4,6 +4,7 @@ import collections
 import itertools
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -204,6 +205,37 @@ def test_a_prefetcher_may_read_on_into_the_next_epoch(tmp_path, wrap):
                     return
 
     check(script, tmp_path, [3, 6, 7, 8, 9, 15], [16])
+
+
+def test_a_thread_that_is_less_far_ahead_than_at_the_save_before_leaves_the_next_epoch_as_it_was(tmp_path):
+    """At its end, torch's RandomSampler draws once more. Only the first run's thread gets there."""
+
+    def ahead_by(count, loader):
+        ready, room = queue.Queue(), threading.Semaphore(count)
+
+        def fetch():
+            for batch in (batch for _ in itertools.count() for batch in loader):
+                ready.put(batch)
+                room.acquire()
+
+        threading.Thread(target=fetch, daemon=True).start()
+        while True:
+            while ready.qsize() <= count:
+                time.sleep(0.001)
+            yield ready.get()
+            room.release()
+
+    def script(live):
+        loader = LOADERS["shuffled"]()
+        with dts.Checkpointer(live.folder, {**live.state, "data": loader}) as checkpointer:
+            first = checkpointer.resume().step + 1
+            batches = ahead_by(7 if first == 1 else 1, loader)
+            for step in range(first, 12):
+                live.train(next(batches))
+                if live.stops(checkpointer, step):
+                    return
+
+    check(script, tmp_path, [3, 5])
 
 
 def test_a_prefetcher_around_a_prepared_loader_with_a_save_before_the_step(tmp_path):
