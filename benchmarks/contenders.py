@@ -23,7 +23,7 @@ class Training:
     """ZeRO-3 in bf16, or FSDP2 or DDP in fp32, after one step of AdamW if it is to `train`."""
 
     def __init__(self, engine: str, build: Callable, *, train: bool = True, optimize: bool = True) -> None:
-        self.is_zero, self.is_ddp = engine == "zero3", engine == "ddp"
+        self.is_zero, self.is_ddp = engine == "zero3", engine in ("ddp", "single")
         zero = {"stage3_gather_16bit_weights_on_model_save": True, "sub_group_size": 10**9}
         zero |= {"reduce_bucket_size": 5_000_000, "stage3_param_persistence_threshold": 100_000}
         self.accelerator = engines.start(engine, "bf16" if self.is_zero else "no", zero=zero)
