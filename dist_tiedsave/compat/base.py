@@ -60,6 +60,8 @@ def need(owner: object, name: str, *, library: str) -> Any:
 
 def imported(module: str, name: str) -> Any:
     """What `from module import name` gives. A library that is not installed at all raises ImportError as usual."""
+    if (found := getattr(sys.modules.get(module), name, None)) is not None:
+        return found
     library = module.partition(".")[0]
     importlib.import_module(library)
     try:

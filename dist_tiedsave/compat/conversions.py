@@ -68,6 +68,14 @@ def rules_to_disk(model: Any) -> RuleSet:
     return _rule_set([_need(rule, "reverse_transform")() for rule in reversed(rules)])
 
 
+def rules_used(model: Any) -> list[tuple[str, str, str]] | None:
+    """The kind and the patterns of each rule that from_pretrained has used on the model."""
+    rules = _USED_RULES.own(model)
+    if rules is None:
+        return None
+    return [(type(r).__name__, repr(_need(r, "source_patterns")), repr(_need(r, "target_patterns"))) for r in rules]
+
+
 def in_natural_order(names: Collection[str]) -> list[str]:
     """Sorts expert 2 before expert 10, which is the order in which a converter must get them."""
     return sorted(names, key=imported(_CORE, "dot_natural_key"))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.base import check_class, check_mentions, imported, instances, loaded, need
+from dist_tiedsave.compat.tensors import is_ordinary
 from dist_tiedsave.core.errors import UnsupportedError
 
 _TENSOR = "torch.distributed.tensor"
@@ -30,7 +31,7 @@ def check() -> None:
 
 
 def is_dtensor(value: object) -> bool:
-    return isinstance(value, loaded(_TENSOR, "DTensor"))
+    return not is_ordinary(value) and isinstance(value, loaded(_TENSOR, "DTensor"))
 
 
 def local_tensor(value: Any) -> torch.Tensor:

@@ -20,8 +20,15 @@ def check() -> None:
     CACHED_SCALE.check()
 
 
+def is_ordinary(value: object) -> bool:
+    """Whether it is a tensor or a parameter, and of no subclass. Most are, and can then skip the slower questions."""
+    return type(value) is torch.Tensor or type(value) is torch.nn.Parameter
+
+
 def plain_view(value: torch.Tensor) -> torch.Tensor:
     """The memory of a tensor of any subclass, reached without running that subclass's code."""
+    if is_ordinary(value):
+        return value.data
     with imported("torch._C", "DisableTorchFunctionSubclass")():
         return value.data.as_subclass(torch.Tensor)
 

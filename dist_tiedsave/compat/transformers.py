@@ -21,7 +21,9 @@ _ABSENT_LAYER = Mark("PipelineIdentityLayer", _PIPELINE, since="5.17")
 
 
 def check() -> None:
-    check_class(_MODELING, "PreTrainedModel", *_IGNORED_KEYS, "_auto_class", "_hf_peft_config_loaded")
+    check_class(
+        _MODELING, "PreTrainedModel", *_IGNORED_KEYS, "_tied_weights_keys", "_auto_class", "_hf_peft_config_loaded"
+    )
     check_class(_MODELING, "PreTrainedModel", "_tp_plan", "_tp_size")
     check_class("transformers.quantizers.base", "HfQuantizer", _QUANTIZED_STATE)
     if model_classes() and is_version_5():
@@ -67,6 +69,11 @@ def may_be_missing(model: Any) -> Collection[str]:
 def may_be_unexpected(model: Any) -> Collection[str]:
     """Patterns of the names that its files may have, and that it ignores."""
     return tuple(_need(model, "_keys_to_ignore_on_load_unexpected") or ())
+
+
+def tie_patterns(model: Any) -> object:
+    """What the model itself says of its ties, in the form of this release."""
+    return _need(model, "_tied_weights_keys")
 
 
 def listed_ties(model: Any) -> dict[str, str] | None:

@@ -75,6 +75,9 @@ def box_spans(
 
 def tiling_fault(spans: Iterable[Span], total: int) -> str | None:
     """Says how `spans` fail to cover [0, total) exactly once, if they do."""
+    spans = list(spans)
+    if len(spans) == 1 and spans[0][:3] == (0, total, 1):
+        return None
     runs = sorted((s.start + run * s.stride, s.length) for s in spans if s.size for run in range(s.runs))
     position = 0
     for start, length in runs:

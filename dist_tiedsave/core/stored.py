@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ FP4 = "float4_e2m1fn_x2"
 CHUNK = 8 << 20
 
 
+@functools.cache
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 

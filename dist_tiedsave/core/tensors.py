@@ -121,12 +121,13 @@ class TensorSpec:
 
     @property
     def strided(self) -> bool:
-        return self.sharding.strided if self.sharding else any(piece.span.runs > 1 for piece in self.pieces)
+        sharding = self.sharding
+        return sharding.strided if sharding else any(piece.span.runs > 1 for piece in self.pieces)
 
     def but(self, **changes: Any) -> TensorSpec:
         """Does what `dataclasses.replace` does at a tenth of its cost, for code that runs on every tensor."""
         copy = object.__new__(TensorSpec)
-        vars(copy).update(vars(self), **changes)
+        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
         return copy
 
     def on_meta(self) -> torch.Tensor:
@@ -202,7 +203,8 @@ def in_stripe(
     shift = offset - shard_index.part * sharding.size
     flat = stripe.detach().view(-1)
     pieces = tuple(
-        Piece(span, flat[span.start + shift : span.stop + shift]) for span in sharding.spans(shard_index.part)
+        Piece(span, flat if span.length == sharding.size else flat.narrow(0, span.start + shift, span.length))
+        for span in sharding.spans(shard_index.part)
     )
     placement = REPLICATED if parts == 1 else Sharded(sharding, shard_index)
     return TensorSpec("", stripe.dtype, shape, pieces, placement)

@@ -96,7 +96,7 @@ class DTensors(HoldingEngine):
 def _describe(value: Any) -> TensorSpec:
     shape, mesh, placements = tuple(value.shape), value.device_mesh, value.placements
     held = plain.unwrapped(local_tensor(value))
-    if problem := plain.Plain.describe(held).problem:
+    if problem := plain.why_out_of_reach(held):
         return plain.refused(value, problem.cause, problem.remedy)
     if any(placement.is_partial() for placement in placements):
         return plain.refused(value, "is a DTensor that waits for a reduction", "Call redistribute() on it first.")

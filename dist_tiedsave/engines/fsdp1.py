@@ -18,7 +18,7 @@ from dist_tiedsave.core.placement import Unrecognised
 from dist_tiedsave.core.sharding import ShardIndex
 from dist_tiedsave.core.tensors import Piece, TensorSpec, in_stripe
 from dist_tiedsave.engines.base import HoldingEngine, Purpose
-from dist_tiedsave.engines.plain import Plain
+from dist_tiedsave.engines.plain import why_out_of_reach
 from dist_tiedsave.engines.slots import Slot
 
 _TENSOR_PARALLEL = Unrecognised(
@@ -132,7 +132,7 @@ def _cut(unit: Any, stripe: torch.Tensor) -> list[TensorSpec]:
     flat = upstream.flat_parameter(unit)
     part, parts = upstream.stripe_position(unit)
     shard_index = ShardIndex(upstream.process_group(unit), part)
-    problem = _TENSOR_PARALLEL if upstream.has_tensor_parallelism(unit) else Plain.describe(stripe).problem
+    problem = _TENSOR_PARALLEL if upstream.has_tensor_parallelism(unit) else why_out_of_reach(stripe)
     tensors = []
     for index, member in enumerate(upstream.members(unit)):
         param = member.original

@@ -134,7 +134,10 @@ class DescribedModel:
 
 def engine_of(value: object) -> type[HoldingEngine]:
     """The engine that can describe a parameter or buffer."""
-    return next(engine for engine in _HOLDING if engine.holds(value))
+    for engine in _HOLDING:
+        if engine.holds(value):
+            break
+    return engine
 
 
 def describe_value(value: object) -> TensorSpec:

@@ -163,12 +163,11 @@ def _own_attributes(bare: nn.Module, copies: dict[int, Any]) -> dict[str, Any]:
     """The attributes that must not be shared with the live module. Most are empty tables of hooks."""
     own = {}
     for name, value in vars(bare).items():
-        if name in _TREE:
-            continue
-        if type(value) in _CONTAINERS and not value:
-            own[name] = copies.setdefault(id(value), value.copy())
-        elif type(value) in _CONTAINERS or id(value) in copies:
-            own[name] = _unshared(value, copies)
+        if type(value) not in _CONTAINERS:
+            if id(value) in copies:
+                own[name] = copies[id(value)]
+        elif name not in _TREE:
+            own[name] = _unshared(value, copies) if value else copies.setdefault(id(value), value.copy())
     return own
 
 

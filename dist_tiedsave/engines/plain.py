@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dist_tiedsave.compat.tensors import CACHED_SCALE, plain_view
+from dist_tiedsave.compat.tensors import CACHED_SCALE, is_ordinary, plain_view
 from dist_tiedsave.core.placement import Unrecognised
 from dist_tiedsave.core.tensors import TensorSpec, whole
 from dist_tiedsave.engines.base import HoldingEngine
@@ -27,33 +27,37 @@ class Plain(HoldingEngine):
 
     @staticmethod
     def describe(value: object) -> TensorSpec:
-        value = unwrapped(value)
-        if not isinstance(value, torch.Tensor):
-            kind = type(value).__name__
-            return refused(
-                value, f"is a {kind}, and safetensors holds only tensors", "Encode it as one, or leave it out."
-            )
-        if nn.parameter.is_lazy(value):
-            return refused(value, "is a lazy parameter with no values yet", "Run one forward pass first.")
-        if value.layout != torch.strided or value.is_nested:
-            return refused(value, "is sparse or nested, which safetensors cannot hold", "Make it dense first.")
-        if value.is_quantized or is_wrapper(value):
-            kind = "quantized tensor" if value.is_quantized else type(value).__name__
-            return refused(value, f"is a {kind}, whose values are not plain memory", "Dequantize it, or leave it out.")
-        if value.is_meta and value.numel():
-            return refused(value, "is on the meta device and has no values", "Load or initialise it first.")
-        data = plain_view(value)
-        if data.numel() and not data.untyped_storage().nbytes():
-            return refused(
-                value, "has had its memory freed by a sharding engine", "Pass the model that the engine wrapped."
-            )
-        return whole("", data)
+        held = unwrapped(value)
+        if problem := why_out_of_reach(held):
+            return refused(held, problem.cause, problem.remedy)
+        return whole("", plain_view(held))
 
     @contextmanager
     def filling(self, bare: nn.Module) -> Iterator[None]:
         yield
         for param in bare.parameters():
             forget_cached_scale(param)
+
+
+def why_out_of_reach(value: object) -> Unrecognised | None:
+    """None for ordinary dense memory."""
+    if not isinstance(value, torch.Tensor):
+        cause = f"is a {type(value).__name__}, and safetensors holds only tensors"
+        return Unrecognised(cause, "Encode it as one, or leave it out.")
+    is_subclass = not is_ordinary(value)
+    if is_subclass and nn.parameter.is_lazy(value):
+        return Unrecognised("is a lazy parameter with no values yet", "Run one forward pass first.")
+    if value.layout != torch.strided or value.is_nested:
+        return Unrecognised("is sparse or nested, which safetensors cannot hold", "Make it dense first.")
+    if value.is_quantized or (is_subclass and is_wrapper(value)):
+        kind = "quantized tensor" if value.is_quantized else type(value).__name__
+        return Unrecognised(f"is a {kind}, whose values are not plain memory", "Dequantize it, or leave it out.")
+    if value.is_meta and value.numel():
+        return Unrecognised("is on the meta device and has no values", "Load or initialise it first.")
+    data = plain_view(value) if is_subclass else value
+    if data.numel() and not data.untyped_storage().nbytes():
+        return Unrecognised("has had its memory freed by a sharding engine", "Pass the model that the engine wrapped.")
+    return None
 
 
 def refused(value: object, cause: str, remedy: str | None) -> TensorSpec:
@@ -71,7 +75,7 @@ def is_wrapper(value: torch.Tensor) -> bool:
 
 def unwrapped(value: Any) -> Any:
     """The tensor that holds exactly the values of `value`, or `value` itself if there is none."""
-    if not isinstance(value, torch.Tensor) or not _can_be_opened(value):
+    if is_ordinary(value) or not isinstance(value, torch.Tensor) or not _can_be_opened(value):
         return value
     names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
     names = [name for name in names if name != CACHED_SCALE.name]

@@ -13,7 +13,7 @@ import msgspec
 from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.stored import DTYPES
 from dist_tiedsave.format.malformed import MAX_COUNT, decoding, require, require_count
-from dist_tiedsave.format.text import json_bytes
+from dist_tiedsave.format.text import record_bytes
 
 GROUPS = "groups.json"
 # Stock checkpoints do not record the class of an optimizer or a scheduler.
@@ -59,7 +59,7 @@ class OptimizerRecord(msgspec.Struct, frozen=True):
     params: dict[str, ParameterRecord]
 
     def encode(self) -> bytes:
-        return json_bytes(msgspec.to_builtins(self))
+        return record_bytes(msgspec.to_builtins(self))
 
 
 def decode_optimizer_record(raw: dict[str, Any], path: Path) -> OptimizerRecord:

@@ -13,7 +13,7 @@ from dist_tiedsave.core.stored import DTYPES, Listing, Stored
 from dist_tiedsave.core.stripes import Bundle, BundleFiles, StoredStripes, StripedTensor, record_file, stripes_file
 from dist_tiedsave.format.data_record import MOST_RANKS, Count, Positive
 from dist_tiedsave.format.malformed import decoding, require
-from dist_tiedsave.format.text import json_bytes
+from dist_tiedsave.format.text import record_bytes
 
 _Rank = Annotated[int, msgspec.Meta(ge=0, lt=MOST_RANKS)]
 _Shape = Annotated[tuple[Positive, ...], msgspec.Meta(max_length=64)]
@@ -34,7 +34,7 @@ class _Bundle(msgspec.Struct, frozen=True):
 
 def encode_stripes(bundles: Sequence[Bundle]) -> bytes:
     rows = [{"ranks": each.ranks, "tensors": [tensor._asdict() for tensor in each.tensors]} for each in bundles]
-    return json_bytes({"bundles": rows})
+    return record_bytes({"bundles": rows})
 
 
 def decode_stripes(raw: dict[str, Any], path: Path, stem: str, sizes: Mapping[str, int]) -> Listing:

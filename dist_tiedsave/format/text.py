@@ -6,11 +6,18 @@ import json
 import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import msgspec
+
 from dist_tiedsave.core.errors import DamagedError
 
 
 def json_bytes(value: object, *, sort_keys: bool = False) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
+
+
+def record_bytes(value: object) -> bytes:
+    """As `json_bytes`, for our own records, which have no NaN. It is several times faster on a line for each tensor."""
+    return msgspec.json.format(json.dumps(value).encode(), indent=2) + b"\n"
 
 
 def checked_name(name: object, source: Path) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import nn
 
 from dist_tiedsave.compat.diffusers import has_config
@@ -30,6 +32,17 @@ def layout_for(skeleton: nn.Module) -> Layout:
     if is_sentence_model(skeleton):
         return SentenceLayout(skeleton, layout_for)
     return Layout(skeleton)
+
+
+def layout_to_save(bare: nn.Module, make_skeleton: Callable[[], nn.Module]) -> Layout:
+    """As `layout_for`, but it spares the skeleton where it can. `bare` has the live tensors, and is only read."""
+    if not has_own_format(bare):
+        return Layout(bare)
+    if is_transformers(bare) and not has_adapters(bare):
+        from dist_tiedsave.layouts.kept import KeptLayout
+
+        return KeptLayout(bare, make_skeleton)
+    return layout_for(make_skeleton())
 
 
 def is_transformers(module: object) -> bool:

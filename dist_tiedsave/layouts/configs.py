@@ -31,6 +31,12 @@ def nested_configs(config: Any) -> Iterator[Any]:
             yield from nested_configs(value)
 
 
+def fingerprint(config: Any) -> str:
+    """It changes with any setting, and is quicker to make than the config's JSON."""
+    parts = [vars(part).items() for part in nested_configs(config)]
+    return repr([[item for item in part if not isinstance(item[1], PretrainedConfig)] for part in parts])
+
+
 def write_configs(model: Any, dtype: torch.dtype | None, folder: Path, *, cast: bool) -> None:
     config = copy.deepcopy(model.config)
     generation = copy.deepcopy(getattr(model, "generation_config", None)) if model.can_generate() else None

@@ -51,7 +51,7 @@ class Arranged:
     # Has the model's library write the configs into a folder, given its real path.
     write_files: Callable[[Path], None] = lambda folder: None
     # Once the weights are written, and given their checksums by name: the configs that need correcting, by file name.
-    amendments: Callable[[Mapping[str, int]], Mapping[str, Amendment]] = lambda checksums: {}
+    amendments: Callable[[Mapping[str, int]], Mapping[str, Amendment]] | None = None
     # Those of `left_out` that are frozen, but that building the model again would not bring back.
     needed_to_resume: Collection[str] = ()
     # The models inside this one that have configs of their own, by folder. Their sets are among `sets`.

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import re
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,9 +37,11 @@ class TransformersLayout(Layout):
         """`built_tied` has the names in modules that the constructor shares, where those are known."""
         super().__init__(skeleton)
         self._never_tied, self._built_tied = never_tied, built_tied or {}
+        # The model whose configs and own attributes are read.
+        self._configured = skeleton
 
     def refusal(self) -> str | None:
-        quantizer = upstream.quantizer(self.model)
+        quantizer = upstream.quantizer(self._configured)
         if quantizer is not None and upstream.writes_its_own_weights(quantizer):
             return f"only {type(quantizer).__name__} can write these quantized weights"
         return None
@@ -77,9 +80,8 @@ class TransformersLayout(Layout):
         flag_holds = not configs.is_untied(untied)
         aliases = {a: s for a, s in declared.items() if a not in apart and flag_holds and options.ties == "once"}
 
-        written, on_disk = self._translate(tensors, aliases, options.save_original_format)
+        written, on_disk = self._translate(tensors, options.save_original_format)
         aliases = {on_disk[a]: on_disk[s] for a, s in aliases.items() if a in on_disk and s in on_disk}
-        dtype = next((t.dtype for t in tensors.values() if t.kind == "parameter" and t.dtype.is_floating_point), None)
 
         def amendments(sums: Mapping[str, int]) -> dict[str, Amendment]:
             differ = [a for a, s in apart.items() if sums.get(on_disk.get(a, a), 0) != sums.get(on_disk.get(s, s), 1)]
@@ -94,20 +96,24 @@ class TransformersLayout(Layout):
                     f"The config says tied, but {pairs} differ. Both are saved. The flag stays on, because it also "
                     "changes what this model computes: transformers 5 loads both, and other readers may tie them."
                 )
-            elif apart:
+            else:
                 warn_once(f"The config says tied, but {pairs} are separate parameters, and training will part them.")
             return {}
 
         return Arranged(
             [TensorSet(stem_of("model", options), tuple(t for t in written if t.name not in aliases), aliases)],
             ignored,
-            lambda folder: configs.write_configs(self.model, dtype, folder, cast=options.dtype is not None),
-            amendments,
+            self.config_writer(ties, options),
+            amendments if apart else None,
         )
 
-    def _translate(
-        self, tensors: dict[str, TensorSpec], aliases: Collection[str], as_stock: bool
-    ) -> tuple[list[TensorSpec], dict[str, str]]:
+    def config_writer(self, ties: Sequence[Tie], options: Options) -> Callable[[Path], None]:
+        ignored = upstream.not_saved(self._configured)
+        tensors = (tensor for tie in ties for tensor in tie if tensor.name not in ignored)
+        dtype = next((t.dtype for t in tensors if t.kind == "parameter" and t.dtype.is_floating_point), None)
+        return lambda folder: configs.write_configs(self._configured, dtype, folder, cast=options.dtype is not None)
+
+    def _translate(self, tensors: dict[str, TensorSpec], as_stock: bool) -> tuple[list[TensorSpec], dict[str, str]]:
         """The tensors as the files hold them, and the new names of those that are only renamed."""
         unchanged = list(tensors.values()), {name: name for name in tensors}
         if not as_stock:

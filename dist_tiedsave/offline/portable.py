@@ -110,7 +110,7 @@ def _as_adapter_if_any(weights: dict[str, Checkpoint], path: Path) -> dict[str, 
 def _add_records(contents: Contents, translated: Translated, run: StockRun) -> None:
     contents.state = state = translated.state
     for index, record in enumerate(translated.optimizers):
-        contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
+        contents.optimizer_records[posixpath.join(numbered("optimizer", index), GROUPS)] = record
     for index, scheduler in enumerate(translated.schedulers):
         contents.files[run.front_end.scheduler_file(index)] = stateful.pickled(scheduler)
     if run.client_state:

@@ -67,6 +67,16 @@ class Copier:
         with torch.inference_mode(), self._stream(data):
             copy_out(data, low, out, non_blocking=data.is_cuda)
 
+    def all_to_cpu(self, data: torch.Tensor, out: torch.Tensor) -> None:
+        """A cast or a gather needs scratch memory on the device, so it goes in chunks."""
+        with torch.inference_mode(), self._stream(data):
+            if data.dtype == out.dtype and data.is_contiguous():
+                out.copy_(data.view(-1), non_blocking=data.is_cuda)
+                return
+            step = CHUNK // out.itemsize
+            for low in range(0, len(out), step):
+                copy_out(data, low, out[low : low + step], non_blocking=data.is_cuda)
+
     def from_cpu(self, data: torch.Tensor, low: int, values: torch.Tensor) -> None:
         with torch.inference_mode(), self._stream(data):
             copy_in(data, low, values, non_blocking=data.is_cuda)
@@ -259,11 +269,8 @@ def snapshot(plan: Plan, kept: CpuMemory, supplied: Callable[[TensorSpec], bool]
     memory, copier = kept.reserve(total, cuda_device(tensors)), Copier()
     copies = {}
     for (piece, dtype), offset in offsets.items():
-        data, copy = piece.data, memory[offset : offset + piece.span.size * dtype.itemsize].view(dtype)
-        # A cast or a gather needs scratch memory on the device, so it goes in chunks.
-        step = len(copy) if data.dtype == dtype and data.is_contiguous() else CHUNK // dtype.itemsize
-        for low in range(0, len(copy), step):
-            copier.to_cpu(data, low, copy[low : low + step])
+        copy = memory[offset : offset + piece.span.size * dtype.itemsize].view(dtype)
+        copier.all_to_cpu(piece.data, copy)
         copies[piece, dtype] = Piece(piece.span, copy)
         tick()
     copier.finish()

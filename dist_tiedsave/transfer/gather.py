@@ -93,10 +93,11 @@ class Gather:
         self._owners = dict(zip(plan.files, routes.owners, strict=True))
         self._stretches = {file: stretches(file) for file in plan.files}
         self._threads = threads
+        self._to_join = set(filter(_needs_joining, plan.files))
         # A rank that is alone has nothing to wait for, and gives its threads a file each where they cannot share one.
         self._side_by_side: list[File] = []
         if team.size == 1 and threads > 1 and not routes.disks:
-            self._side_by_side = [file for file in plan.files if not _needs_joining(file)]
+            self._side_by_side = [file for file in plan.files if file not in self._to_join]
         # An owner's windows are numbered through all of its files.
         self._first_window: dict[File, int] = {}
         counts: Counter[int] = Counter()
@@ -189,7 +190,7 @@ class Gather:
         team = self._team
         all_write = all(self._routes.writes_beside(rank, team.rank) for rank in range(team.size))
         for file in (file for file, owner in self._owners.items() if owner == team.rank):
-            if not (all_write or file in self._side_by_side) or _needs_joining(file):
+            if not (all_write or file in self._side_by_side) or file in self._to_join:
                 for number, window in enumerate(windows(file), self._first_window[file]):
                     yield number % _TAGS, window
 

@@ -19,7 +19,7 @@ from dist_tiedsave.engines.adalora import allocator_state
 from dist_tiedsave.engines.initial import as_constructed
 from dist_tiedsave.engines.model import DescribedModel, describe_values
 from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.layouts import has_adapters, is_diffusers, is_peft, is_transformers, layout_for
+from dist_tiedsave.layouts import has_adapters, is_diffusers, is_peft, is_transformers, layout_to_save
 from dist_tiedsave.layouts.plain import Arranged, Layout, Lead, keep_once
 from dist_tiedsave.pipeline import joining
 from dist_tiedsave.pipeline.save.contents import Contents, ModelConfigs
@@ -60,7 +60,7 @@ def choose_weights(
 
     `trainable_only` keeps the frozen parameters whose keys are in `optimized`, or whose names are in `changing`.
     """
-    layout = _merged_layout(model) if options.merge else layout_for(model.skeleton())
+    layout = _merged_layout(model) if options.merge else layout_to_save(model.bare, model.skeleton)
     if state_dict is not None:
         tensors = _from_state_dict(model, state_dict)
     else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dist_tiedsave.core.tensors import TensorSet
 from dist_tiedsave.format.manifest import Manifest
+from dist_tiedsave.format.optimizer_record import OptimizerRecord
 from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.layouts.plain import Arranged
 from dist_tiedsave.storage.finite import NonFinite
@@ -40,6 +41,7 @@ class Contents:
     configs: list[ModelConfigs] = field(default_factory=list)
     # Small files by name. Rank 0's are written.
     files: dict[str, bytes] = field(default_factory=dict)
+    optimizer_records: dict[str, OptimizerRecord] = field(default_factory=dict)
     # A checkpoint to resume from has it, and replaces the whole of an earlier one.
     state: RunState | None = None
     # The export at the target's root stays, because the first model's weights go elsewhere.

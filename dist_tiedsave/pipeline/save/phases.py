@@ -59,7 +59,7 @@ from dist_tiedsave.transfer.threads import UPLOAD_BYTES, thread_count
 
 @dataclass(frozen=True)
 class Planned:
-    """A save that has all of its small files."""
+    """A save that needs nothing live any more, but for the bytes of its tensors."""
 
     staged: StagedSave
     contents: Contents
@@ -143,7 +143,7 @@ def _failing_if_set() -> Iterator[threading.Event]:
 
 
 def plan_files(staged: StagedSave, contents: Contents, kept: KeptPlan | None = None) -> Planned:
-    """Decides where each tensor goes and who writes it, and writes the configs and the other small files."""
+    """Decides where each tensor goes and who writes it, and writes the configs."""
     team, options, kept = staged.team, staged.save.options, kept or KeptPlan()
     sets = [_in_one_file_where_stock_has(tensor_set, options) for tensor_set in contents.sets]
     sets, stripes = take_out_stripes(staged, sets)
@@ -154,7 +154,7 @@ def plan_files(staged: StagedSave, contents: Contents, kept: KeptPlan | None = N
     for configs in contents.configs:
         _write_with_values(staged, configs)
     if team.rank == 0:
-        _write_small_files(staged, contents, plan, stripes)
+        _write_configs(staged, contents, plan)
         staged.staging.begin_tensor_files([*(file.name for file in plan.files), *stripe_files])
     threads = _threads_for(staged, plan)
     routes = team.lead(lambda: make_routes(plan, locations, options.writers, has_threads=threads > 1))
@@ -186,6 +186,8 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     staging = staged.staging
     before_finish = staging.before_finishing_file
     watch = ValueWatch() if planned.contents.state else None
+    if team.rank == 0:
+        _write_records(planned)
     with progress_bar(f"Saving {staged.path.name}", planned.nbytes, show) as progress:
         checksums, own_files = write_files(
             team, plan, planned.routes, staging.tensor_folder, progress, before_finish, planned.headers.of, watch,
@@ -198,11 +200,16 @@ def write_tensors(planned: Planned, *, show_progress: bool = True) -> Written:
     if team.rank == 0:
         write_indexes(plan, staged.folder)
         for configs in planned.contents.all_configs():
-            for name, amend in configs.arranged.amendments(checksums[configs.stem]).items():
-                path = staged.folder / configs.folder / name
-                disk.write_bytes(path, amend(disk.read_bytes(path)))
+            _amend(staged.folder, configs, checksums)
     non_finite = watch.diverged(team, planned.contents) if watch else []
     return Written(planned, checksums, stripe_files, flush_others(staged, plan, planned.stripe_files), non_finite)
+
+
+def _amend(folder: Path, configs: ModelConfigs, checksums: Checksums) -> None:
+    if configs.arranged.amendments:
+        for name, amend in configs.arranged.amendments(checksums[configs.stem]).items():
+            path = folder / configs.folder / name
+            disk.write_bytes(path, amend(disk.read_bytes(path)))
 
 
 def commit(written: Written) -> Report:
@@ -333,16 +340,24 @@ def _write_with_values(staged: StagedSave, configs: ModelConfigs) -> None:
             arranged.write_with(folder / configs.folder, {t.name: values[t.key] for t in arranged.whole})
 
 
-def _write_small_files(staged: StagedSave, contents: Contents, plan: Plan, stripes: OwnStripes) -> None:
+def _write_configs(staged: StagedSave, contents: Contents, plan: Plan) -> None:
     # A user's hook may have saved the same weights here already.
     for name in disk.files_under(staged.folder):
         if name == MANIFEST or any(belongs_to(tensor_set.stem, name) for tensor_set in plan.sets):
             disk.delete(staged.folder / name)
-    files = contents.files | {record_file(stem): encode_stripes(bundles) for stem, bundles in stripes.bundles.items()}
-    for name in (*(file.name for file in plan.files), *files):
-        disk.make_folder((staged.folder / name).parent)
-    for name, data in files.items():
-        disk.write_bytes(staged.folder / name, data)
+    for file in plan.files:
+        disk.make_folder((staged.folder / file.name).parent)
     with staged.foreign_writes() as folder:
         for configs in contents.all_configs():
             configs.arranged.write_files(folder / configs.folder)
+
+
+def _write_records(planned: Planned) -> None:
+    """These are values by now, and nothing live, so a background save does not hold up training for them."""
+    staged, contents = planned.staged, planned.contents
+    for name, data in contents.files.items():
+        staged.write(name, data)
+    for name, record in contents.optimizer_records.items():
+        staged.write(name, record.encode())
+    for stem, bundles in planned.stripes.bundles.items():
+        staged.write(record_file(stem), encode_stripes(bundles))

@@ -70,7 +70,7 @@ def contents_of(
             tensors = joining.to_write(staged.team, tensors)
         contents.sets.append(TensorSet(optimizer_stem(index), tuple(tensors), may_stay_in_stripes=True))
         record = optimizer_record(portable, run.scaler)
-        contents.files[posixpath.join(numbered("optimizer", index), GROUPS)] = record.encode()
+        contents.optimizer_records[posixpath.join(numbered("optimizer", index), GROUPS)] = record
     schedules = run.schedules or ()
     if save_format.kind is not StateKind.STOCK:
         for index, schedule in enumerate(schedules):

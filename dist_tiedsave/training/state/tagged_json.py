@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from typing import Any
 
 import torch
@@ -12,10 +13,15 @@ from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import torch_dtype
 from dist_tiedsave.engines.slots import NotPortableError
 
+# What an undecodable byte of a file name becomes. It is not valid in JSON.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def encode(value: object, what: str) -> Any:
-    if value is None or isinstance(value, (bool, str)):
+    if value is None or isinstance(value, bool) or (isinstance(value, str) and not _SURROGATE.search(value)):
         return value
+    if type(value) is torch.Tensor and value.numel() == 1:
+        return {"tensor": encode(value.item(), what), "of": dtype_name(value.dtype), "ndim": value.ndim}
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):
@@ -28,8 +34,6 @@ def encode(value: object, what: str) -> Any:
         return {"dict": {key: encode(item, what) for key, item in value.items()}}
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
-    if type(value) is torch.Tensor and value.numel() == 1:
-        return {"tensor": encode(value.item(), what), "of": dtype_name(value.dtype), "ndim": value.ndim}
     raise NotPortableError(f"{what} is a {type(value).__name__}, which has no portable form")
 
 
