@@ -16,7 +16,7 @@ from benchmarks import due, models, parts, planner, report, resume, scale
 
 PARTS = [*parts.TIMED, "planner", "scale", "due", "resume"]
 RANKS = 1 if ON_GPU and torch.cuda.device_count() == 1 else 2
-QUICK = {"parts": ["export", "stall"], "rounds": 2, "scale": 0.4}
+QUICK = {"parts": ["export", "stall", "job"], "rounds": 2, "scale": 0.4}
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="a folder on the disk to measure")
     parser.add_argument("--scale", type=float, choices=models.SIZES, default=1, help="1 is 230M parameters")
     parser.add_argument(
-        "--quick", action="store_true", help="export and stall alone, on a smaller model, with no chart"
+        "--quick", action="store_true", help="export, stall and job alone, in 2 rounds and with no chart"
     )
     if parser.parse_args().quick:
         parser.set_defaults(**QUICK)

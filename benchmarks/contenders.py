@@ -29,6 +29,8 @@ class Training:
         self.accelerator = engines.start(engine, "bf16" if self.is_zero else "no", zero=zero)
         model = build(torch.bfloat16 if self.is_zero else torch.float32)
         self.optimizer = None
+        if not dist.is_initialized():  # the timing has barriers, also for one process
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         if optimize:
             randomize([param.data for param in model.parameters()])
             self.model, self.optimizer = engines.prepare(self.accelerator, engine, model)
@@ -57,7 +59,11 @@ class Training:
         return value.to_local().detach()
 
     def own_state(self) -> list[torch.Tensor]:
-        """The least that resuming needs. ZeRO's bf16 weights follow from its masters."""
+        """An even share of the tensors that we write. Under ZeRO the weights are there beside their masters."""
+        return self.least_state() + (self.own_weights() if self.is_zero else [])
+
+    def least_state(self) -> list[torch.Tensor]:
+        """What resuming needs."""
         moments = [value for state in self.optimizer.state.values() for value in state.values() if value.ndim]
         if self.is_zero:
             return [tensor.detach() for tensor in (*self.model.optimizer.fp32_partitioned_groups_flat, *moments)]
@@ -66,9 +72,8 @@ class Training:
     def for_dcp(self, *, state: bool) -> dict:
         """It knows nothing of ZeRO, so there it is given each rank's flat tensors, which only this job could read."""
         if self.is_zero:
-            return {
-                f"{dist.get_rank()}.{i}": t for i, t in enumerate(self.own_state() if state else self.own_weights())
-            }
+            tensors = self.least_state() if state else self.own_weights()
+            return {f"{dist.get_rank()}.{number}": tensor for number, tensor in enumerate(tensors)}
         if not state:
             return {"model": dcp_state.get_model_state_dict(self.model)}
         return dict(zip(("model", "optimizer"), dcp_state.get_state_dict(self.model, self.optimizer), strict=True))

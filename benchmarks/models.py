@@ -4,7 +4,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM, PreTrainedModel
 
 # Width and depth for about 230M parameters, and for multiples of that.
-SIZES = {0.01: (64, 2), 0.4: (768, 8), 1: (1024, 12), 2: (1024, 26), 4: (2048, 13), 10: (2560, 22)}
+SIZES = {0.01: (64, 2), 0.4: (768, 8), 1: (1024, 12), 2: (1024, 26), 4: (2048, 13), 5: (2048, 17), 10: (2560, 22)}
 _TENSORS_IN_A_LAYER = 9
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import background, buckets, consolidate, contenders, merge, models, parallel
+from benchmarks import background, buckets, consolidate, contenders, merge, models, parallel, real_job, released
 from benchmarks.contenders import Training
 from benchmarks.measure import compare
 from tests.support import ranks
+from tests.support.environment import ON_GPU
 
 Tables = Iterator[tuple[str, dict]]
 
@@ -93,6 +94,39 @@ def many(run: Settings) -> Tables:
             yield f"{engine} save_state, {count:,} small parameters", run.on_ranks(engine, build, measure)
 
 
+def many_alone(run: Settings) -> Tables:
+    measure = partial(contenders.measure_saves, scratch=run.scratch, rounds=run.rounds)
+    rows = replace(run, ranks=1).on_ranks("single", partial(models.many_small, 10_000), measure)
+    yield "save_state in one process, 10,000 small parameters", rows
+
+
+def job(run: Settings) -> Tables:
+    """On a GPU the model has 1.2B parameters."""
+    build = partial(models.llama, 5 if ON_GPU else min(run.scale, 0.4))
+    measure = partial(real_job.measure, scratch=run.scratch, rounds=run.rounds)
+    found = replace(run, ranks=1).on_ranks("fsdp2", build, measure)
+    yield from ((f"one rank's share of a job: {title}", rows) for title, rows in found.items())
+
+
+def slow_link(run: Settings) -> Tables:
+    speed = released.disk_speed(run.scratch) / 4
+    for engine in run.engines:
+        rows = released.save_over_a_link(engine, run.llama, run.scratch, run.rounds, speed)
+        yield f"{engine} save_state over a link of {speed / 1e6:.0f} MB/s", rows
+
+
+def hosts(run: Settings) -> Tables:
+    for engine in run.engines:
+        rows = released.bytes_between_hosts(engine, run.llama, run.scratch)
+        yield f"{engine} bytes between {released.HOSTS} hosts", rows
+
+
+def loads(run: Settings) -> Tables:
+    for engine in run.engines:
+        found = released.loads(engine, run.llama, run.scratch, run.rounds)
+        yield from ((f"{engine} load_state on {count} ranks, saved on 2", rows) for count, rows in found.items())
+
+
 def experts(run: Settings) -> Tables:
     def measure(live: Training) -> dict:
         return {"export": run.exports(live), "save_state": contenders.measure_saves(live, run.scratch, run.rounds)}
@@ -149,6 +183,11 @@ TIMED: dict[str, Callable[[Settings], Tables]] = {
     "ddp": ddp,
     "tmpfs": tmpfs,
     "many": many,
+    "many-alone": many_alone,
+    "job": job,
+    "link": slow_link,
+    "hosts": hosts,
+    "loads": loads,
     "experts": experts,
     "large": large,
     "bucket": bucket,

@@ -25,13 +25,13 @@ _NETWORK = 0x40000000
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 
 
-def enter(root, node, *, shared=False, names=None):
+def enter(root, node, *, shared=False, names=None, count=NODES):
     """Puts this process on a node. Returns the node's disk, which has the same path on all of them.
 
     From outside, its files are in `root/node0` or `root/node1`. With `shared`, all nodes have node 0's disk.
     `names` is added to the node's /etc/hosts, in place of loopback for all nodes.
     """
-    disk, outside = root / "disk", [root / f"node{number}" for number in range(NODES)]
+    disk, outside = root / "disk", [root / f"node{number}" for number in range(count)]
     for folder in (disk, *outside):
         folder.mkdir(exist_ok=True)
     _unshare()
@@ -92,7 +92,7 @@ def network():
         yield [f"/proc/{holder.pid}/ns/net" for holder in holders]
 
 
-def join(namespaces, root, node, own_name):
+def join(namespaces, root, node, own_name, *, shared=False):
     """Puts this process on a node of a `network()`, where the node's own host name resolves to `own_name`."""
     with open(namespaces[node]) as namespace:
         _call("setns", namespace.fileno(), _NETWORK)
@@ -100,7 +100,7 @@ def join(namespaces, root, node, own_name):
     while not all(psutil.net_if_stats()[name].isup for name in ("eth0", "ib0")):
         time.sleep(0.05)
     other = 1 - node
-    os.chdir(enter(root, node, names=f"{own_name} node{node}\n10.1.0.{other + 1} node{other}"))
+    os.chdir(enter(root, node, shared=shared, names=f"{own_name} node{node}\n10.1.0.{other + 1} node{other}"))
 
 
 def command_on(root, node):
