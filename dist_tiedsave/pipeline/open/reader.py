@@ -9,6 +9,7 @@ loads from a remote store          its share of the download, and what the other
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,12 +30,15 @@ from dist_tiedsave.storage.folder import Check, Folder, Reader, open_folder
 from dist_tiedsave.storage.spool import Spool
 from dist_tiedsave.storage.stores import mounts
 from dist_tiedsave.storage.watch import Watch, fingerprint, saved_files
+from dist_tiedsave.transfer.cpu_memory import batches
 from dist_tiedsave.transfer.exchange import Held, exchanging
 from dist_tiedsave.transfer.scatter import Fetcher, OpenReader, ReadInto, asking, serve
 from dist_tiedsave.transfer.team import Team
 from dist_tiedsave.transfer.threads import read_threads, shared_among_threads
 
 _Error = TypeVar("_Error", bound=TiedSaveError, covariant=True)
+# A thread verifies this much in one go. Each jump makes the kernel begin to read ahead anew.
+_RUN_BYTES = 8 * CHUNK
 
 
 @dataclass(frozen=True)
@@ -175,12 +179,12 @@ def _share_of_sums(
 ) -> list[int]:
     """The share of each checksum that is dealt to rank `number` of those that read one copy."""
     own = ((index, stretch) for index, extent in enumerate(extents) for stretch in dealing.stretches(extent, number))
-    own_stretches, results = shared_among_threads(own), []
+    own_runs, results = shared_among_threads(batches(own, lambda item: item[1].nbytes, _RUN_BYTES)), []
 
     def work() -> None:
         sums, summer = [0] * len(extents), Summer(team.tick)
         with open_reader() as read_into:
-            for index, (_, _, offset, nbytes) in own_stretches():
+            for index, (_, _, offset, nbytes) in itertools.chain.from_iterable(own_runs()):
                 sums[index] ^= summer.share(extents[index], offset, offset + nbytes, read_into)
         results.append(sums)
 

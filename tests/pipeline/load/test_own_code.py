@@ -54,9 +54,14 @@ def test_a_models_own_load_state_dict_runs(tmp_path):
     assert_same(weights(ours.target[0]), weights(stock.target[0]))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp1", "fsdp1-flat"])
-def test_a_resume_runs_a_models_own_load_state_dict(tmp_path, engine):
+@pytest.mark.parametrize(
+    ("engine", "is_too_large_for_memory"),
+    [*((e, False) for e in ("ddp", "zero2", "zero3", "fsdp1", "fsdp1-flat")), ("fsdp1", True), ("fsdp1-flat", True)],
+)
+def test_a_resume_runs_a_models_own_load_state_dict(tmp_path, engine, is_too_large_for_memory):
     def work(rank):
+        if is_too_large_for_memory:
+            own_code._MOST_BYTES_IN_MEMORY = 0
         live = job(engine, model=WithTarget)
         live.train([0])
         live.accelerator.save_state(tmp_path)
@@ -83,21 +88,6 @@ def test_a_zero3_model_that_is_too_large_to_gather_gets_its_load_state_dict_call
         unbroken = live.train([0, 1])
         live.accelerator.load_state(tmp_path)
         assert live.model.module.loads == 1 and live.train([0, 1]) == unbroken
-
-    run(work)
-
-
-@pytest.mark.parametrize("engine", ["fsdp1", "fsdp1-flat"])
-def test_a_model_that_is_too_large_for_memory_gets_its_load_state_dict_called(tmp_path, engine):
-    def work(rank):
-        own_code._MOST_BYTES_IN_MEMORY = 0
-        live = job(engine, model=WithTarget)
-        live.train([0])
-        live.accelerator.save_state(tmp_path)
-        saved, unbroken = live.weights()["mix.weight"], live.train([1, 2])
-        live.accelerator.load_state(tmp_path)
-        assert torch.equal(live.model.module.target[0].weight, saved)
-        assert live.train([1, 2]) == unbroken and not warnings
 
     run(work)
 
