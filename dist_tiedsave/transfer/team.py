@@ -199,7 +199,8 @@ class Team:
             while not ended.is_set():
                 run(ended.wait)
         if failures:
-            raise min(failures, key=lambda error: isinstance(error, _CutOffError))
+            # Ctrl-C or an exit from a signal handler comes first, and a thread that was only cut off last.
+            raise min(failures, key=lambda error: (isinstance(error, Exception), isinstance(error, _CutOffError)))
 
 
 class _Ranks(Team):

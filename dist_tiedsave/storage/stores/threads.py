@@ -37,5 +37,6 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int = _THREA
     for thread in others:
         thread.join()
     if failures:
-        raise failures[0]
+        # Ctrl-C or an exit from a signal handler must not be lost behind another thread's error.
+        raise next((failure for failure in failures if not isinstance(failure, Exception)), failures[0])
     return [results[number] for number in sorted(results)]
