@@ -24,7 +24,7 @@ STACK_TESTS := tests/compat tests/engines tests/hooks/test_deepspeed.py \
 	tests/training/resume/test_engines_files.py \
 	tests/training/state/test_stateful.py
 
-.PHONY: demo quick test slowest lint test-launch test-stack test-stacks test-frameworks test-s3 test-azure test-hub \
+.PHONY: demo quick test slowest lint test-launch test-stack test-stacks test-frameworks test-trainers test-s3 test-azure test-hub \
 	test-compiled test-gpu sweep sweep-architectures sweep-differential sweep-parallel sweep-loops \
 	sweep-preemption sweep-engines bench
 
@@ -71,6 +71,10 @@ test-stacks: .venv/ready
 # The stacks that users drive from a YAML file, each in an environment of its own.
 test-frameworks: .venv/ready $(FRAMEWORKS:%=.venv-%/ready)
 	$(BIN)/python $(PYTEST) -m frameworks $(FRAMEWORKS:%=tests/frameworks/test_%.py)
+
+# The tests of other trainers' files, which verl and torchtitan now write with their own code.
+test-trainers: .venv/ready .venv-trainers/ready
+	PYTHONPATH="$(CURDIR)/.venv-trainers" TIEDSAVE_TRAINERS=1 $(BIN)/python $(PYTEST) -m "not hub" tests/foreign
 
 # The bucket tests against MinIO, with those that need a real server, several nodes or a FUSE mount.
 test-s3: .venv/ready .venv-s3/ready
@@ -137,6 +141,11 @@ bench: .venv/ready .venv-s3/ready
 
 .venv-s3/ready:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge minio-server rclone s3fs-fuse
+	touch $@
+
+# Beside the development environment. Their pins of torch and transformers do not matter to their checkpoints.
+.venv-trainers/ready: .venv/ready stacks/trainers.txt
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) -r stacks/trainers.txt
 	touch $@
 
 .venv-azure/ready: .venv/ready

@@ -180,6 +180,13 @@ def _mics_groups() -> tuple[type[Any], ...]:
     return loaded(_MICS, "MiCS_CommGroups") if _MICS in sys.modules else ()
 
 
+def new_partitioned_like(param: Any) -> nn.Parameter:
+    """A parameter of zeros, partitioned as `zero.Init` would have. Collective."""
+    new = nn.Parameter(torch.zeros(full_shape(param), dtype=param.dtype, device=param.device), param.requires_grad)
+    _need(param, "convert_to_zero_parameters")(param_list=[new])
+    return new
+
+
 def is_quantized(stripe: torch.Tensor) -> bool:
     return _QUANT_SCALE.on(stripe) is not None
 

@@ -19,6 +19,7 @@ _STAGE2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
 _BF16 = ("deepspeed.runtime.bf16_optimizer", "BF16_Optimizer")
 _FUSED = ("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer")
 _UNFUSED = ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer")
+_MUON = ("deepspeed.runtime.zero.muon.muon_optimizer", "MuonWithAuxAdam")
 # The base of DeepSpeedCPUAdam, DeepSpeedCPULion and DeepSpeedCPUAdagrad. Older releases have none.
 _CPU_OPTIMIZER = ("deepspeed.ops.cpu_optimizer", "DeepSpeedCPUOptimizer")
 
@@ -110,6 +111,30 @@ def uses_zenflow(optimizer: Any) -> bool:
 def uses_muon(optimizer: Any) -> bool:
     check_mentions("deepspeed.runtime.engine", "use_muon")
     return any(group.get("use_muon") for group in inner(optimizer).param_groups)
+
+
+def why_muon_is_not_portable(optimizer: Any) -> str | None:
+    if not at_least("deepspeed", "0.20.3"):
+        return "before DeepSpeed 0.20.3, two ranks may differ in Muon's momentum of a matrix that they share"
+    if is_stage3(optimizer) and _need(optimizer, "save_muon_momentum_buffer_in_memory"):
+        return "DeepSpeed keeps Muon's momentum outside the optimizer"
+    return None
+
+
+def keeps_whole_matrices(optimizer: Any, group: int) -> bool:
+    """Whether Muon's momentum of this group is of whole matrices, and not of this rank's stripe."""
+    is_muons = isinstance(optimizer, loaded(*_STAGE2)) and inner(optimizer).param_groups[group].get("use_muon")
+    return bool(is_muons) and not _need(optimizer, "cpu_offload")
+
+
+def is_muon(optimizer: object) -> bool:
+    """Its `load_state_dict` is torch's, and then makes its Adam half share the new state and groups."""
+    return (type(optimizer).__module__, type(optimizer).__name__) == _MUON
+
+
+def adam_half(optimizer: Any) -> Any:
+    """The optimizer that steps Muon's other parameters, and whose state Muon holds. Otherwise `optimizer` itself."""
+    return (vars(optimizer).get("aux_optimizer") if is_muon(optimizer) else None) or optimizer
 
 
 def is_stage3(optimizer: object) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from dist_tiedsave.core.errors import UnsupportedError
 _TENSOR = "torch.distributed.tensor"
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
 _FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_FSDP_GROUP = f"{_FSDP_PARAM}_group"
 _COLLECTIVES = "torch.distributed._functional_collectives"
 _GATHERED = "_unsharded_param"
 
@@ -27,7 +30,7 @@ def check() -> None:
     check_mentions(_PLACEMENTS, "split_factor")
     fsdp2_classes()
     check_class(_FSDP_PARAM, "FSDPParam", "reset_sharded_param")
-    check_mentions(_FSDP_PARAM, "sharded_param", "offload_to_cpu", _GATHERED)
+    check_mentions(_FSDP_PARAM, "sharded_param", "offload_to_cpu", "_module_info", _GATHERED)
 
 
 def is_dtensor(value: object) -> bool:
@@ -59,6 +62,13 @@ def own_shard(whole: torch.Tensor, *, like: Any) -> torch.Tensor:
     from_local = imported(_TENSOR, "DTensor").from_local
     shard: torch.Tensor = from_local(local, mesh, like.placements, shape=like.shape, stride=like.stride())
     return shard.to(like.device)
+
+
+def replicated_like(local: torch.Tensor, like: Any) -> torch.Tensor:
+    """A DTensor on the mesh of `like`, of which every rank has all, in this very memory."""
+    placements = [imported(_TENSOR, "Replicate")()] * like.device_mesh.ndim
+    replicated: torch.Tensor = imported(_TENSOR, "DTensor").from_local(local, like.device_mesh, placements)
+    return replicated
 
 
 def waited_for(value: Any) -> Any:
@@ -114,6 +124,25 @@ def fsdp2_records_of(module: Any) -> list[Any]:
     if groups is None:  # older releases have one group at most
         groups = [need(state, "_fsdp_param_group", library="torch")]
     return [record for group in groups if group for record in need(group, "fsdp_params", library="torch")]
+
+
+def split_record(record: Any, module: torch.nn.Module, name: str, own: torch.Tensor, undo: ExitStack) -> None:
+    """Takes one place of a tied parameter out of its record, and gives it one for `own`. Before any forward pass."""
+    [group] = instances(loaded(_FSDP_GROUP, "FSDPParamGroup"), lambda g: record in vars(g).get("fsdp_params", ()))
+    info = need(record, "_module_info", library="torch")
+    places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
+    first, *rest = (place for place in places if place != (module, name))
+    twin = copy.copy(record)
+    twin._module_info, twin.sharded_param = type(info)(module, name), own
+    twin.all_gather_outputs, twin._unsharded_inner_tensors = [], []
+    # The first forward pass refuses two records with one number.
+    twin._orig_param_uid = id(own)
+    hook = module.register_load_state_dict_post_hook(lambda *_: notice_new_memory(twin))
+    undo.callback(hook.remove)
+    undo.callback(setattr, record, "_module_info", info)
+    undo.callback(group.fsdp_params.remove, twin)
+    record._module_info = type(info)(*first, [owner for owner, _ in rest], [attribute for _, attribute in rest])
+    group.fsdp_params.append(twin)
 
 
 def stray_copy(record: Any) -> torch.Tensor | None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.compat.base import Mark, check_class, loaded
+from dist_tiedsave.compat.base import Mark, at_least, check_class, imported, loaded
 from dist_tiedsave.compat.modules import children_of
-from dist_tiedsave.compat.transformers import forget_adapters
+from dist_tiedsave.compat.transformers import forget_adapters, is_version_5
 
 _TUNERS = "peft.tuners.tuners_utils"
 _SPLIT = Mark("_tp_info", "peft.tuners.lora.model", since="0.22")
@@ -18,7 +18,7 @@ _SPLIT = Mark("_tp_info", "peft.tuners.lora.model", since="0.22")
 _INNER = ("base_layer", "original_module", "token_adapter")
 # A child with a trainable copy of that module for each adapter.
 COPIES = "modules_to_save"
-_INSIDE_PEFT_MODEL = "base_model.model."
+INSIDE_PEFT_MODEL = "base_model.model."
 _LORA_MATRICES = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 
 
@@ -76,7 +76,7 @@ def in_both_forms(names: Collection[str]) -> set[str]:
     for name in filter(is_in_a_layer, names):
         words = name.split(".")
         layer = ".".join(itertools.takewhile(lambda word: word not in _INNER, words)) + "."
-        merged = layer.replace(_INSIDE_PEFT_MODEL, "")
+        merged = layer.replace(INSIDE_PEFT_MODEL, "")
         if merged + words[-1] in names:
             layers |= {layer, merged}
     prefixes = tuple(layers)
@@ -107,6 +107,15 @@ def adapter_of_matrix(name: str) -> str | None:
     """Gives "default" for "q_proj.lora_A.default.weight", and None for a tensor that is not one of LoRA's matrices."""
     words = name.split(".")
     return next((after for word, after in itertools.pairwise(words) if word in _LORA_MATRICES), None)
+
+
+def in_todays_names(model: nn.Module, config: Any, adapter: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """What PEFT makes of an adapter's tensors from transformers 4, such as one pair for each expert."""
+    if not at_least("peft", "0.19") or not is_version_5():
+        return dict(values)
+    convert = imported("peft.utils.transformers_weight_conversion", "convert_peft_adapter_state_dict_for_transformers")
+    converted: dict[str, Any] = convert(model, config, dict(values), adapter)
+    return converted
 
 
 def reset_lora(layer: Any, adapter: str, config: Any) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -73,6 +73,25 @@ class Cut(NamedTuple):
     dim: int
     ways: int
     blocks: int = 1
+
+
+def in_order_made(cuts: Mapping[int, Cut]) -> dict[int, Cut]:
+    """Takes the cut of each dimension of a mesh. FSDP2 marks as strided one that it made after tensor parallelism's."""
+    ordered = dict(cuts)
+    for mesh_dim, cut in cuts.items():
+        later = math.prod(other.ways for at, other in cuts.items() if at > mesh_dim and other.dim == cut.dim)
+        if cut.blocks > 1 and cut.blocks == later:
+            del ordered[mesh_dim]
+            ordered[mesh_dim] = Cut(cut.dim, cut.ways)
+    return ordered
+
+
+def part_at(cuts: Mapping[int, Cut], coordinate: Sequence[int]) -> int:
+    """The number of the part that is held at this place of the mesh."""
+    part = 0
+    for mesh_dim, cut in cuts.items():
+        part = part * cut.ways + coordinate[mesh_dim]
+    return part
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from dist_tiedsave.compat.dtensor import (
 )
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.placement import REPLICATED, Sharded
-from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Sharding, Striped
+from dist_tiedsave.core.sharding import Cut, Grid, ShardIndex, Sharding, Striped, in_order_made, part_at
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
 from dist_tiedsave.core.views import select
@@ -112,9 +112,7 @@ def _describe(value: Any) -> TensorSpec:
     grid, coordinate = Grid(shape, tuple(cuts.values())), mesh.get_coordinate()
     part, pieces = None, []
     if coordinate is not None:  # a rank outside the mesh holds no part
-        part = 0
-        for mesh_dim, cut in cuts.items():
-            part = part * cut.ways + coordinate[mesh_dim]
+        part = part_at(cuts, coordinate)
         local = _local_part(grid, part)
         if tuple(data.shape) != local.shape and (data.numel() or math.prod(local.shape)):
             return plain.refused(
@@ -158,10 +156,4 @@ def _cuts(value: Any) -> dict[int, Cut]:
         for mesh_dim, placement in enumerate(value.placements)
         if is_cut(placement) and (ways := value.device_mesh.size(mesh_dim)) > 1
     }
-    for mesh_dim, cut in list(cuts.items()):
-        later = math.prod(other.ways for at, other in cuts.items() if at > mesh_dim and other.dim == cut.dim)
-        # FSDP2 marks as strided a cut that it made after tensor parallelism had made its own.
-        if cut.blocks > 1 and cut.blocks == later:
-            del cuts[mesh_dim]
-            cuts[mesh_dim] = Cut(cut.dim, cut.ways)
-    return cuts
+    return in_order_made(cuts)

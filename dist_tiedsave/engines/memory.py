@@ -54,7 +54,10 @@ class NewMemory:
     """The memory that one load gives. Unless `keep` is called, the end of the `with` block takes it back."""
 
     def __init__(self) -> None:
-        self._at_exit = ExitStack()
+        # Until `keep`, it undoes what the load has done to the model's parameters.
+        self.at_exit = ExitStack()
+        # The names that the config ties, and that the files have values of their own for.
+        self.untied: set[str] = set()
         # By id, each tensor with its count of writes when it got its memory.
         self._given: dict[int, tuple[torch.Tensor, int]] = {}
         self._fsdp2: dict[int, Any] = {}
@@ -63,11 +66,11 @@ class NewMemory:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._at_exit.close()
+        self.at_exit.close()
 
     def give(self, model: DescribedModel, places: Collection[MetaTensor], declared_ties: Mapping[str, str]) -> None:
         """Gives each of `places` memory. Describe the model again afterwards. Local."""
-        self._retie(places, declared_ties)
+        self._retie(places, {alias: kept for alias, kept in declared_ties.items() if alias not in self.untied})
         tensors = {id(place.live): (place.name, place.live) for place in places}
         self._fsdp2 = dtensor.fsdp2_records({key for key, (_, live) in tensors.items() if dtensor.is_dtensor(live)})
         home = home_device(model)
@@ -83,9 +86,9 @@ class NewMemory:
 
         FSDP2 hears of it only at the end of the block, since it may move a shard whose pieces are still to be written.
         """
-        self._at_exit.pop_all()
+        self.at_exit.pop_all()
         for record in self._fsdp2.values():
-            self._at_exit.callback(dtensor.notice_new_memory, record)
+            self.at_exit.callback(dtensor.notice_new_memory, record)
 
     def is_untouched(self, live: object) -> bool:
         """Whether it got its memory here, and no module's code has written to it. Our own writes are not counted."""
@@ -112,8 +115,8 @@ class NewMemory:
         if not any(_view_of(place.live) == _view_of(kept) for place, kept in apart):
             return
         for place, kept in apart:
-            if not _is_optimized(place.live):
-                self._at_exit.callback(place.table.__setitem__, place.attribute, place.live)
+            if not is_optimized(place.live):
+                self.at_exit.callback(place.table.__setitem__, place.attribute, place.live)
                 place.table[place.attribute] = kept
 
     def _device_for(self, live: Any, home: torch.device) -> torch.device:
@@ -134,7 +137,7 @@ class NewMemory:
                 f"{name} is on the meta device, and torch cannot give it memory in place ({error})",
                 remedy="Nothing was loaded. Drop what was computed from it, or call to_empty() on the model first.",
             ) from error
-        self._at_exit.callback(swap_contents, live, other)
+        self.at_exit.callback(swap_contents, live, other)
         self._given[id(live)] = (live, count_writes(live))
 
 
@@ -145,7 +148,7 @@ def _view_of(live: torch.Tensor) -> Hashable:
     return storage_id(live), live.storage_offset(), live.shape, live.stride(), live.dtype
 
 
-def _is_optimized(param: torch.Tensor) -> bool:
+def is_optimized(param: torch.Tensor) -> bool:
     def holds(optimizer: Any) -> bool:
         return any(held is param for group in vars(optimizer).get("param_groups", ()) for held in group["params"])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from dist_tiedsave.compat import deepspeed, fsdp1
+from dist_tiedsave.compat import deepspeed, fsdp1, lightning
 from dist_tiedsave.compat.dtensor import fsdp2_classes
 from dist_tiedsave.compat.modules import (
     BUFFERS,
@@ -40,7 +40,7 @@ _SILENCED = (STATE_DICT_PRE_HOOKS, *FORWARD_HOOKS)
 
 def known_wrappers() -> list[Wrapper]:
     """The modules that engines put around the user's."""
-    return [deepspeed.wrapper(), fsdp1.wrapper(), *torch_wrappers()]
+    return [deepspeed.wrapper(), fsdp1.wrapper(), *torch_wrappers(), *lightning.wrappers()]
 
 
 def unwrap(module: nn.Module, wrappers: list[Wrapper] | None = None) -> nn.Module:

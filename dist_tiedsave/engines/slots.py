@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dist_tiedsave.compat.dtensor import is_dtensor, local_tensor
 from dist_tiedsave.core.tensors import TensorSpec
 
 
@@ -34,8 +35,19 @@ class Slot:
     is_whole: bool = False
     # Ranks that hold none of the parameter have no state for it.
     is_patchy: bool = False
+    # Its momentum is laid out as `muon.py` says.
+    has_whole_matrices: bool = False
 
     @functools.cached_property
     def members(self) -> list[TensorSpec]:
         """The holder's own share of each parameter."""
         return self.cut(self.like)
+
+    @property
+    def local(self) -> torch.Tensor:
+        """The memory of `like` on this rank."""
+        return local_tensor(self.like) if is_dtensor(self.like) else self.like
+
+    def start_of(self, member: TensorSpec) -> int:
+        """Where in `local` a member's one piece begins."""
+        return int(member.pieces[0].data.storage_offset() - self.local.storage_offset())

@@ -173,8 +173,8 @@ def open_optimizer(optimizer: Any) -> tuple[Any, list[Slot]] | None:
         return None
     if optimizers.is_partly_offloaded(optimizer):
         raise NotPortableError("DeepSpeed offloads only part of the optimizer")
-    if optimizers.uses_muon(optimizer):
-        raise NotPortableError("DeepSpeed's Muon state is not element-wise")
+    if optimizers.uses_muon(optimizer) and (reason := optimizers.why_muon_is_not_portable(optimizer)):
+        raise NotPortableError(reason)
     return optimizers.inner(optimizer), _slots(optimizer)
 
 
@@ -252,7 +252,8 @@ def _slots(optimizer: Any) -> list[Slot]:
             cut = functools.partial(_cut_stage3, masters.params)
         else:
             cut = functools.partial(_cut_flat, _offsets(masters), masters.ranks)
-        found.append(Slot(masters.values, masters.group, cut, masters.values.data, is_master=True))
+        values, is_muons = masters.values, optimizers.keeps_whole_matrices(optimizer, masters.group)
+        found.append(Slot(values, masters.group, cut, values.data, is_master=True, has_whole_matrices=is_muons))
     return found
 
 

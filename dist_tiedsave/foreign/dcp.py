@@ -1,16 +1,15 @@
-"""torch.distributed.checkpoint folders, as FSDP writes them. torch's own reader unpickles anything."""
+"""torch.distributed.checkpoint folders, of FSDP, torchtitan and scripts. torch's reader unpickles anything."""
 
 from __future__ import annotations
 
 import functools
-import io
+import math
 import mmap
 import pickle
-import struct
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,13 @@ from dist_tiedsave.compat.numpy import number_globals
 from dist_tiedsave.core.errors import DamagedError, TiedSaveError, UnsupportedError, abbreviate
 from dist_tiedsave.core.spans import box_spans
 from dist_tiedsave.core.tensors import Piece, TensorSpec
-from dist_tiedsave.foreign.checkpoint import Checkpoint, view
-from dist_tiedsave.foreign.pickles import Inert
+from dist_tiedsave.foreign.archives import FileRange, Unbuilt, load_archive
+from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.optimizer_state import SavedOptimizer, from_state_dict, nested
+from dist_tiedsave.foreign.trees import optimizers_in, schedulers_in, weights_in
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.local import mapped
-
-_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -37,52 +36,64 @@ class _MetadataUnpickler(pickle.Unpickler):
         if (module, name) in known:
             return known[module, name]
         if module.startswith(("torch.distributed.checkpoint.", "pathlib")) or name == "_get_layout":
-            return Inert
+            return Unbuilt
         raise UnsupportedError(
             f"The checkpoint's .metadata is a pickle that would run {module}.{name}, so it is not read."
         )
 
 
-class _Range(io.RawIOBase):
-    """Part of a mapped file, as a file."""
+@dataclass(frozen=True)
+class _Entry:
+    """A value that has not been read yet."""
 
-    def __init__(self, memory: mmap.mmap, offset: int, length: int) -> None:
-        self._bytes, self._at = memoryview(memory)[offset : offset + length], 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(0, offset + (0, self._at, len(self._bytes))[whence])
-        return self._at
-
-    def readinto(self, into: Any) -> int:
-        data = self._bytes[self._at : self._at + len(into)]
-        into[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+    key: str
+    # None unless it is a tensor.
+    nbytes: int | None
 
 
-def read_dcp(folder: Path, *, lazy: bool = False) -> Checkpoint:
-    """Reads the model's weights. With `lazy`, a piece is looked up only when it is used, since that is slow."""
-    with _malformed(folder):
-        entries = _Entries(folder, lazy=lazy)
-        tensors = {name: entries.tensor(key, name) for key, name in _model_names(folder, entries.metadata).items()}
-    return Checkpoint(tensors, entries.files(), "torch.distributed.checkpoint")
+class DcpFiles:
+    """With `lazy`, a piece is looked up only when it is used, since that is slow."""
 
+    def __init__(self, folder: Path, *, lazy: bool = False) -> None:
+        self._folder = folder
+        with _malformed(folder):
+            self._entries = _Entries(folder, lazy=lazy)
+            self._tree = self._entries.tree()
 
-def read_dcp_values(folder: Path, *, lazy: bool) -> tuple[dict[str, Any], list[Path]]:
-    """All that was saved, nested as it was, with a TensorSpec for each tensor. Also gives the files that hold it."""
-    root: dict[Any, Any] = {}
-    with _malformed(folder):
-        entries = _Entries(folder, lazy=lazy)
-        for key, entry in entries.metadata.state_dict_metadata.items():
-            *branches, last = (entries.metadata.planner_data or {}).get(key, (key,))
-            node = root
-            for branch in branches:
-                node = node.setdefault(branch, {})
-            node[last] = entries.tensor(key, str(last)) if hasattr(entry, "chunks") else entries.value(key)
-    return _with_lists(root), entries.files()
+    @property
+    def ranks(self) -> int:
+        """Those that have written a file, such as `__3_0.distcp`."""
+        places = self._entries.metadata.storage_data.values()
+        return len({str(place.relative_path).rpartition("_")[0] for place in places}) or 1
+
+    def weights(self) -> Checkpoint:
+        values, branches, beside = weights_in(self._tree, lambda value: getattr(value, "nbytes", None))
+        if not values:
+            raise UnsupportedError(f"{self._folder} holds no weights. It has: {abbreviate(self._tree)}.")
+        with _malformed(self._folder):
+            entries = {str(name): entry for name, entry in values.items() if isinstance(entry, _Entry)}
+            tensors = {name: self._entries.tensor(entry.key, name) for name, entry in entries.items()}
+        files = self._entries.files()
+        return Checkpoint(tensors, files, "torch.distributed.checkpoint", branches=branches, beside=beside)
+
+    def optimizers(self) -> list[SavedOptimizer]:
+        """torchtitan keeps an average of the weights in the form of an optimizer, but with no rate."""
+        with _malformed(self._folder):
+            states = [nested(self._read(node)) for node in optimizers_in(self._tree)]
+            trained = [state for state in states if all("lr" in group for group in state["param_groups"])]
+            return [from_state_dict(state, self._folder, self._entries.files()) for state in trained]
+
+    def schedulers(self) -> list[dict[str, Any]]:
+        with _malformed(self._folder):
+            return [self._read(node) for node in schedulers_in(self._tree)]
+
+    def _read(self, node: Any) -> Any:
+        """With a TensorSpec for each tensor."""
+        if isinstance(node, dict):
+            return {key: self._read(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return list(map(self._read, node))
+        return self._entries.value(node.key) if node.nbytes is None else self._entries.tensor(node.key, node.key)
 
 
 def _with_lists(node: Any) -> Any:
@@ -120,6 +131,18 @@ class _Entries:
         }
         self._mapped: dict[Path, mmap.mmap] = {}
 
+    def tree(self) -> Any:
+        """All that was saved, nested as it was."""
+        root: dict[Any, Any] = {}
+        for key, entry in self.metadata.state_dict_metadata.items():
+            *branches, last = (self.metadata.planner_data or {}).get(key, (key,))
+            node = root
+            for branch in branches:
+                node = node.setdefault(branch, {})
+            is_tensor = hasattr(entry, "chunks")
+            node[last] = _Entry(key, math.prod(entry.size) * entry.properties.state[0].itemsize if is_tensor else None)
+        return _with_lists(root)
+
     def files(self) -> list[Path]:
         """The files that have been read from."""
         return sorted(self._mapped)
@@ -143,7 +166,7 @@ class _Entries:
         """An entry that is not a tensor, such as a learning rate."""
         place = self._places[key, None]
         with torch.serialization.safe_globals([(value, name) for name, value in number_globals().items()]):
-            return torch.load(_Range(self._memory(place), place.offset, place.length), weights_only=True)  # type: ignore[arg-type]
+            return torch.load(FileRange(self._memory(place), place.offset, place.length), weights_only=True)  # type: ignore[arg-type]
 
     def _memory(self, place: Any) -> mmap.mmap:
         """The file that has `place`."""
@@ -151,7 +174,7 @@ class _Entries:
         if path not in self._mapped:
             if not disk.exists(path):
                 raise DamagedError(
-                    f"{path} is missing, and it holds one rank's share of the weights. "
+                    f"{path} is missing, and it holds one rank's share of the tensors. "
                     "If the nodes have separate disks, copy the files of every node into this folder."
                 )
             if not disk.require_file(path):
@@ -166,31 +189,13 @@ class _Entries:
         return self._mapped[path]
 
 
-def _model_names(folder: Path, metadata: Any) -> dict[str, str]:
-    """The keys of the model, which may be nested beside an optimizer, each with its name in the model."""
-    branches: dict[tuple[object, ...], dict[str, str]] = {}
-    for key in metadata.state_dict_metadata:
-        *branch, name = (metadata.planner_data or {}).get(key, (key,))
-        branches.setdefault(tuple(branch), {})[key] = str(name)
-    chosen = [
-        names for branch, names in branches.items() if len(branches) == 1 or (branch and branch[-1] in _MODEL_KEYS)
-    ]
-    if len(chosen) != 1:
-        tops = sorted({str(branch[0]) for branch in branches if branch})
-        raise UnsupportedError(f'{folder} does not have one entry called "model". It has: {abbreviate(tops)}.')
-    return chosen[0]
-
-
 def _chunk(memory: mmap.mmap, place: Any, sizes: tuple[int, ...], folder: Path) -> torch.Tensor:
-    """Each chunk is a torch.save archive within the file. Only its description is read; its bytes stay mapped."""
+    """Each chunk is a torch.save archive within the file."""
     with _malformed(folder):
-        archive = _Range(memory, place.offset, place.length)
-        shape = torch.load(archive, map_location="meta", weights_only=True)  # type: ignore[arg-type]
-        (record,) = (info for info in zipfile.ZipFile(archive).infolist() if "/data/" in info.filename)
-        header = place.offset + record.header_offset
-        start = header + 30 + sum(struct.unpack_from("<HH", memory, header + 26))
-        storage = view(memory, start, record.file_size // shape.dtype.itemsize, shape.dtype)
-        return storage.as_strided(shape.shape, shape.stride(), shape.storage_offset()).view(sizes)
+        data = load_archive(memory, place.offset, place.length)
+        if not isinstance(data, torch.Tensor):
+            raise UnsupportedError(f"{folder} holds a {type(data).__name__}, and to build that would run its code.")
+        return data.view(sizes)
 
 
 def _part_of(box: Callable[[], torch.Tensor], index: tuple[int, ...]) -> torch.Tensor:

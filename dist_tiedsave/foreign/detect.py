@@ -9,17 +9,19 @@ from typing import Literal, NoReturn
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError
 from dist_tiedsave.core.names import ADAPTER, DIFFUSION, belongs_to, is_diffusion, stem_of_file
-from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
+from dist_tiedsave.format.rank_pieces import is_rank_file
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.staged import STAGING
 from dist_tiedsave.storage.folder import Folder, open_folder
 
-Kind = Literal["safetensors", "deepspeed", "dcp", "pickle"]
+Kind = Literal["safetensors", "deepspeed", "dcp", "verl", "pieces", "pickle"]
 TITLES = {
     "safetensors": "safetensors",
     "deepspeed": "DeepSpeed checkpoint",
     "dcp": "torch.distributed.checkpoint",
+    "verl": "verl checkpoint",
+    "pieces": "safetensors in pieces",
     "pickle": "PyTorch pickle",
 }
 PICKLES = (
@@ -30,10 +32,11 @@ PICKLES = (
     f"{DIFFUSION}.bin.index.json",
     f"{DIFFUSION}.bin",
 )
+VERL_FILE = re.compile(r"model_world_size_(\d{1,9})_rank_\d+\.pt")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _OTHER_FORMATS = (".gguf", ".onnx", ".h5", ".keras", ".msgpack", ".npz", ".pb", ".tflite", ".pdparams", ".nemo")
 _TRAINING_FILES = re.compile(r"optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict|\.")
-_FORMATS_READ = "These are: safetensors, DeepSpeed, torch.distributed.checkpoint and PyTorch state dicts."
+_FORMATS_READ = "These are: safetensors, DeepSpeed, torch.distributed.checkpoint, verl's and PyTorch state dicts."
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,16 @@ class WeightSource:
     kind: Kind
     # The folder or file that holds the weights.
     path: Path
-    # The folder in which to look for a config and a tokenizer.
+    # The checkpoint's folder.
     root: Path
     # For safetensors: the set's stem, or else the one file that was asked for.
     stem: str = ""
     file: str = ""
+
+    @property
+    def side_folder(self) -> Path:
+        """Where to look for a config and a tokenizer."""
+        return self.root / "huggingface" if self.kind == "verl" else self.root
 
     @property
     def is_diffusers(self) -> bool:
@@ -62,7 +70,7 @@ class WeightSource:
     @property
     def is_engines(self) -> bool:
         """Whether these are the files of DeepSpeed or FSDP, as opposed to an export."""
-        return self.kind in ("deepspeed", "dcp") or self.path.name == "pytorch_model_fsdp.bin"
+        return self.kind in ("deepspeed", "dcp", "verl") or self.path.name == "pytorch_model_fsdp.bin"
 
 
 def find_sources(path: Path) -> list[WeightSource]:
@@ -73,7 +81,8 @@ def find_sources(path: Path) -> list[WeightSource]:
             return [WeightSource("safetensors", path.parent, path.parent, file=path.name)]
         if stem := stem_of_file(path.name):  # an index, which picks one variant's shards
             return [WeightSource("safetensors", path.parent, path.parent, stem)]
-        if path.suffix in _PICKLE_SUFFIXES and not path.name.endswith("_states.pt"):
+        is_one_ranks = path.name.endswith("_states.pt") or VERL_FILE.fullmatch(path.name)
+        if path.suffix in _PICKLE_SUFFIXES and not is_one_ranks:
             return [WeightSource("pickle", path, path.parent)]
         if path.suffix in _OTHER_FORMATS:
             raise UnsupportedError(f"{path} is in a format that is not read. {_FORMATS_READ}")
@@ -82,6 +91,10 @@ def find_sources(path: Path) -> list[WeightSource]:
     names = sorted({*disk.names_in(path), *(folder.manifest.files if folder.manifest else ())})
     sources = [WeightSource("safetensors", path, path, stem) for stem in _stems(names, folder)]
     sources += [WeightSource("pickle", path / name, path) for name in PICKLES if name in names][:1]
+    if any(map(is_rank_file, names)):
+        sources.append(WeightSource("pieces", path, path))
+    if any(map(VERL_FILE.fullmatch, names)):
+        sources.append(WeightSource("verl", path, path))
     if tag := _deepspeed_tag(path, names):
         sources.append(WeightSource("deepspeed", tag, path.parent if tag == path else path))
     for inner in (path, path / "pytorch_model_fsdp_0"):
@@ -99,7 +112,7 @@ def _stems(names: list[str], folder: Folder) -> list[str]:
     for stem in (DIFFUSION, "model", ADAPTER):
         if any(belongs_to(stem, name) for name in names):
             return [stem]
-    refuse_folder_of_pieces(folder.path, names)
+    names = [name for name in names if not is_rank_file(name)]
     stems = sorted({stem_of_file(n) or n for n in names if n.endswith(".safetensors") and "/" not in n})
     if len(stems) > 1:
         raise UnsupportedError(
@@ -121,6 +134,10 @@ def _deepspeed_tag(path: Path, names: list[str]) -> Path | None:
     return next((path / tag for tag in tags if disk.glob(path / tag, "*_states.pt")), None)
 
 
+def _has_weights(folder: Path) -> bool:
+    return any(disk.glob(folder, pattern) for pattern in ("*.safetensors", "model_world_size_*.pt", "*.distcp"))
+
+
 def _refuse_without_weights(path: Path, names: list[str]) -> NoReturn:
     """Only a folder that has lost its weights, or never had any, is damaged."""
     if not names:
@@ -132,15 +149,14 @@ def _refuse_without_weights(path: Path, names: list[str]) -> NoReturn:
             f"{path} holds FSDP's per-rank files, which do not record where their pieces belong. "
             "Load it in the same job."
         )
-    if inner := [name for name in names if re.fullmatch(r"checkpoints|checkpoint[-_]\d+", name)]:
+    if inner := [name for name in names if re.fullmatch(r"checkpoints?|(checkpoint|step|global_step)[-_]\d+", name)]:
         raise UsageError(f"{path} holds no weights itself. Give one checkpoint inside it, such as {inner[-1]}.")
     candidates = [name for name in names if not _TRAINING_FILES.match(name)]
     if other := next((name for name in candidates if name.endswith(_OTHER_FORMATS)), None):
         raise UnsupportedError(f"{path} holds {other}, which is in a format that is not read. {_FORMATS_READ}")
     if pickle := next((name for name in candidates if name.endswith(_PICKLE_SUFFIXES)), None):
         raise UsageError(f"{path} has no weights under a usual name. Give one file, such as {pickle}.")
-    if subfolder := next((name for name in candidates if disk.glob(path / name, "*.safetensors")), None):
-        refuse_folder_of_pieces(path / subfolder, sorted(disk.names_in(path / subfolder)))
+    if subfolder := next((name for name in candidates if _has_weights(path / name)), None):
         raise UsageError(f"{path} holds no weights itself. Give one folder inside it, such as {subfolder}.")
     if any(disk.is_folder(path / name) for name in candidates):
         raise UnsupportedError(f"{path} holds no weights in a format that is read. {_FORMATS_READ}")

@@ -49,6 +49,28 @@ def from_state_dict(saved: Any, where: Path, files: list[Path]) -> SavedOptimize
     return SavedOptimizer(groups, states, files)
 
 
+def nested(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A state dict as torch.distributed.checkpoint has it, in the form of an optimizer's own.
+
+    That turns positions into text. A flattened one, as torchtitan's, has `state.<parameter>.<key>` and
+    `param_groups.<parameter>.<option>`, and there the parameters with equal options make a group.
+    """
+    if "param_groups" in saved:
+        positions = {str(key): key for group in saved["param_groups"] for key in group["params"]}
+        return {**saved, "state": {positions.get(key, key): own for key, own in saved.get("state", {}).items()}}
+    parts: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for name, value in saved.items():
+        part, _, rest = name.partition(".")
+        parameter, _, key = rest.rpartition(".")
+        if key != "param_names":
+            parts.setdefault(part, {}).setdefault(parameter, {})[key] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for parameter, own in parts["param_groups"].items():
+        options = options_of(own)
+        groups.setdefault(repr(sorted(options.items())), {**options, "params": []})["params"].append(parameter)
+    return {**parts, "param_groups": list(groups.values())}
+
+
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _value(value) for key, value in group.items() if key != "params"}
 

@@ -1,4 +1,4 @@
-"""Reads untrusted pickles, with weights_only=True and inert stand-ins for the classes of known tools."""
+"""Reads untrusted pickles, with weights_only=True and stand-ins for classes. None of their code runs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import pickle
 import posixpath
 import zipfile
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,30 +15,19 @@ from dist_tiedsave.compat.numpy import number_globals
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError, abbreviate
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.model import describe_values
+from dist_tiedsave.foreign.archives import Unbuilt, UnbuiltTensor, read_archive
 from dist_tiedsave.foreign.checkpoint import Checkpoint
+from dist_tiedsave.foreign.trees import weights_in
 from dist_tiedsave.storage import disk, local
 from dist_tiedsave.storage.records import read_index
 
 _HARMLESS = ("deepspeed.", "argparse.Namespace")
 _IF_TRUSTED = "If you trust it, load it yourself and save its state_dict() alone."
-_NESTING_KEYS = ("state_dict", "model", "module", "model_state_dict")
 _DAMAGE_ERRORS = (pickle.UnpicklingError, RuntimeError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile)
 
 
-class Inert:
-    """Takes any arguments and any state, and does nothing."""
-
-    def __init__(self, *args: object, **_: object) -> None:
-        self.args = args
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
-
-    def __getattr__(self, name: str) -> Any:
-        state = vars(self).get("state")
-        if isinstance(state, dict) and name in state:
-            return state[name]
-        raise AttributeError(name)
+class _UnknownClassError(UnsupportedError):
+    pass
 
 
 def load_pickle(path: Path, *, any_class: bool = False) -> Any:
@@ -57,10 +45,10 @@ def _load(path: Path, real_path: Path, *, any_class: bool) -> Any:
         numbers = number_globals()
         wanted = [name for name in wanted if name not in numbers]
         if not any_class and (unknown := sorted(name for name in wanted if not name.startswith(_HARMLESS))):
-            raise UnsupportedError(
+            raise _UnknownClassError(
                 f"{path} is a pickle that would run {abbreviate(unknown)}, so it is not read. {_IF_TRUSTED}"
             )
-        allowed = {name: type("StandIn", (Inert,), {}) for name in wanted} | numbers
+        allowed = {name: type("StandIn", (Unbuilt,), {}) for name in wanted} | numbers
         with torch.serialization.safe_globals([(value, name) for name, value in allowed.items()]):
             return torch.load(real_path, map_location="cpu", weights_only=True, mmap=is_zip)
     except _DAMAGE_ERRORS as error:
@@ -92,19 +80,30 @@ def read_pickles(path: Path) -> Checkpoint:
     files = [path]
     if path.suffix == ".json":
         files = [path.parent / name for name in sorted(set(read_index(path).values()))]
-    tensors: dict[str, TensorSpec] = {}
+    checkpoint = Checkpoint({}, files, "torch.save")
     for file in files:
-        values = _innermost(load_pickle(file))
-        if not isinstance(values, dict) or not any(isinstance(value, torch.Tensor) for value in values.values()):
-            raise UnsupportedError(f"{file} does not hold a state dict. Give the file that has the model's weights.")
-        tensors |= {tensor.name: replace(tensor, key=object()) for tensor in describe_values(values)}
-    return Checkpoint(tensors, files, "torch.save")
+        try:
+            tree = load_pickle(file)
+        except _UnknownClassError:
+            tree = read_archive(file)
+        values, checkpoint.branches, checkpoint.beside = weights_in(tree, _size_of)
+        if not values or not all(isinstance(name, str) for name in values):
+            raise UnsupportedError(
+                f"{file} does not hold a state dict.",
+                remedy=_IF_TRUSTED if isinstance(tree, Unbuilt) else "Give the file that has the model's weights.",
+            )
+        checkpoint.tensors |= {name: describe_pickled(name, value) for name, value in values.items()}
+    return checkpoint
 
 
-def _innermost(values: Any) -> Any:
-    """Scripts often save a state dict inside another dict, beside an optimizer's."""
-    if isinstance(values, dict):
-        for key in _NESTING_KEYS:
-            if isinstance(values.get(key), dict):
-                return _innermost(values[key])
-    return values
+def describe_pickled(name: str, value: object) -> TensorSpec:
+    [tensor] = describe_values({name: value})
+    if isinstance(value, Unbuilt):
+        tensor = tensor.refused(f"is a {type(value).__name__}, and to build that would run its code", _IF_TRUSTED)
+    return tensor.but(key=object())
+
+
+def _size_of(value: object) -> int | None:
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.itemsize
+    return 0 if isinstance(value, UnbuiltTensor) else None

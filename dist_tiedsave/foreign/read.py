@@ -11,11 +11,13 @@ from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.tensors import Piece, TensorSpec, torch_dtype
 from dist_tiedsave.foreign.checkpoint import Checkpoint, view
-from dist_tiedsave.foreign.dcp import read_dcp
+from dist_tiedsave.foreign.dcp import DcpFiles
 from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.foreign.pickles import read_pickles
+from dist_tiedsave.foreign.safetensors_pieces import read_pieces
 from dist_tiedsave.foreign.shards import survey
+from dist_tiedsave.foreign.verl import VerlFiles
 from dist_tiedsave.foreign.zero import ZeroFiles
 from dist_tiedsave.foreign.zero_whole import ZeroCheckpoint
 from dist_tiedsave.storage.checksums import sum_share
@@ -32,7 +34,11 @@ def read_source(source: WeightSource, *, masters: bool = False, lazy: bool = Fal
     if source.kind == "deepspeed":
         return ZeroCheckpoint(ZeroFiles(source.path)).weights(masters=masters)
     if source.kind == "dcp":
-        return read_dcp(source.path, lazy=lazy)
+        return DcpFiles(source.path, lazy=lazy).weights()
+    if source.kind == "verl":
+        return VerlFiles(source.path).weights()
+    if source.kind == "pieces":
+        return read_pieces(source.path)
     if source.kind == "pickle":
         return read_pickles(source.path)
     shards = survey(source)

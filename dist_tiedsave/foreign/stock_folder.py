@@ -12,6 +12,7 @@ from dist_tiedsave import hosts
 from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.hosts.deepspeed import DEEPSPEED
+from dist_tiedsave.hosts.other_tools import OTHER_TOOLS
 from dist_tiedsave.storage import disk
 
 # FSDP's are named after its types of state dict.
@@ -51,14 +52,16 @@ def precision_of(config: Mapping[str, Any]) -> str:
 def front_end_of(path: Path) -> FrontEnd | None:
     """The front end whose stock save wrote a checkpoint. None if it is no finished checkpoint.
 
-    DeepSpeed's files come last, since the other front ends have its engine write them into their own checkpoints.
+    DeepSpeed's and other tools' files come last, since an engine or a hook may write them into any checkpoint.
     """
     for front_end in hosts.FRONT_ENDS:
         if front_end is not DEEPSPEED and front_end.marker and disk.exists(path / front_end.marker):
             return front_end
     if any(disk.exists(path / name) for name in hosts.unread_files()) or disk.is_folder(path / "pytorch_model"):
         return None  # Trainer or Accelerate began this one, and never finished it
-    return DEEPSPEED if deepspeed_tag(path) else None
+    if deepspeed_tag(path):
+        return DEEPSPEED
+    return next((tool for tool in OTHER_TOOLS if tool.marker and disk.glob(path, tool.marker)), None)
 
 
 def deepspeed_tag(path: Path) -> Path | None:

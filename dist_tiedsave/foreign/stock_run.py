@@ -1,4 +1,4 @@
-"""All the training state in a checkpoint of stock Accelerate, Trainer or DeepSpeed.
+"""All the training state in a checkpoint of stock Accelerate, Trainer or DeepSpeed, or of another tool.
 
 Accelerate numbers its models, optimizers and schedulers. The others have one of each.
 
@@ -22,19 +22,23 @@ from typing import Any
 
 from dist_tiedsave.core.errors import UnsupportedError
 from dist_tiedsave.core.names import ADAPTER, numbered
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.foreign.checkpoint import Checkpoint
-from dist_tiedsave.foreign.dcp import read_dcp, read_dcp_values
+from dist_tiedsave.foreign.dcp import DcpFiles
+from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.optimizer_state import SavedOptimizer, from_state_dict
 from dist_tiedsave.foreign.pickles import load_pickle, read_pickles
 from dist_tiedsave.foreign.read import read_safetensors, read_source
 from dist_tiedsave.foreign.stock_folder import Kind, deepspeed_tag, ranks_with_rng_files
 from dist_tiedsave.foreign.subfolders import main_weights, sentence_modules
+from dist_tiedsave.foreign.verl import VerlFiles
 from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
 from dist_tiedsave.foreign.zero_whole import ZeroCheckpoint
 from dist_tiedsave.format.run_state import PLAIN, EngineName
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.hosts.accelerate import ACCELERATE
 from dist_tiedsave.hosts.deepspeed import DEEPSPEED
+from dist_tiedsave.hosts.other_tools import DCP_SCRIPT, OTHER_TOOLS, VERL
 from dist_tiedsave.hosts.trainer import TRAINER
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.folder import open_folder
@@ -67,12 +71,16 @@ class StockRun:
     # The optimizer steps done, where something other than the optimizer has counted them.
     step: int | None = None
     client_state: dict[str, Any] = field(default_factory=dict)
+    # Where the config and the tokenizer are, if not at the root.
+    side_folder: Path | None = None
 
 
 def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -> StockRun:
     """With `lazy`, a piece of torch.distributed.checkpoint is looked up only when it is used."""
     if kind == "per rank":
         raise UnsupportedError(f"{path} holds FSDP's per-rank files, which do not record where their pieces belong.")
+    if front_end in OTHER_TOOLS:
+        return _read_verl(path) if front_end is VERL else _read_dcp_script(path, lazy=lazy)
     run = StockRun(front_end, ranks_with_rng_files(path, front_end))
     if front_end.progress_file:
         run.step = read_progress(path, front_end)[0]
@@ -83,10 +91,13 @@ def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -
         _read_deepspeed(run, path)
     elif kind == "SHARDED_STATE_DICT":
         run.engine = EngineName.FSDP
-        run.models = [{"model": read_dcp(f, lazy=lazy)} for f in _series(lambda n: path / f"pytorch_model_fsdp_{n}")]
+        folders = _series(lambda n: path / f"pytorch_model_fsdp_{n}")
+        run.models = [{"model": DcpFiles(folder, lazy=lazy).weights()} for folder in folders]
         for number, folder in enumerate(_series(lambda n: path / f"optimizer_{n}")):
-            values, files = read_dcp_values(folder, lazy=lazy)
-            run.optimizers.append((number, from_state_dict(values.get("optimizer"), folder, files)))
+            found = DcpFiles(folder, lazy=lazy).optimizers()
+            if len(found) != 1:
+                raise UnsupportedError(f"{folder} was written by an optimizer that has a state_dict() of its own.")
+            run.optimizers.append((number, found[0]))
     elif kind == "FULL_STATE_DICT":
         run.engine = EngineName.FSDP
         files = list(_series(lambda n: path / f"{numbered('pytorch_model_fsdp', n)}.bin"))
@@ -104,8 +115,8 @@ def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -
 
 def other_files(path: Path, front_end: FrontEnd) -> list[str]:
     """What a StockRun leaves out: the random states, Trainer's state, registered objects and whatever hooks wrote."""
-    if front_end is DEEPSPEED:
-        return []  # its folder may be a whole run's
+    if front_end is DEEPSPEED or front_end in OTHER_TOOLS:
+        return []  # DeepSpeed's folder may be a whole run's, and nothing here reads the other tools' small files
     return [name for name in disk.files_under(path) if not _IN_STOCK_RUN.fullmatch(name)]
 
 
@@ -162,6 +173,34 @@ def _read_deepspeed(run: StockRun, path: Path) -> None:
         # Stock Trainer also writes the engine's scheduler to a file, and so does Accelerate if it has wrapped it.
         if (own := files.state.get("lr_scheduler")) is not None and not any(own == s.state for s in run.schedulers):
             run.schedulers.append(SavedScheduler(own))
+
+
+def _read_verl(path: Path) -> StockRun:
+    files = VerlFiles(path)
+    weights = files.weights()
+    run = StockRun(VERL, files.ranks, EngineName.FSDP, [{"model": weights}], step=files.step())
+    run.side_folder = WeightSource("verl", path, path).side_folder
+    if optimizer := files.optimizer(weights):
+        run.optimizers.append((0, optimizer))
+    if scheduler := files.scheduler():
+        run.schedulers.append(SavedScheduler(scheduler))
+    return run
+
+
+def _read_dcp_script(path: Path, *, lazy: bool) -> StockRun:
+    files = DcpFiles(path, lazy=lazy)
+    weights, optimizers = files.weights(), files.optimizers()
+    if weights.branches:
+        # The optimizers' names prove which of several state dicts is the model that they train.
+        states = [item for optimizer in optimizers for item in optimizer.states.items()]
+        moments = [(name, value) for name, state in states for value in state.values() if isinstance(value, TensorSpec)]
+        weights = weights.where_names_prove({name: moment.shape for name, moment in moments})
+    run = StockRun(DCP_SCRIPT, files.ranks, EngineName.FSDP, [{"model": weights}])
+    run.optimizers = [(0, optimizer) for optimizer in optimizers]
+    # torchtitan saves the position alone. With the rates, a resume can tell whether the live schedule is the same.
+    rates = [group.options["lr"] for optimizer in optimizers for group in optimizer.groups if "lr" in group.options]
+    run.schedulers = [SavedScheduler({"_last_lr": rates} | state) for state in files.schedulers()]
+    return run
 
 
 def _pickled_optimizers(path: Path, suffix: str) -> Iterator[SavedOptimizer]:

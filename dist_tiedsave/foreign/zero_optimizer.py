@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from dist_tiedsave.compat.tensors import storage_id
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
-from dist_tiedsave.core.tensors import TensorSpec, whole
+from dist_tiedsave.core.tensors import Piece, TensorSpec, whole
+from dist_tiedsave.engines.muon import MOMENTUM
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.optimizer_state import (
     SavedGroup,
@@ -109,10 +111,32 @@ def _of_flat_buffers(
             saved.groups[-1].params += members
             saved.masters |= members
             states = [basic["state"].get(key, {}) for basic in basics]
-            for name, state in _cut_state(files, states, cuts[number], members, len(masters[0][number])).items():
+            stripes, is_muons = [own[number] for own in masters], group.get("use_muon") and files.stage in (1, 2)
+            momenta = _muons_momenta(states, members, stripes) if is_muons else None
+            for name, state in (momenta or _cut_state(files, states, cuts[number], members, len(stripes[0]))).items():
                 if state:
                     saved.states[name] = state
     return saved
+
+
+def _muons_momenta(
+    by_rank: Sequence[dict[str, Any]], members: Mapping[str, TensorSpec], masters: Sequence[torch.Tensor]
+) -> dict[str, dict[str, Any]] | None:
+    """Each matrix's state, where the ranks have it as `engines/muon.py` says. None where they have stripes."""
+    held: dict[int, list[tuple[TensorSpec, Piece]]] = {storage_id(stripe): [] for stripe in masters}
+    for member in members.values():
+        for piece in member.pieces:
+            held[storage_id(piece.data)].append((member, piece))
+    pieces: dict[str, list[Piece]] = {name: [] for name in members}
+    for state, stripe in zip(by_rank, masters, strict=True):
+        own = held[storage_id(stripe)]
+        sizes = [member.numel for member, _ in own]
+        if len(state.get(MOMENTUM, ())) != sum(sizes):
+            return None
+        for (member, piece), matrix in zip(own, state[MOMENTUM].split(sizes) if own else (), strict=True):
+            pieces[member.name].append(Piece(piece.span, matrix[piece.span.start : piece.span.stop]))
+    dtype = by_rank[0][MOMENTUM].dtype
+    return {name: {MOMENTUM: member.but(dtype=dtype, pieces=tuple(pieces[name]))} for name, member in members.items()}
 
 
 def _cut_state(

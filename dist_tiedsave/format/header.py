@@ -61,8 +61,13 @@ def length_of(prefix: bytes, size: int, path: Path) -> int:
     return length
 
 
-def decode_header(text: bytes, size: int, path: Path, name: str) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The tensors and metadata of the file at `path`, which has `size` bytes and which its checkpoint calls `name`."""
+def decode_header(
+    text: bytes, size: int, path: Path, name: str, *, of_pieces: bool = False
+) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors and metadata of the file at `path`, which has `size` bytes and which its checkpoint calls `name`.
+
+    One rank's pieces are refused, unless the caller knows that it is a file `of_pieces`.
+    """
     start = PREFIX_BYTES + len(text)
     if text.startswith(_OLD_EMPTY_FILE):
         text = b"{" + text.removeprefix(b"{},")
@@ -71,7 +76,7 @@ def decode_header(text: bytes, size: int, path: Path, name: str) -> tuple[dict[s
         metadata = header.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("the metadata is not all text")
-        if holds_pieces(path, metadata):
+        if not of_pieces and holds_pieces(path, metadata):
             refuse_pieces(path)
         tensors = {key: _stored(key, value, name, start) for key, value in header.items()}
         end = start

@@ -14,7 +14,7 @@ MAX_COUNT = 2**53
 
 
 @contextmanager
-def decoding(path: Path) -> Iterator[None]:
+def decoding(path: Path, remedy: str = "Restore it from a copy, or use an earlier checkpoint.") -> Iterator[None]:
     """Wraps code that decodes or checks the file at `path`, and reports its errors as damage to that file."""
     try:
         yield
@@ -22,9 +22,7 @@ def decoding(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise DamagedError(
-            f"{path} is malformed ({cause[:300]})", remedy="Restore it from a copy, or use an earlier checkpoint."
-        ) from error
+        raise DamagedError(f"{path} is malformed ({cause[:300]})", remedy=remedy) from error
 
 
 def require(holds: bool, what: str, value: object, expected: str) -> None:

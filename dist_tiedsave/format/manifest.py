@@ -12,6 +12,7 @@ import msgspec
 
 from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.stripes import record_file
+from dist_tiedsave.format.optimizer_record import LEVELS
 from dist_tiedsave.format.run_state import RunState, check_against_sets
 from dist_tiedsave.format.text import checked_name, json_bytes
 
@@ -83,9 +84,14 @@ class Manifest:
     def has_stripes(self, stem: str) -> bool:
         return stem in self.sets and record_file(stem) in self.sets[stem].files
 
+    def _needs_version_2(self) -> bool:
+        """A reader of version 1 knows neither stripes nor quantized optimizer state."""
+        names = (name for record in self.sets.values() for name in record.crc32)
+        return any(map(self.has_stripes, self.sets)) or any(f"{LEVELS}/" in name for name in names)
+
     def encode(self) -> bytes:
         values = {
-            "format_version": 2 if any(self.has_stripes(stem) for stem in self.sets) else 1,
+            "format_version": 2 if self._needs_version_2() else 1,
             "id": self.id,
             "written_by": msgspec.to_builtins(self.written_by),
             "state": self.state,

@@ -6,18 +6,23 @@ import math
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.stored import DTYPES
+from dist_tiedsave.format.data_record import Count, Positive
 from dist_tiedsave.format.malformed import MAX_COUNT, decoding, require, require_count
 from dist_tiedsave.format.text import record_bytes
 
 GROUPS = "groups.json"
 # Stock checkpoints do not record the class of an optimizer or a scheduler.
 UNKNOWN_CLASS = ""
+# The endings of the keys that go with a quantized moment's codes.
+SCALES, LEVELS = ".scales", ".levels"
+# State that is not element-wise was a plain tensor or a DTensor of one parameter, or was that of a flat buffer of many.
+Alike = Literal["plain", "dtensor", "flat"]
 _POSITION = "position:"
 # torch's own limit.
 _MAX_DIMENSIONS = 64
@@ -41,7 +46,15 @@ class GroupRecord(msgspec.Struct, frozen=True):
     params: list[str]
 
 
-class ParameterRecord(msgspec.Struct, frozen=True):
+class BlocksRecord(msgspec.Struct, frozen=True):
+    """How a quantized moment's scales are laid out: see `core/quantized.py`."""
+
+    block: Positive
+    size: Positive
+    offset: Count
+
+
+class ParameterRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """The state of one parameter."""
 
     # Of the parameter, or of its master weights.
@@ -49,6 +62,10 @@ class ParameterRecord(msgspec.Struct, frozen=True):
     # The dtype of each tensor, by its key in the state.
     tensors: dict[str, str]
     scalars: dict[str, Any]
+    # By the key of each quantized moment.
+    blocks: dict[str, BlocksRecord] = {}
+    # The keys of the tensors that all ranks had alike beside their shards, each with its form.
+    alike: dict[str, Alike] = {}
 
 
 class OptimizerRecord(msgspec.Struct, frozen=True):
@@ -92,6 +109,9 @@ def _check_state(name: str, state: ParameterRecord) -> None:
     for key, value in state.scalars.items():
         require(key not in state.tensors, f"{key!r} of {name}", value, "a tensor or a scalar, not both")
         _check_tagged(value, f"{key!r} of {name}")
+    for key, blocks in state.blocks.items():
+        is_whole = {key, key + SCALES, key + LEVELS} <= state.tensors.keys() and blocks.offset < blocks.size
+        require(is_whole, f"the blocks of {key!r} of {name}", blocks, "within a stripe, with their three tensors")
     if "step" in state.scalars:
         _check_number(state.scalars["step"], f"the step of {name}", most=MAX_COUNT)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,13 +35,5 @@ def refuse_pieces(path: Path) -> NoReturn:
     raise UnsupportedError(
         f"{path} has {SHARDING_KEY} in its header: torch's HuggingFaceStorageWriter wrote it, and its tensors may be "
         "only one rank's pieces.",
-        remedy="Load the folder that torch wrote with torch.distributed.checkpoint.load and a "
-        "HuggingFaceStorageReader, or save again with save_distributed=True and enable_consolidation=True.",
+        remedy="Give the folder that torch wrote, with every rank's file under its own name.",
     )
-
-
-def refuse_folder_of_pieces(folder: Path, names: Iterable[str]) -> None:
-    """Call this before giving any advice to pick one of a folder's files."""
-    for name in names:
-        if is_rank_file(name):
-            refuse_pieces(folder / name)

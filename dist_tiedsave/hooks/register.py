@@ -10,6 +10,7 @@ from torch import nn
 
 from dist_tiedsave.compat import check_installed
 from dist_tiedsave.compat.deepspeed import engine_classes
+from dist_tiedsave.compat.lightning import is_lightnings
 from dist_tiedsave.compat.trainer import is_trainer
 from dist_tiedsave.core.errors import UsageError
 from dist_tiedsave.core.options import DEFAULT_SHARD_SIZE, DEFAULT_TIMEOUT, Options
@@ -81,8 +82,14 @@ def register(
         handle = Handle(target)
         take_over_save_pretrained(handle, target, options)
         return handle
+    if is_lightnings(target):
+        raise UsageError(
+            f"Lightning's {type(target).__name__} cannot be registered, because its strategies save in their own ways. "
+            "Call save_model(model, path) on every rank, or turn one of its checkpoints into a from_pretrained folder "
+            "with `dist-tiedsave consolidate`."
+        )
     raise UsageError(
-        "register takes an Accelerator, a Trainer, a DeepSpeed engine or a transformers, diffusers or "
+        "register takes an Accelerator, transformers' Trainer, a DeepSpeed engine or a transformers, diffusers or "
         f"sentence-transformers model, and got {type(target).__name__}. "
         "To save any other module, call save_model(model, path)."
     )

@@ -13,6 +13,7 @@ from dist_tiedsave.format.run_state import RunState
 from dist_tiedsave.hosts.accelerate import ACCELERATE
 from dist_tiedsave.hosts.checkpointer import CHECKPOINTER, OUR_RNG_FILES
 from dist_tiedsave.hosts.deepspeed import DEEPSPEED
+from dist_tiedsave.hosts.other_tools import OTHER_TOOLS
 from dist_tiedsave.hosts.record import FrontEnd, RngFiles, Role
 from dist_tiedsave.hosts.trainer import TRAINER
 
@@ -26,7 +27,7 @@ _TRAINING_STATE = (Role.OPTIMIZER, Role.SCHEDULER, Role.SCALER, Role.RNG, Role.L
 
 def named(name: str) -> FrontEnd:
     """A front end that this process does not know, as of a later release, gets the default record."""
-    known = (front_end for front_end in FRONT_ENDS if front_end.name == name)
+    known = (front_end for front_end in (*FRONT_ENDS, *OTHER_TOOLS) if front_end.name == name)
     return next(known, None) or FrontEnd(name, CHECKPOINTER.prefix)
 
 

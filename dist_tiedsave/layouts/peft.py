@@ -10,20 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 
+from dist_tiedsave.compat.peft import INSIDE_PEFT_MODEL, in_todays_names
 from dist_tiedsave.core.errors import MismatchError, UsageError, abbreviate
 from dist_tiedsave.core.names import ADAPTER
 from dist_tiedsave.core.options import Options
-from dist_tiedsave.core.stored import Listing, Stored
-from dist_tiedsave.core.tensors import Conversion, Source, TensorSet, TensorSpec, Values, whole
+from dist_tiedsave.core.stored import Listing, Stored, dtype_name
+from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSet, TensorSpec, Values, torch_dtype, whole
 from dist_tiedsave.core.ties import Tie
 from dist_tiedsave.layouts import configs
 from dist_tiedsave.layouts.peft_restore import PROMPT, restored
 from dist_tiedsave.layouts.peft_survey import Survey, Surveyor, make_safe_to_ask
 from dist_tiedsave.layouts.plain import Arranged, Layout, LayoutError, Lead, Matched, asking
-
-_PREFIX = "base_model.model."
 
 
 class PeftLayout(Layout):
@@ -59,7 +59,7 @@ class PeftLayout(Layout):
     def arrange(self, ties: Sequence[Tie], options: Options, lead: Lead) -> Arranged:
         tensors = {tensor.name: tensor for tie in ties for tensor in tie}
         surveyor, folders = Surveyor(self.model, tensors), self._folders(options.selected_adapters)
-        prefix = _PREFIX if options.save_peft_format and not self._is_peft_model else ""
+        prefix = INSIDE_PEFT_MODEL if options.save_peft_format and not self._is_peft_model else ""
         sets, left_out, own = [], set(tensors), set[str]()
         for adapter, folder in folders.items():
             survey = _survey_on_rank_0(surveyor, adapter, options.save_embedding_layers, lead)
@@ -96,7 +96,7 @@ class PeftLayout(Layout):
             config.save_pretrained(str(root / folder), auto_mapping_dict=auto_mapping)
 
     def match(self, listings: Mapping[str, Listing], live: Mapping[str, TensorSpec]) -> Matched:
-        surveyor, prefix = Surveyor(self.model, live), "" if self._is_peft_model else _PREFIX
+        surveyor, prefix = Surveyor(self.model, live), "" if self._is_peft_model else INSIDE_PEFT_MODEL
         sources: dict[str, Source] = {}
         unnamed: list[tuple[Source, TensorSpec]] = []
         unexpected, required = [], set[str]()
@@ -118,13 +118,34 @@ class PeftLayout(Layout):
                     live_names[computed[0]] = inputs[0]
                 if self.model.peft_config[adapter].peft_type == "ADALORA":
                     live_names |= {name: f"{name}.{adapter}" for name in computed}
-            for name, source in stored.items():
-                if name in live_names:
-                    sources[live_names[name]] = source
-                elif name not in survey.computed:
-                    unexpected.append(source.name)
+            sources |= {live_names[name]: source for name, source in stored.items() if name in live_names}
+            unknown = {name: s for name, s in stored.items() if name not in live_names and name not in survey.computed}
+            converted = self._from_older_names(adapter, unknown, prefix)
+            if converted and all(name in live_names and live_names[name] not in sources for name in converted):
+                sources |= {live_names[name]: source for name, source in converted.items()}
+            else:
+                unexpected += [source.name for source in unknown.values()]
             sources |= restored(self.model.peft_config[adapter], adapter, stored, live)
         return Matched(sources, unexpected, live.keys() - required, unnamed)
+
+    def _from_older_names(self, adapter: str, stored: Mapping[str, Stored], prefix: str) -> dict[str, Converted]:
+        """What PEFT would make of these when it loads them, by the names that it saves today. Empty if it cannot."""
+        if not stored:
+            return {}
+
+        def run(values: Values) -> Values:
+            given = {prefix + name: value for name, value in values.items()}
+            made = in_todays_names(self.model, self.model.peft_config[adapter], adapter, given)
+            return {name.removeprefix(prefix): value for name, value in made.items()}
+
+        on_meta = {n: torch.empty(s.shape, dtype=torch_dtype(s.dtype), device="meta") for n, s in stored.items()}
+        try:
+            with asking("PEFT"):
+                outputs = run(on_meta)
+        except LayoutError:
+            return {}  # the caller refuses them by name
+        conversion = Conversion(dict(stored), run)
+        return {n: Converted(conversion, n, dtype_name(made.dtype), tuple(made.shape)) for n, made in outputs.items()}
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,15 @@ from dist_tiedsave.compat.modules import parameters_of
 from dist_tiedsave.core.errors import MismatchError, UnsupportedError, abbreviate
 from dist_tiedsave.core.names import ADAPTER, ADAPTER_CONFIG
 from dist_tiedsave.core.stored import Listing
-from dist_tiedsave.core.tensors import Conversion, Converted, TensorSpec, as_stored, torch_dtype, widen
+from dist_tiedsave.core.tensors import Conversion, Converted, Source, TensorSpec, as_stored, torch_dtype, whole, widen
 from dist_tiedsave.core.ties import Tie, find_ties
-from dist_tiedsave.core.views import same_bytes
+from dist_tiedsave.core.views import read, same_bytes
 from dist_tiedsave.engines.model import DescribedModel, describe
+from dist_tiedsave.format.malformed import decoding, require
+from dist_tiedsave.format.text import json_bytes
 from dist_tiedsave.layouts.peft import PeftLayout
 from dist_tiedsave.offline.examine import Examined
-from dist_tiedsave.storage import local
+from dist_tiedsave.storage import disk
 
 _MERGE_IT_LIVE = "Load it with PeftModel.from_pretrained, and call save_model(model, out, merge=True)."
 _WRONG_BASE = "Give --merge the base model that it was trained on, or --config the config of the model that it was."
@@ -40,8 +44,7 @@ _HEADS = {
 
 
 def read_adapter_config(folder: Path) -> Any:
-    with local.copy_of(folder / ADAPTER_CONFIG) as real_path:
-        config = peft.PeftConfig.from_pretrained(str(real_path.parent))
+    config = _decoded(folder / ADAPTER_CONFIG)
     if config.is_prompt_learning:
         raise UnsupportedError(f"{folder} holds a prompt, which cannot be merged into weights.")
     if config.peft_type not in ("LORA", "IA3", "TRAINABLE_TOKENS"):
@@ -57,6 +60,22 @@ def read_adapter_config(folder: Path) -> Any:
             remedy=_MERGE_IT_LIVE,
         )
     return config
+
+
+def _decoded(path: Path) -> Any:
+    """PEFT checks few of the values, and fails later with an error that names none."""
+    values = disk.read_json(path)
+    with decoding(path, remedy="Correct it."), tempfile.TemporaryDirectory() as scratch:
+        kind, kinds = values.get("peft_type"), [kind.value for kind in peft.PeftType]
+        require(kind in kinds, "peft_type", kind, "one of PEFT's, in capitals, such as 'LORA'")
+        for field in dataclasses.fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]):
+            value = values.get(field.name, field.default)
+            if type(field.default) in (int, float):
+                require(type(value) in (int, float), field.name, value, "a number, with no quotes")
+            elif type(field.default) is bool and not field.name.startswith("init_"):
+                require(not isinstance(value, str), field.name, value, "true or false, with no quotes")
+        disk.write_bytes(Path(scratch, ADAPTER_CONFIG), json_bytes(values))
+        return peft.PeftConfig.from_pretrained(scratch)
 
 
 def config_for(config: dict[str, Any], adapter: Any) -> dict[str, Any]:
@@ -83,8 +102,10 @@ def describe_adapted(
         by_id = {id(value): tensors[name] for name, value in before.items() if name in tensors}
         try:
             described = describe(peft.get_peft_model(model, config))
-        except ValueError as error:
-            raise MismatchError(f"The adapter does not fit this base model: {error} {_WRONG_BASE}") from error
+        except (ValueError, TypeError) as error:
+            raise MismatchError(
+                f"The adapter does not fit this base model, by its {ADAPTER_CONFIG}: {error} {_WRONG_BASE}"
+            ) from error
     live = {name: by_id[t.key] for name, t in described.tensors.items() if t.key in by_id}
     live |= _from_adapter(described, adapter)
     _require_all(described, live)
@@ -141,12 +162,12 @@ def _from_adapter(model: DescribedModel, adapter: Mapping[str, TensorSpec]) -> d
     matched = PeftLayout(model.skeleton()).match({ADAPTER: Listing(as_stored(adapter))}, model.tensors)
     if matched.unexpected:
         raise MismatchError(
-            f"This base model has no place for the adapter's {abbreviate(matched.unexpected, 3)}. {_WRONG_BASE} "
-            f"If it is the right one, PEFT may have to convert the names. {_MERGE_IT_LIVE}"
+            f"This base model has no place for the adapter's {abbreviate(matched.unexpected, 3)}. {_WRONG_BASE}"
         )
     if lacking := sorted(model.tensors.keys() - matched.sources.keys() - set(matched.optional)):
         raise MismatchError(f"The adapter's file lacks {abbreviate(lacking, 3)}. {_WRONG_BASE}")
-    own = {n: replace(adapter[source.name], dtype=model.tensors[n].dtype) for n, source in matched.sources.items()}
+    offered = {**adapter, **_converted(matched.sources.values(), adapter)}
+    own = {n: replace(offered[source.name], dtype=model.tensors[n].dtype) for n, source in matched.sources.items()}
     by_key = {model.tensors[name].key: tensor for name, tensor in own.items()}
     # The file has a copy under each name of a tie. They differ if the model was untied for training.
     return {
@@ -154,6 +175,15 @@ def _from_adapter(model: DescribedModel, adapter: Mapping[str, TensorSpec]) -> d
         for name, live in model.tensors.items()
         if live.key in by_key
     }
+
+
+def _converted(sources: Iterable[Source], adapter: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """What PEFT makes of older names. An adapter is small, so that is done in memory."""
+    made: dict[str, torch.Tensor] = {}
+    for conversion in {source.conversion for source in sources if isinstance(source, Converted)}:
+        inputs = {name: adapter[stored.name] for name, stored in conversion.inputs.items()}
+        made |= conversion.run({name: read(t, 0, t.numel).view(t.shape) for name, t in inputs.items()})
+    return {name: whole(name, value) for name, value in made.items()}
 
 
 def _require_all(model: DescribedModel, given: Mapping[str, TensorSpec]) -> None:

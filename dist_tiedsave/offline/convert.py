@@ -16,10 +16,11 @@ import torch
 
 from dist_tiedsave.compat.peft import adapter_of_matrix
 from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
-from dist_tiedsave.core.names import ADAPTER, DIFFUSION
+from dist_tiedsave.core.names import ADAPTER, ADAPTER_CONFIG, DIFFUSION
 from dist_tiedsave.core.options import Options
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import TensorSet, cast
+from dist_tiedsave.foreign.adapters import Adapter, adapter_in, name_in_file
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.findings import Finding
@@ -84,7 +85,7 @@ def convert(
         elsewhere = next((str(other.path) for other in sources if other.is_engines and other is not source), "")
         read = replace(open_source(source, wide), elsewhere=elsewhere)
 
-        folders = [*([config_folder] if config_folder else []), source.root]
+        folders = [*([config_folder] if config_folder else []), source.side_folder]
         # One file is taken by itself, whatever lies beside it.
         may_have_modules = submodule is None and (config_folder is not None or disk.is_folder(path))
         modules = sentence_modules(folders[0]) if may_have_modules else []
@@ -137,8 +138,21 @@ def _stage_models(folder: Path, models: Sequence[Output], options: Options) -> C
     for model in models:
         own = _contents_in_folder(model, options)
         copy_side_files(model.side_folders, folder / model.folder, model.config, model.examined, own.sets[0])
+        if model.adapter:
+            _complete_adapter(folder, model.adapter, model.examined)
         contents.add(own)
     return contents
+
+
+def _complete_adapter(folder: Path, adapter: Adapter, examined: Examined) -> None:
+    """Beside a config.json, from_pretrained would look for the base's weights in this folder."""
+    disk.delete(folder / "config.json")
+    if disk.exists(folder / ADAPTER_CONFIG):
+        return
+    if adapter.config:
+        disk.write_bytes(folder / ADAPTER_CONFIG, json_bytes(adapter.config))
+    else:
+        examined.notes.append(f"PEFT needs an {ADAPTER_CONFIG}, which the shards lack: give its folder with --config.")
 
 
 def _check_folders(path: Path, source: WeightSource, out: Path, config_folder: Path | None, *, repair: bool) -> None:
@@ -146,7 +160,9 @@ def _check_folders(path: Path, source: WeightSource, out: Path, config_folder: P
     inside = repair and target.is_relative_to(local.resolved(path))
     if inside or target in (local.resolved(source.root), local.resolved(source.path)):
         raise UsageError(f"{out} is where the source lies, and the source is never changed. Choose another folder.")
-    if config_folder and not any(disk.exists(config_folder / name) for name in ("config.json", MODULES)):
+    if config_folder and not any(
+        disk.exists(config_folder / name) for name in ("config.json", ADAPTER_CONFIG, MODULES)
+    ):
         raise UsageError(f"{config_folder} has no config.json. Give --config the folder of the model.")
 
 
@@ -159,6 +175,8 @@ def _one_model(read: OpenSource, stock: WeightSource, folders: list[Path], submo
         if read.source is not stock:
             checkpoint = adapter_of(checkpoint, list(read_source(stock).tensors))
         return Output("", folders, None, examine_part(read, checkpoint, None, read.masters), ADAPTER)
+    if adapter := adapter_in(read.source, checkpoint):
+        return Output("", folders, None, examine_part(read, adapter.checkpoint, None, {}), ADAPTER, adapter=adapter)
 
     config = read_config(folders)
     examined = examine_part(read, checkpoint, config, read.masters)
@@ -205,6 +223,8 @@ def _only_prefix(checkpoint: Checkpoint, config: dict[str, Any] | None) -> str:
 def _notes(read: OpenSource, models: Sequence[Output], modules: Sequence[SentenceModule]) -> list[str]:
     notes = [note for model in models for note in model.examined.notes]
     notes += [f"{name} is missing. The weights did not need it." for name in read.checkpoint.absent]
+    if beside := read.checkpoint.beside:
+        notes.append(f"The tensors under {abbreviate(beside)} lie beside the weights, and are left out.")
     first = models[0]
     is_whole_model = first.stem != ADAPTER and not first.examined.partial
     if is_whole_model and first.config is None and not modules:
@@ -253,18 +273,14 @@ def adapter_of(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
 
     Under ZeRO-3 that file may even hold nothing. A LoRA adapter is then all that was trained.
     """
-
-    def in_file(name: str) -> str:
-        return re.sub(r"(\.modules_to_save)?\.default\b", "", name)
-
     if not names:
         if "default" not in map(adapter_of_matrix, checkpoint.trained):
             raise DamagedError(
                 "The adapter's file is empty, so the names that PEFT would give its tensors are not known.",
                 remedy="Resume the run with this package, and save it again.",
             )
-        names = [in_file(name) for name in checkpoint.trained]
-    by_name = {in_file(name): tensor for name, tensor in checkpoint.tensors.items()}
+        names = [name_in_file(name) for name in checkpoint.trained]
+    by_name = {name_in_file(name): tensor for name, tensor in checkpoint.tensors.items()}
     if absent := [name for name in names if name not in by_name]:
         raise DamagedError(f"The engine's files lack {abbreviate(absent)}. Give the path of the adapter's own file.")
     return replace(checkpoint, tensors={name: replace(by_name[name], name=name) for name in names}, partial=False)

@@ -15,6 +15,7 @@ from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.stored import dtype_name
 from dist_tiedsave.core.tensors import Conversion, TensorSpec, Values, whole
 from dist_tiedsave.core.views import chunks, read
+from dist_tiedsave.foreign.adapters import adapter_in
 from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.read import read_source
 from dist_tiedsave.foreign.subfolders import main_weights, sentence_modules
@@ -70,7 +71,7 @@ def _diff(path_a: Path, path_b: Path) -> Comparison:
 
 def _side(path: Path, source: WeightSource, other: WeightSource) -> dict[str, TensorSpec]:
     """The tensors of a sentence-transformers model's other modules are named as in `2_Dense/linear.weight`."""
-    tensors = _as_in_stock_files(source, [source.root, other.root])
+    tensors = _as_in_stock_files(source, [source.side_folder, other.side_folder])
     if disk.is_folder(path) and not source.is_engines:
         for module in sentence_modules(path):
             if module.folder and (own := main_weights(path / module.folder)):
@@ -80,7 +81,9 @@ def _side(path: Path, source: WeightSource, other: WeightSource) -> dict[str, Te
 
 
 def _as_in_stock_files(source: WeightSource, config_folders: list[Path]) -> dict[str, TensorSpec]:
-    examined = examine(read_source(source), read_config(config_folders))
+    checkpoint = read_source(source)
+    adapter = adapter_in(source, checkpoint)
+    examined = examine(adapter.checkpoint, None) if adapter else examine(checkpoint, read_config(config_folders))
     tensors = {t.name: t for t in contents_of(examined, Options(ties="copy")).sets[0].tensors}
     empty = (name for finding in examined.findings if finding.kind == "placeholder" for name in finding.subjects)
     return tensors | {name: TensorSpec(name, torch.float32, (0,)) for name in empty}

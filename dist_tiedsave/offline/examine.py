@@ -19,6 +19,11 @@ from dist_tiedsave.storage import disk
 
 _REPAIR = "Run `dist-tiedsave repair`."
 _NO_RESCUE = "The values are not in these files. Use the engine's own checkpoint, or an earlier one."
+_WITHOUT_THEM = (
+    "If the model does without their values, as when only training uses them, `dist-tiedsave repair` writes all the "
+    "others, and load_model takes those with strict=False. Otherwise use an earlier checkpoint."
+)
+_FEW = 0.1
 # Findings about values that no repair can bring back.
 LOSSES = ("placeholder", "missing", "misshapen")
 
@@ -74,6 +79,8 @@ def examine(
         if elsewhere and not checkpoint.tensors:
             cause = "The model was saved under ZeRO-3 without gathering its parameters."
             result.findings.append(Finding("missing", (), "It holds no tensors.", cause, rescue))
+    if checkpoint.may_lack:
+        result.findings = _with_absent_rank(result, checkpoint.may_lack)
     if result.partial:
         result.notes.append("It was saved without frozen parameters. Load it into its base model with load_model.")
     if empty:
@@ -81,6 +88,19 @@ def examine(
         cause = "They are ZeRO-3 placeholders: the model was saved without gathering its parameters."
         result.findings.insert(0, Finding("placeholder", tuple(empty), problem, cause, rescue))
     return result
+
+
+def _with_absent_rank(result: Examined, file: str) -> list[Finding]:
+    """For files that do not tell how many ranks wrote them."""
+    if result.architecture is None:
+        problem, cause = (
+            "Nothing proves that all pieces are here.",
+            f"The files do not tell whether there was a {file}.",
+        )
+        remedy = "Give the model's config.json, in the folder or with --config, or load it with load_model."
+        return [*result.findings, Finding("missing", (file,), problem, cause, remedy)]
+    cause, remedy = f"Either {file} is missing, or the config is of another model.", "Copy in every node's files."
+    return [replace(f, cause=cause, remedy=remedy) if f.kind in LOSSES else f for f in result.findings]
 
 
 def _placeholders(tensors: dict[str, TensorSpec], architecture: Architecture | None) -> list[str]:
@@ -197,7 +217,11 @@ def _misfits(
             'The saver took tensors that share memory for one, and said "Removed shared tensor": ZeRO 1 and 2 keep '
             "all parameters in one buffer. Or the config is of another model."
         )
-        yield Finding("missing", missing, problem, cause, rescue)
+        # Of each of ZeRO's buffers such a saver keeps one tensor, so few losses have another cause.
+        is_few = len(missing) < len(expected) * _FEW and rescue == _NO_RESCUE
+        if is_few:
+            cause = "The model was saved without them, as by another class or release. from_pretrained makes them anew."
+        yield Finding("missing", missing, problem, cause, _WITHOUT_THEM if is_few else rescue)
     if wrong := tuple(name for name, source in sources.items() if source.shape != expected[name].shape):
         shapes = f"{wrong[0]} is {sources[wrong[0]].shape}, not {expected[wrong[0]].shape}"
         cause = "The embeddings were resized and the config was not, or these are one rank's shards."

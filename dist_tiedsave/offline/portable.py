@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from dist_tiedsave.compat.peft import INSIDE_PEFT_MODEL
 from dist_tiedsave.core.errors import DamagedError, UsageError, abbreviate
 from dist_tiedsave.core.names import ADAPTER, ADAPTER_CONFIG, numbered
 from dist_tiedsave.core.options import Options
@@ -38,17 +39,18 @@ def make_portable(path: Path, out: Path, options: Options, config_folder: Path |
     front_end = front_end_of(path)
     if front_end is None:
         raise UsageError(
-            f"{path} is no finished checkpoint of save_state, Trainer or save_checkpoint. "
+            f"{path} is no finished checkpoint of save_state, Trainer, save_checkpoint, verl or a DCP script. "
             "Give the folder of one checkpoint, or leave out --with-optimizer."
         )
-    folders = [*([config_folder] if config_folder else []), path]
     with unchanged(path) as confirm_unchanged:
         run = read_stock_run(path, front_end, kinds_in(path)[0], lazy=False)
+        folders = [*([config_folder] if config_folder else []), run.side_folder or path]
         if not run.optimizers or not run.models:
             lack = "weights under a stock name" if run.optimizers else "optimizer state"
             raise UsageError(f"{path} has no {lack}. Leave out --with-optimizer.")
         translated, optimizer_sets = translate(run, path)
-        config = None if disk.exists(path / ADAPTER_CONFIG) else read_config(folders)
+        is_pefts = all(name.startswith(INSIDE_PEFT_MODEL) for saved in run.models[0].values() for name in saved.tensors)
+        config = None if is_pefts or disk.exists(path / ADAPTER_CONFIG) else read_config(folders)
         contents, examined = _weights(run, path, config, options)
         contents.sets += optimizer_sets
         _add_records(contents, translated, run)

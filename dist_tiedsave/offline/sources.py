@@ -10,6 +10,7 @@ from typing import Any
 
 from dist_tiedsave.core.errors import DamagedError
 from dist_tiedsave.core.tensors import TensorSpec
+from dist_tiedsave.foreign.adapters import Adapter
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import WeightSource
 from dist_tiedsave.foreign.findings import Finding
@@ -45,6 +46,8 @@ class Output:
     stem: str
     # sentence-transformers' own modules read a single file.
     splittable: bool = True
+    # Set for an adapter that had no file of its own.
+    adapter: Adapter | None = None
 
 
 def open_source(source: WeightSource, wide: bool) -> OpenSource:

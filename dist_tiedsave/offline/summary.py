@@ -93,8 +93,8 @@ def summarize(path: Path) -> Summary:
 
 def _summarize(path: Path, source: WeightSource, others: list[WeightSource]) -> Summary:
     summary = Summary(str(path), TITLES[source.kind], also_holds=[f"{TITLES[o.kind]} in {o.path.name}" for o in others])
-    if disk.exists(source.root / "config.json"):
-        config = disk.read_json(source.root / "config.json")
+    if disk.exists(source.side_folder / "config.json"):
+        config = disk.read_json(source.side_folder / "config.json")
         names, text = config.get("architectures"), config.get("text_config")
         summary.architecture = str(names[0]) if isinstance(names, list) and names else None
         flag = config.get("tie_word_embeddings", text.get("tie_word_embeddings") if isinstance(text, dict) else None)

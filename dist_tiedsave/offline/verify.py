@@ -13,6 +13,7 @@ from dist_tiedsave.core.names import DIFFUSION, index_file, stem_of_file
 from dist_tiedsave.core.plan import check
 from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.core.views import chunks, read
+from dist_tiedsave.foreign.adapters import adapter_in
 from dist_tiedsave.foreign.detect import TITLES, WeightSource, find_sources
 from dist_tiedsave.foreign.findings import Finding
 from dist_tiedsave.foreign.read import read_safetensors, read_source, wrong_checksums
@@ -114,6 +115,7 @@ def _check_weights(
             is_whole_model = False
     else:
         checkpoint = read_source(source)
+        is_whole_model = is_whole_model and adapter_in(source, checkpoint) is None
     if checkpoint.absent:
         problem = "Some ranks' optimizer files are missing. The weights are whole, but training cannot resume."
         cause = "The nodes have separate disks, or the save was cut short."
@@ -121,7 +123,7 @@ def _check_weights(
             Finding("missing file", tuple(checkpoint.absent), problem, cause, "Copy in every node's files.")
         )
 
-    config = read_config([source.root]) if is_whole_model else None
+    config = read_config([source.side_folder]) if is_whole_model else None
     examined = examine(checkpoint, config, elsewhere=elsewhere)
     if any(finding.kind == "missing" for finding in examined.findings) and (found := find_prefixes(checkpoint, config)):
         examined = examine(take(checkpoint, found[0]), config, elsewhere=elsewhere)

@@ -20,12 +20,12 @@ def read_optimizer_record(path: Path) -> OptimizerRecord:
     return decode_optimizer_record(disk.read_json(path), path)
 
 
-def read_header(path: Path, name: str) -> tuple[dict[str, Stored], dict[str, str]]:
+def read_header(path: Path, name: str, *, of_pieces: bool = False) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors and metadata of the file at `path`, which its checkpoint calls `name`."""
     size = disk.require_file(path)
     with disk.open_file(path) as file:
         text = file.read(header.length_of(file.read(header.PREFIX_BYTES), size, path))
-    return header.decode_header(text, size, path, name)
+    return header.decode_header(text, size, path, name, of_pieces=of_pieces)
 
 
 def read_index(path: Path) -> dict[str, str]:

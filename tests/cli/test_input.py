@@ -80,9 +80,11 @@ def test_a_pickle_never_runs(tmp_path, name):
         (tmp_path / name).write_bytes(pickle.dumps(payload["evil"]))
     else:
         torch.save(payload, tmp_path / name, _use_new_zipfile_serialization=name != "legacy.bin")
-    # DeepSpeed's files hold a script's own objects too, so there any class gets an inert stand-in.
-    message = "not laid out as DeepSpeed checkpoints are" if name.startswith("mp_rank") else name
-    assert message in cli("verify", tmp_path / name if name == "legacy.bin" else tmp_path, status=2)["error"]
+    if name == "pytorch_model.bin":
+        assert cli("inspect", tmp_path)["tensors"] == 1
+    else:
+        message = "not laid out as DeepSpeed checkpoints are" if name.startswith("mp_rank") else name
+        assert message in cli("verify", tmp_path / name if name == "legacy.bin" else tmp_path, status=2)["error"]
     assert not (tmp_path / "ran").exists()
 
 

@@ -47,7 +47,8 @@ EXCEPTIONS = {
     "hooks/automatic/startup/sitecustomize.py": ({"os.path.dirname"}, "It takes itself out of sys.path."),
     "compat/safetensors.py": ({"safetensors.safe_open"}, "Its caller gives it a real path."),
     "engines/offload.py": ({"tempfile.NamedTemporaryFile", "torch.from_file"}, "A scratch file for offloaded weights."),
-    "foreign/dcp.py": ({"torch.load", "zipfile.ZipFile"}, "They read from memory that storage/ has mapped."),
+    "foreign/archives.py": ({"zipfile.ZipFile"}, "It reads from memory that storage/ has mapped."),
+    "foreign/dcp.py": ({"torch.load"}, "It reads from memory that storage/ has mapped."),
     "training/state/stateful.py": ({"torch.load", "torch.save"}, "They work on bytes in memory."),
     "transfer/cpu_memory.py": ({"mmap.mmap"}, "It maps anonymous memory."),
 }

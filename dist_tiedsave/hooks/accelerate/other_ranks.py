@@ -58,7 +58,8 @@ def signature(accelerator: Any, path: Path, described: DescribedRun, *, in_backg
         ]
         for model in described.models
     ]
-    optimizers = [(optimizer.groups, optimizer.states) for optimizer in described.optimizers]
+    # Under ZeroRedundancyOptimizer, each rank has the state of other parameters.
+    optimizers = [(each.groups, bool(each.optimizer.redundancy) or each.states) for each in described.optimizers]
     facts = str(path), described.options, in_background, models, optimizers, len(run.schedules or ()), list(run.objects)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 

@@ -379,5 +379,6 @@ def _refuse_different_values(
         if (a.dtype, crc_a) != (b.dtype, crc_b):
             raise MismatchError(
                 f"{a.name} and {b.name} differ in {where}, but are one tied tensor in this model. "
-                "Nothing was loaded. Build the model untied, or load it with from_pretrained."
+                "Nothing was loaded. Build the model untied, or on the meta device and load it before you make the "
+                "optimizer, or load it with from_pretrained."
             )

@@ -11,6 +11,7 @@ from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.engines.memory import MetaTensor, NewMemory, meta_tensors
 from dist_tiedsave.engines.model import DescribedModel, describe
+from dist_tiedsave.engines.untying import can_untie, untie
 from dist_tiedsave.layouts import has_adapters
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline import joining
@@ -22,6 +23,7 @@ from dist_tiedsave.pipeline.open.hub import locate
 from dist_tiedsave.pipeline.open.reader import CheckpointReader
 from dist_tiedsave.pipeline.open.weights import open_engines_copy, open_weights
 from dist_tiedsave.storage import disk
+from dist_tiedsave.storage.checksums import Extent
 from dist_tiedsave.transfer.team import Team
 
 
@@ -32,6 +34,8 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
         layout = layout_to_load(described)
         source = locate(team, path, layout.stems(), base_revision(described.bare, str(path)))
         opened = _open_fullest_copy(team, source, described, layout)
+        if _untie_what_differs(team, opened, described, layout, memory):
+            described = joining.to_fill(team, describe(model, to_fill=True))
         if in_need := _in_need_of_memory(team, opened, described, layout):
             memory.give(described, in_need, layout.declared_ties())
             described = joining.to_fill(team, describe(model, to_fill=True))
@@ -58,7 +62,7 @@ def _open_fullest_copy(team: Team, source: Path, model: DescribedModel, layout: 
         return names
 
     lacking = lacking_in(opened)
-    engines_copy = open_engines_copy(team, source, opened) if lacking else None
+    engines_copy = open_engines_copy(team, source, opened, layout) if lacking else None
     if engines_copy is None:
         return opened
     still_lacking = lacking_in(engines_copy)
@@ -71,6 +75,35 @@ def _open_fullest_copy(team: Team, source: Path, model: DescribedModel, layout: 
             abbreviate(sorted(lacking - still_lacking)),
         )
     return engines_copy
+
+
+def _untie_what_differs(
+    team: Team, opened: CheckpointReader, model: DescribedModel, layout: Layout, memory: NewMemory
+) -> bool:
+    """As from_pretrained does where the config ties two weights and the files have other values for each. Collective.
+
+    T5's config always ties the head, and flan-t5 has one of its own. Returns whether the model has changed.
+    """
+    declared = {} if model.any_parallelism else layout.declared_ties()
+    stored = opened.listings["model"].tensors if declared and "model" in opened.listings else {}
+    both = [alias for alias, kept in declared.items() if alias in stored and kept in stored and alias in model.tensors]
+    aliases: list[str] = team.decide(
+        [alias for alias in both if can_untie(model, alias)], lambda ranks: sorted(set(ranks[0]).intersection(*ranks))
+    )
+    if not aliases:
+        return False
+    pairs = [stored[name] for alias in aliases for name in (alias, declared[alias])]
+    sums = opened.checksums(team, [Extent(tensor.file, tensor.offset, tensor.nbytes) for tensor in pairs])
+    differing = [alias for alias, own, kept in zip(aliases, sums[::2], sums[1::2], strict=True) if own != kept]
+    memory.untied.update(differing)
+    for alias in differing:
+        if model.tensors[alias].key == model.tensors[declared[alias]].key:
+            untie(model, alias, memory.at_exit)
+    if differing and team.rank == 0:
+        logger.warning(
+            "The config ties %s, which the files have apart. It is now a parameter of its own.", abbreviate(differing)
+        )
+    return bool(differing)
 
 
 def _in_need_of_memory(team: Team, opened: CheckpointReader, model: DescribedModel, layout: Layout) -> list[MetaTensor]:

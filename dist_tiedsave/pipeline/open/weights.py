@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +12,9 @@ from typing import NoReturn
 from dist_tiedsave.core.errors import DamagedError, MismatchError, TiedSaveError, UsageError, abbreviate
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.names import ADAPTER, DIFFUSION, belongs_to, stem_of_file
+from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.detect import WeightSource, find_sources
 from dist_tiedsave.foreign.read import read_source
-from dist_tiedsave.format.rank_pieces import refuse_folder_of_pieces
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.export.weights import UNLISTED
 from dist_tiedsave.pipeline.open.pieces_reader import Pieces, PiecesReader, open_pieces, tensor_set
@@ -27,7 +29,7 @@ def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
     wanted = layout.stems()
     is_file = team.lead(lambda: disk.is_file(source))
     if other := team.lead(lambda: _in_another_format(source, layout)):
-        return _open_other(team, other)
+        return _open_other(team, other, layout)
     # An index stands for its shards, and so picks one variant among several.
     named = (source.stem if source.suffix == ".safetensors" else stem_of_file(source.name)) or ""
     if is_file and (not named or len(wanted) > 1):
@@ -47,7 +49,7 @@ def open_weights(team: Team, source: Path, layout: Layout) -> CheckpointReader:
     return opened
 
 
-def open_engines_copy(team: Team, source: Path, opened: CheckpointReader) -> CheckpointReader | None:
+def open_engines_copy(team: Team, source: Path, opened: CheckpointReader, layout: Layout) -> CheckpointReader | None:
     """Opens an engine's own files beside the weights that stock code saved, since those weights tend to be broken.
 
     `opened` has no manifest. Returns None if there are none that can be read. Collective.
@@ -57,7 +59,7 @@ def open_engines_copy(team: Team, source: Path, opened: CheckpointReader) -> Che
     other = next((found for found in unopened if found.is_engines), None)
     if other is None:
         return None
-    result = open_pieces(team, other.root, lambda: _read(other))
+    result = open_pieces(team, other.root, lambda: _read(other, layout))
     return None if isinstance(result, Unusable) else result[0]
 
 
@@ -76,8 +78,8 @@ def _sources_at(path: Path) -> list[WeightSource]:
     return []
 
 
-def _open_other(team: Team, source: WeightSource) -> CheckpointReader:
-    result = open_pieces(team, source.root, lambda: _read(source))
+def _open_other(team: Team, source: WeightSource, layout: Layout) -> CheckpointReader:
+    result = open_pieces(team, source.root, lambda: _read(source, layout))
     if isinstance(result, Unusable):
         raise result.error
     reader = result[0]
@@ -90,10 +92,25 @@ def _open_other(team: Team, source: WeightSource) -> CheckpointReader:
     return reader
 
 
-def _read(source: WeightSource) -> Pieces[None]:
+def _read(source: WeightSource, layout: Layout) -> Pieces[None]:
     """The files do not say whether their names are those of a state dict or of an adapter's file."""
     checkpoint = read_source(source, lazy=True)
+    shapes = {name: tuple(param.shape) for name, param in layout.model.named_parameters(remove_duplicate=False)}
+    if checkpoint.branches or ADAPTER not in layout.stems():
+        checkpoint = checkpoint.where_names_prove(shapes)
+    if checkpoint.may_lack:
+        _refuse_smaller(source, checkpoint, shapes)
     return Pieces([tensor_set(stem, checkpoint) for stem in ("model", ADAPTER)], checkpoint.files, None)
+
+
+def _refuse_smaller(source: WeightSource, checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.numel < math.prod(shapes.get(name, (0,))):
+            raise MismatchError(
+                f"The pieces in {source.path} make {name} {tensor.shape}, and it is {shapes[name]} here. Either "
+                f"{checkpoint.may_lack} is missing, or the model is another one. Nothing was loaded. "
+                "Copy the files of every node into this folder."
+            )
 
 
 def _stems_to_open(folder: Folder, layout: Layout) -> list[str]:
@@ -124,11 +141,12 @@ def _refuse_folder(folder: Folder, stem: str) -> NoReturn:
             f"{lack}: it holds a whole model. Load it into the base model: before adding adapters, or as "
             "get_base_model()."
         )
-    refuse_folder_of_pieces(path, others)
     if others:
         raise UsageError(f"{lack}, but it has {abbreviate(others)}. Give the path of the file to load.")
     if pickles := sorted(name for name in disk.names_in(path) if Path(name).suffix in (".pt", ".pth", ".ckpt")):
         raise UsageError(
             f"{lack}, but it has the PyTorch pickles {abbreviate(pickles)}. Give the path of the one to load."
         )
+    if roles := sorted({file.parent.name for file in disk.glob(path, "*/model_world_size_*.pt")}):
+        raise UsageError(f"{lack}. Give the folder of one of verl's roles inside it: {abbreviate(roles)}.")
     raise DamagedError(f"{lack}, nor weights in another format. Check the path, and whether the save finished.")

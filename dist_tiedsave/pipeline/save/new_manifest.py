@@ -83,7 +83,8 @@ def export_in(folder: Folder) -> list[str]:
         return []
     if folder.manifest and folder.has_run_state:
         return [name for name in folder.manifest.export if disk.exists(folder.locate(name))]
-    if front_end_of(folder.path) and kinds_in(folder.path)[0] == "plain":
+    front_end = front_end_of(folder.path)
+    if front_end and front_end.has_stock_save and kinds_in(folder.path)[0] == "plain":
         return []  # the weights are those of a stock checkpoint
     names = disk.names_in(folder.path)
     weights = [name for name in names if any(stock.holds_weights_of(stem, name) for stem in stock.CONFIGS)]

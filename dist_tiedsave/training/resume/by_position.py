@@ -54,7 +54,7 @@ def with_names(
 
 def _live_groups(optimizer: DescribedOptimizer, names: ParameterNames) -> list[list[TensorSpec]]:
     """Each group's parameters, in the order in which the script gave them."""
-    groups: list[list[TensorSpec]] = [[] for _ in optimizer.basic.param_groups]
+    groups: list[list[TensorSpec]] = [[] for _ in optimizer.groups]
     for slot in optimizer.slots:
         groups[slot.group] += slot.members
     # The script gave FSDP1's flat parameters, whose order is that of the wrapping. The model's is the nearest.

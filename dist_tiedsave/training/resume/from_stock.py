@@ -19,6 +19,7 @@ from dist_tiedsave.foreign.stock_folder import (
 )
 from dist_tiedsave.foreign.stock_load import StockLoad, origin_if_ours_to_load
 from dist_tiedsave.foreign.stock_run import read_stock_run
+from dist_tiedsave.format.run_state import PLAIN
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.pipeline.open.pieces_reader import Pieces, open_pieces, tensor_set
 from dist_tiedsave.pipeline.open.reader import Unusable, open_checkpoint
@@ -82,7 +83,7 @@ def _read(path: Path, front_end: FrontEnd, kind: Kind) -> Pieces[Translated]:
     translated, sets = translate(run, path)
     files = [file for _, optimizer in run.optimizers for file in optimizer.files]
     for folder, weights in zip(model_folders(len(run.models)), run.models, strict=True):
-        if kind != "plain":
+        if run.engine != PLAIN:
             # FSDP's file of a PEFT model may have the adapter under the names of its own file.
             weights = {ADAPTER: weights["model"], **weights}
         for stem, checkpoint in weights.items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ import torch
 from dist_tiedsave.core.errors import MismatchError, OptimizerMismatchError, abbreviate
 from dist_tiedsave.core.log import logger
 from dist_tiedsave.core.stored import Listing, Stored
-from dist_tiedsave.core.tensors import TensorSpec, torch_dtype
+from dist_tiedsave.core.tensors import TensorSpec
 from dist_tiedsave.engines.optimizer import DescribedOptimizer
-from dist_tiedsave.engines.slots import Slot
-from dist_tiedsave.format.optimizer_record import UNKNOWN_CLASS, OptimizerRecord, ParameterRecord
+from dist_tiedsave.format.optimizer_record import UNKNOWN_CLASS, OptimizerRecord
 from dist_tiedsave.pipeline.load.load_plan import LoadPlan
+from dist_tiedsave.training.resume.slot_states import SlotStates
 from dist_tiedsave.training.state.optimizers import (
     LABEL,
     MASTER,
@@ -80,8 +79,7 @@ def match_optimizer(
 
     Unless it is `strict`, none of those is refused: a new parameter gets no state, and so does one of another shape.
     """
-    kind = type(optimizer.basic).__name__
-    _check_class(optimizer.basic, record, source)
+    _check_class(optimizer, record, source)
     group_of = {name: group for group in record.groups for name in group.params}
     saved_name = {key: next((n for n in aliases if n in group_of), None) for key, aliases in names.all.items()}
     _check_parameters(names, saved_name, record, strict=strict, warn=warn)
@@ -96,7 +94,7 @@ def match_optimizer(
     unequal: list[str] = []
     unstepped: list[str] = []
     regrouped: list[str] = []
-    masters = saved_masters(listing, names)
+    masters, slot_states = saved_masters(listing, names), SlotStates(load_plan, optimizer, record, listing)
     load_plan.pairs += _left_out_weights(names, masters, source)
     for slot in optimizer.slots:
         tensors = slot.members
@@ -118,12 +116,13 @@ def match_optimizer(
             load_plan.pairs += [(masters[t.key], t) for t in tensors if t.key in masters and t.key not in names.weight]
         known = [record.params.get(saved[tensor.key]) if tensor.key in saved else None for tensor in tensors]
         if any(known):
-            states[slot.holder] = dict(_slot_state(load_plan, optimizer, slot, saved, known, listing))
+            states[slot.holder] = slot_states.match(slot, {k: n for k, n in saved.items() if n in record.params})
             if len({step_of(state) for state in known if state} - {0}) > 1:
                 unequal += saved.values()
             unstepped += [names[t.key] for t, state in zip(tensors, known, strict=True) if not state and t.key in saved]
         elif not strict and not saved:
             states[slot.holder] = optimizer.basic.state.get(slot.holder, {})  # Adagrad makes it in its constructor
+    _check_halves(optimizer, options)
     if regrouped and warn:
         logger.warning("%s were saved under other options, and now have their new group's.", abbreviate(regrouped))
     if unequal and unless_inexact:
@@ -150,7 +149,8 @@ def match_optimizer(
         optimizer.basic.state.clear()
         optimizer.basic.state.update({holder: state for holder, state in states.items() if state})
         for index, saved_options in options.items():
-            _restore_options(optimizer.basic.param_groups[index], saved_options, same_class=kind == record.class_name)
+            is_same_class = optimizer.class_name == record.class_name
+            _restore_options(optimizer.groups[index], saved_options, same_class=is_same_class)
         optimizer.restored(saved_counters(record))
 
     load_plan.after.append(install)
@@ -158,7 +158,16 @@ def match_optimizer(
         group: next(number for number, saved in enumerate(record.groups) if saved.options is saved_options)
         for group, saved_options in options.items()
     }
-    return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.basic.param_groups))])
+    return SavedGroups(len(record.groups), [numbers.get(i) for i in range(len(optimizer.groups))])
+
+
+def _check_halves(optimizer: DescribedOptimizer, options: dict[int, dict[str, Any]]) -> None:
+    """Muon steps some groups itself, and has Adam step the others."""
+    if any(saved.get("use_muon") != optimizer.groups[index].get("use_muon") for index, saved in options.items()):
+        raise OptimizerMismatchError(
+            "Muon now steps other parameters than it did. Nothing was loaded. Divide them between Muon and Adam as "
+            'before, or give fresh=["optimizer"].'
+        )
 
 
 def _left_out_weights(
@@ -210,69 +219,20 @@ def _is_element_wise(name: str | None, shape: tuple[int, ...], record: Optimizer
     return state is None or all(listing.tensors[f"{key}/{name}"].shape == shape for key in state.tensors)
 
 
-def _check_class(optimizer: Any, record: OptimizerRecord, source: Path) -> None:
+def _check_class(optimizer: DescribedOptimizer, record: OptimizerRecord, source: Path) -> None:
     """Only the names of torch's and DeepSpeed's own classes tell what state they keep."""
-    live, saved_name = type(optimizer), record.class_name
+    live, saved_name = optimizer.class_name, record.class_name
     if saved_name == UNKNOWN_CLASS:
         options = _TELLTALE.intersection(key for group in record.groups for key in group.options)
-        if options == _TELLTALE.intersection(key for group in optimizer.param_groups for key in group):
+        if options == _TELLTALE.intersection(key for group in optimizer.groups for key in group):
             return
         saved_name = f"an optimizer with the options [{', '.join(sorted(options))}]"
-    if live.__name__ == saved_name or (is_builtin(optimizer) and family(live.__name__) == family(saved_name)):
+    if live == saved_name or (is_builtin(optimizer.basic) and family(live) == family(saved_name)):
         return
     raise MismatchError(
-        f"{source} has the state of {saved_name}, and the optimizer is {live.__name__}. Nothing was loaded. "
+        f"{source} has the state of {saved_name}, and the optimizer is {live}. Nothing was loaded. "
         'Use the same optimizer, or start the new one without state, with fresh=["optimizer"].'
     )
-
-
-def _slot_state(
-    load_plan: LoadPlan,
-    optimizer: DescribedOptimizer,
-    slot: Slot,
-    saved: dict[Hashable, str],
-    known: list[ParameterRecord | None],
-    listing: Listing,
-) -> Iterator[tuple[str, Any]]:
-    """A slot's new state. Its tensors are added to `load_plan`, and reuse the live ones where those fit."""
-    newest = max(filter(None, known), key=step_of)
-    if slot.is_patchy and not slot.like.numel():
-        return
-    for key, value in newest.scalars.items():
-        yield key, _scalar(key, decode(value), optimizer, slot)
-    has_grown = any(key in load_plan.grown for key in saved)
-    # Whatever is not filled has to be zero, so then the live tensors cannot be used again.
-    live = optimizer.basic.state.get(slot.holder, {}) if all(known) and not has_grown else {}
-    for key, dtype in newest.tensors.items():
-        sources = {
-            k: listing.tensors[f"{key}/{name}"] for k, name in saved.items() if f"{key}/{name}" in listing.tensors
-        }
-        wanted = optimizer.state_dtype(slot, torch_dtype(dtype), had_parameters_dtype=dtype == newest.dtype)
-        shape = next(iter(sources.values())).shape if slot.is_whole and not has_grown else slot.like.shape
-        value = live.get(key)
-        if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (shape, wanted):
-            value = optimizer.new_state(slot, shape, wanted)
-        for tensor in slot.cut(value):
-            if source := sources.get(tensor.key):
-                if source.shape != load_plan.grown.get(tensor.key, tensor.shape):
-                    raise MismatchError(
-                        f"{source.name} has shape {source.shape}, and this engine needs {tensor.shape}. "
-                        "Nothing was loaded. State that is not element-wise resumes only without sharding."
-                    )
-                load_plan.pairs.append((source, replace(tensor, name=source.name)))
-        yield key, value
-
-
-def _scalar(key: str, value: Any, optimizer: DescribedOptimizer, slot: Slot) -> Any:
-    """torch's optimizers count steps in a tensor, and DeepSpeed's in an int."""
-    origin = type(optimizer.basic).__module__
-    if key == "step" and origin.startswith("deepspeed."):
-        return int(value)
-    if key == "step" and origin.startswith("torch.optim.") and not isinstance(value, torch.Tensor):
-        value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
-    group = optimizer.basic.param_groups[slot.group]
-    on_device = group.get("fused") or group.get("capturable") or (key != "step" and not origin.startswith("torch."))
-    return value.to(slot.like.device) if isinstance(value, torch.Tensor) and on_device else value
 
 
 def _restore_options(group: dict[str, Any], saved: dict[str, Any], *, same_class: bool) -> None:

@@ -232,7 +232,7 @@ def _match_optimizers(
     """Returns which saved group each live one was, by the id of each optimizer's list of groups."""
     saved_groups = {}
     for saved in saved_optimizers:
-        live_groups = saved.optimizer.basic.param_groups
+        live_groups = saved.optimizer.groups
         if saved.number in run.fresh_optimizers:
             saved_groups[id(live_groups)] = SavedGroups(len(saved.record.groups), [None] * len(live_groups))
         else:

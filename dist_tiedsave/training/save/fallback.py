@@ -30,6 +30,7 @@ from dist_tiedsave.training.state.optimizer_ranks import merge_ranks
 from dist_tiedsave.training.state.optimizers import PortableOptimizer, read_optimizer
 from dist_tiedsave.training.state.placeholders import refuse_copied_models
 from dist_tiedsave.training.state.stateful import Captured, capture
+from dist_tiedsave.transfer.job_store import world
 from dist_tiedsave.transfer.team import Team
 
 ASKED = "native=True was given"
@@ -132,7 +133,9 @@ def choose_format(team: Team, described: DescribedRun) -> SaveFormat:
     run = described.run
     counts = len(run.models), len(run.real_optimizers()), len(run.schedules or ())
     team.agree({"the number of models, optimizers and schedulers": str(counts)})
-    reasons = (described.why_not_portable, described.why_stock_weights)
+    lacks_ranks = team.size < world()[1] and any(each.optimizer.redundancy for each in described.optimizers)
+    absent = "ZeroRedundancyOptimizer's other ranks take no part in the save" if lacks_ranks else None
+    reasons = (described.why_not_portable or absent, described.why_stock_weights)
     why_not_portable, why_stock_weights = team.decide(reasons, _first_of_each)
     if why_not_portable and run.engine == PLAIN and run.front_end.has_stock_save:
         # Stock code can resume from such a checkpoint, and then reads our weights.

@@ -10,14 +10,14 @@ import msgspec
 from dist_tiedsave.core.names import natural
 from dist_tiedsave.format.optimizer_record import GroupRecord, ParameterRecord
 from dist_tiedsave.pipeline.joining import decide_by_kind
-from dist_tiedsave.training.state.optimizers import PortableOptimizer, same_options
+from dist_tiedsave.training.state.optimizers import PortableOptimizer, digests_of_alike, same_options
 from dist_tiedsave.transfer.team import Team
 
 States = dict[str, ParameterRecord]
 
 
 def merge_ranks(team: Team, portable: PortableOptimizer) -> PortableOptimizer | None:
-    """None if the ranks' scalars differ, as those of state that is not element-wise do. Collective."""
+    """None if the ranks differ in a scalar, or in other state that is not element-wise. Collective."""
     groups: list[GroupRecord] | None = portable.groups
     if portable.is_split:
         groups, states = decide_by_kind(
@@ -36,7 +36,7 @@ def _states_of_one_model(team: Team, portable: PortableOptimizer) -> States | No
     optimizer, names, states = portable.optimizer, portable.names, portable.states
     patchy = {names[t.key] for slot in optimizer.slots if slot.is_patchy for t in slot.members}
     common = {name: state for name, state in states.items() if name not in patchy}
-    if not team.same(msgspec.to_builtins(common)):
+    if not team.same((msgspec.to_builtins(common), digests_of_alike(portable))):
         return None
     if not patchy:
         return common

@@ -7,20 +7,26 @@ Groups, scalars and counters go in `groups.json`.
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import torch
 
 from dist_tiedsave.compat.dtensor import is_dtensor
 from dist_tiedsave.core.names import natural
+from dist_tiedsave.core.placement import Replicated
+from dist_tiedsave.core.quantized import Quantized
 from dist_tiedsave.core.stored import DTYPES, dtype_name
 from dist_tiedsave.core.tensors import TensorSpec, torch_dtype
-from dist_tiedsave.engines.model import DescribedModel
+from dist_tiedsave.engines import muon
+from dist_tiedsave.engines.model import DescribedModel, describe_value
 from dist_tiedsave.engines.optimizer import DescribedOptimizer, describe_optimizer
-from dist_tiedsave.engines.slots import NotPortableError
-from dist_tiedsave.format.optimizer_record import GroupRecord, OptimizerRecord, ParameterRecord
+from dist_tiedsave.engines.slots import NotPortableError, Slot
+from dist_tiedsave.format.optimizer_record import LEVELS, SCALES, Alike, GroupRecord, OptimizerRecord, ParameterRecord
+from dist_tiedsave.pipeline.save.replicas import digest_of
+from dist_tiedsave.training.state import eight_bit
 from dist_tiedsave.training.state.tagged_json import decode, encode
 
 MASTER = "master"
@@ -28,6 +34,8 @@ MASTER = "master"
 NOT_SAVED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "moe"})
 # DeepSpeed moves experts into groups of their own, and names those after the number of ranks that share them.
 LABEL = "name"
+# Such state is saved once for each parameter of the buffer.
+_MOST_ALIKE_IN_A_BUFFER = 1024
 # What a scheduler adds to a group.
 _SCHEDULED = re.compile(r"(initial|max|min|swa)_lr|(base|max)_momentum")
 
@@ -71,7 +79,8 @@ def read_optimizer(live: Any, models: Sequence[DescribedModel]) -> PortableOptim
     """Raises NotPortableError. Local."""
     optimizer = describe_optimizer(live, models)
     basic, names = optimizer.basic, ParameterNames(models, optimizer)
-    has_hooks = any(hooks for name, hooks in vars(basic).items() if re.fullmatch(r"_optimizer_.*state_dict.*", name))
+    attributes = [item for owner in (basic, optimizer.redundancy or basic) for item in vars(owner).items()]
+    has_hooks = any(hooks for name, hooks in attributes if re.fullmatch(r"_optimizer_.*state_dict.*", name))
     if has_hooks or optimizer.has_own_load_code:
         raise NotPortableError(f"{type(basic).__name__} has code of its own for saving or loading its state")
     is_split = any(model.split for model in models)
@@ -82,8 +91,9 @@ def optimizer_record(portable: PortableOptimizer, scaler: Any) -> OptimizerRecor
     counters = portable.optimizer.counters()
     if scaler is not None:
         counters["cur_scale"] = scaler.get_scale()
-    name = type(portable.optimizer.basic).__name__
-    return OptimizerRecord(name, portable.groups, encode(counters, "a counter"), portable.states)
+    return OptimizerRecord(
+        portable.optimizer.class_name, portable.groups, encode(counters, "a counter"), portable.states
+    )
 
 
 def saved_counters(record: OptimizerRecord) -> dict[str, Any]:
@@ -96,26 +106,56 @@ def _read_state(optimizer: DescribedOptimizer, names: ParameterNames) -> dict[st
     """What this rank knows of each parameter's state. Raises NotPortableError. Local."""
     states = {}
     for slot in optimizer.slots:
-        tensors, scalars = {}, {}
-        for key, value in optimizer.state_of(slot).items():
-            what = f"{type(optimizer.basic).__name__}'s state {key!r}"
-            if not isinstance(key, str) or key == MASTER:
-                raise NotPortableError(f"{what} has a name that cannot be used")
-            if not isinstance(value, torch.Tensor) or key == "step" or (value.ndim == 0 and slot.like.ndim > 0):
-                scalars[key] = encode(value, what)
-            elif not _is_plain(value):
-                raise NotPortableError(f"{what} is not a plain dense tensor")
-            elif slot.is_whole or (value.shape == slot.like.shape and is_dtensor(value) == is_dtensor(slot.like)):
-                tensors[key] = dtype_name(value.dtype)
-            else:
-                raise NotPortableError(f"{what} is sharded, and not element-wise")
-        if tensors or scalars:
-            state = ParameterRecord(dtype_name(slot.like.dtype), tensors, scalars)
-            states.update({names[t.key]: state for t in slot.members if t.pieces or not slot.is_patchy})
+        live = optimizer.state_of(slot)
+        if not live:
+            continue
+        state = _read_slot(slot, live, type(optimizer.basic).__name__)
+        quantized = {key: value for key, value in live.items() if isinstance(value, Quantized)}
+        for member in (member for member in slot.members if member.pieces or not slot.is_patchy):
+            blocks = {key: eight_bit.blocks_of(member, value) for key, value in quantized.items()}
+            states[names[member.key]] = msgspec.structs.replace(state, blocks=blocks) if blocks else state
     strays = optimizer.basic.state.keys() - {slot.holder for slot in optimizer.slots}
     if any(not isinstance(key, torch.Tensor) for key in strays):
         raise NotPortableError(f"{type(optimizer.basic).__name__} keeps state that belongs to no parameter")
     return states
+
+
+def _read_slot(slot: Slot, live: Mapping[Any, Any], owner: str) -> ParameterRecord:
+    state = ParameterRecord(dtype_name(slot.like.dtype), {}, {})
+    for key, value in live.items():
+        what = f"{owner}'s state {key!r}"
+        if not isinstance(key, str) or key == MASTER or key.endswith((SCALES, LEVELS)):
+            raise NotPortableError(f"{what} has a name that cannot be used")
+        if isinstance(value, Quantized):
+            eight_bit.require_stripes(slot)
+            state.tensors.update(eight_bit.dtypes_of(key))
+        elif not isinstance(value, torch.Tensor) or key == "step" or (value.ndim == 0 and slot.like.ndim > 0):
+            state.scalars[key] = encode(value, what)
+        elif not _is_plain(value):
+            raise NotPortableError(f"{what} is not a plain dense tensor")
+        else:
+            state.tensors[key] = dtype_name(value.dtype)
+            if not _belongs_to_members(slot, key, value):
+                state.alike[key] = _form_if_alike(slot, value, what)
+    return state
+
+
+def _belongs_to_members(slot: Slot, key: str, value: torch.Tensor) -> bool:
+    """Whether each parameter of the slot has its own part of it."""
+    if muon.overlaps(slot, key):
+        return value.shape == muon.momentum_shape(slot)
+    return slot.is_whole or (value.shape == slot.like.shape and is_dtensor(value) == is_dtensor(slot.like))
+
+
+def _form_if_alike(slot: Slot, value: torch.Tensor, what: str) -> Alike:
+    """Only several ranks can show, by having the same, that it is no statistic of their own shards."""
+    has_others = not slot.is_patchy and slot.members and all(member.sharding for member in slot.members)
+    if has_others and not slot.has_whole_matrices and isinstance(describe_value(value).placement, Replicated):
+        if is_dtensor(slot.like):
+            return "dtensor" if is_dtensor(value) else "plain"
+        if value.numel() <= _MOST_ALIKE_IN_A_BUFFER:
+            return "flat"
+    raise NotPortableError(f"{what} is sharded, and not element-wise")
 
 
 def _is_plain(value: torch.Tensor) -> bool:
@@ -135,7 +175,7 @@ def _read_groups(optimizer: DescribedOptimizer, names: ParameterNames) -> list[G
             {key: encode(value, f"the group option {key!r}") for key, value in group.items() if key not in NOT_SAVED},
             sorted(dict.fromkeys(members.get(index, [])), key=natural),
         )
-        for index, group in enumerate(optimizer.basic.param_groups)
+        for index, group in enumerate(optimizer.groups)
     ]
 
 
@@ -151,15 +191,37 @@ def describe_state(portable: PortableOptimizer) -> list[TensorSpec]:
                     tensors.append(master.but(name=f"{MASTER}/{names[master.key]}"))
         else:
             tensors += [t.but(name=f"{MASTER}/{names[t.key]}") for t in slot.members if t.key in names.left_out]
-        live = optimizer.basic.state.get(slot.holder, {})
-        state = portable.states.get(names[slot.members[0].key])
-        if state is None:
-            continue
-        for key, dtype in state.tensors.items():
-            # A rank that holds none of the parameter has no state for it, and must still describe the same tensors.
-            value = live[key] if key in live else slot.like[:0].to(torch_dtype(dtype))
-            tensors += [t.but(name=f"{key}/{names[t.key]}", kind="buffer") for t in slot.cut(value)]
+        if state := portable.states.get(names[slot.members[0].key]):
+            found = _describe_slot(slot, state, optimizer.state_of(slot))
+            tensors += [t.but(name=f"{key}/{names[t.key]}", kind="buffer") for key, t in found]
     return tensors
+
+
+def _describe_slot(slot: Slot, state: ParameterRecord, live: Mapping[str, Any]) -> Iterator[tuple[str, TensorSpec]]:
+    of_blocks = {name for key in state.blocks for name in eight_bit.dtypes_of(key)}
+    for key in state.blocks:
+        yield from eight_bit.describe_quantized(slot, key, live[key])
+    for key, dtype in state.tensors.items():
+        if key in of_blocks:
+            continue
+        if key in state.alike:
+            tensors = [describe_value(live[key]).but(key=member.key) for member in slot.members]
+        elif muon.overlaps(slot, key):
+            tensors = muon.to_save(slot, live[key])
+        else:
+            # A rank that holds none of the parameter has no state for it, and must still describe the same tensors.
+            tensors = slot.cut(live[key] if key in live else slot.like[:0].to(torch_dtype(dtype)))
+        yield from ((key, tensor) for tensor in tensors)
+
+
+def digests_of_alike(portable: PortableOptimizer) -> list[int | None]:
+    """Of the state that is not element-wise, which is portable only if all ranks have the same."""
+    digests = []
+    for slot in (slot for slot in portable.optimizer.slots if slot.members):
+        state = portable.states.get(portable.names[slot.members[0].key])
+        for key in state.alike if state else ():
+            digests.append(digest_of(describe_value(portable.optimizer.state_of(slot)[key].contiguous())))
+    return digests
 
 
 def bytes_to_come(portable: PortableOptimizer, ranks: int) -> int:
@@ -170,7 +232,7 @@ def bytes_to_come(portable: PortableOptimizer, ranks: int) -> int:
     for slot in portable.optimizer.slots:
         if not (slot.is_master or slot.holder.requires_grad):
             continue
-        options = portable.optimizer.basic.param_groups[slot.group]
+        options = portable.optimizer.groups[slot.group]
         moments = 2 if "betas" in options else int(bool(options.get("momentum")))
         for tensor in slot.members:
             if tensor.sharding or tensor.share:

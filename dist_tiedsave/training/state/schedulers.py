@@ -121,6 +121,9 @@ def match(
         choice = choose(Comparison(scheduler, schedule.processes_per_step, batch_size, saved, state, is_rebuilt))
         if choice.way is Way.STEP or (is_rebuilt and not isinstance(scheduler, LambdaLR)):
             fault = _replay_fault(scheduler, choice.position) or _distance_fault(choice.position)
+        is_ahead = curves.position_of(scheduler) > choice.position
+        if choice.way is Way.STEP and is_ahead and not isinstance(scheduler, LambdaLR):
+            fault = f"that was at step {choice.position}, and this is past it and cannot be stepped back"
     if fault:
         raise MismatchError(
             f"{cannot}: {fault}. "
@@ -138,8 +141,9 @@ def match(
 def _completed(saved: SchedulerRecord, state: dict[str, Any], scheduler: Any) -> SchedulerRecord:
     """A stock checkpoint does not name the class, and earlier releases have position 0 for a ChainedScheduler."""
     if saved.class_name == UNKNOWN_CLASS:
-        is_same = _public_keys(state) == _public_keys(scheduler.state_dict())
-        name = type(scheduler).__name__ if is_same else "scheduler of another class"
+        name = "bare step count" if _public_keys(state) == {"last_epoch"} else "scheduler of another class"
+        if _public_keys(state) == _public_keys(scheduler.state_dict()):
+            name = type(scheduler).__name__
         saved = msgspec.structs.replace(saved, class_name=name)
     if saved.class_name == "ChainedScheduler" and saved.position != curves.position_in(state):
         saved = msgspec.structs.replace(saved, position=curves.position_in(state), here=[])
@@ -149,7 +153,10 @@ def _completed(saved: SchedulerRecord, state: dict[str, Any], scheduler: Any) ->
 def restore(matched: MatchedSchedule, *, say: bool) -> None:
     """Call it after the optimizer's groups have their saved rates."""
     schedule, scheduler, choice = matched.schedule, matched.schedule.scheduler, matched.choice
-    if choice.way is Way.STEP:
+    if choice.way is Way.STEP and curves.position_of(scheduler) > choice.position:
+        scheduler.last_epoch = choice.position
+        _catch_up(scheduler, range(len(scheduler.optimizer.param_groups)))
+    elif choice.way is Way.STEP:
         for group, rate in zip(scheduler.optimizer.param_groups, last_rates(scheduler) or (), strict=False):
             set_option(group, "lr", rate)
         _step_to(scheduler, choice.position)

@@ -23,11 +23,11 @@ def state_of(folder):
     return json.loads((folder / "tiedsave.json").read_text())["state"]
 
 
-def adamw_8bit(model):
-    from torchao.optim import AdamW8bit
+def adamw_4bit(model):
+    from torchao.optim import AdamW4bit
 
     torch.compiler.set_stance("force_eager")  # its step is compiled, which takes a minute
-    return AdamW8bit(model.parameters(), lr=0.01)
+    return AdamW4bit(model.parameters(), lr=0.01)
 
 
 class SparseMomentum(torch.optim.SGD):
@@ -52,7 +52,7 @@ def hooked_adam(model):
     return optimizer
 
 
-@pytest.mark.parametrize("optimizer", [adamw_8bit, lambda model: SparseMomentum(model.parameters()), hooked_adam])
+@pytest.mark.parametrize("optimizer", [adamw_4bit, lambda model: SparseMomentum(model.parameters()), hooked_adam])
 def test_optimizer_state_that_is_not_plain_tensors_resumes_exactly(tmp_path, optimizer):
     options = {"optimizer": optimizer, "model": lambda seed: llama(seed, hidden_size=64, intermediate_size=64)}
     unbroken = saved_run(tmp_path, "single", 1, **options)
@@ -68,7 +68,7 @@ def wide(seed):
 @pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 def test_quantized_optimizer_state_resumes_under_fsdp2(tmp_path, kind):
     pytest.importorskip("torchao.optim")
-    options = {"optimizer": adamw_8bit, "model": wide, "fsdp": {"state_dict_type": kind}}
+    options = {"optimizer": adamw_4bit, "model": wide, "fsdp": {"state_dict_type": kind}}
     unbroken = saved_run(tmp_path, "fsdp2", 2, **options)
     assert "not a plain dense tensor" in state_of(tmp_path)["native"]
     assert resumed_run(tmp_path, "fsdp2", 2, **options) == unbroken
