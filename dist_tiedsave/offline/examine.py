@@ -46,8 +46,19 @@ class Examined:
 
 
 def read_config(folders: Sequence[Path]) -> dict[str, Any] | None:
-    paths = (folder / "config.json" for folder in folders)
-    return next((disk.read_json(path) for path in paths if disk.exists(path)), None)
+    folder = next((folder for folder in folders if disk.exists(folder / "config.json")), None)
+    if folder is None:
+        return None
+    config = disk.read_json(folder / "config.json")
+    # Many embedding models still name the class with a head that they began as, which their loader never builds.
+    if _is_loaded_without_head(folder) and "For" in str(config.get("architectures")):
+        del config["architectures"]
+    return config
+
+
+def _is_loaded_without_head(folder: Path) -> bool:
+    path = folder / "sentence_bert_config.json"
+    return disk.exists(path) and disk.read_json(path).get("transformer_task") in (None, "feature-extraction")
 
 
 def examine(
