@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import background, buckets, consolidate, contenders, merge, models, parallel, real_job, released
+from benchmarks import background, buckets, consolidate, contenders, merge, models, parallel, real_job, released, verl
 from benchmarks.contenders import Training
 from benchmarks.measure import compare
 from tests.support import ranks
@@ -169,6 +169,11 @@ def with_optimizer(run: Settings) -> Tables:
     yield "--with-optimizer, twice the layers", consolidate.measure_with_optimizer(run.scratch, 2, 3)
 
 
+def from_verl(run: Settings) -> Tables:
+    yield "consolidate of verl's files", verl.measure(run.scratch, 1, 3)
+    yield "consolidate of verl's files, 4 times the size", verl.measure(run.scratch, 4, 3)
+
+
 def merging(run: Settings) -> Tables:
     yield "merge", merge.measure(run.scratch, run.scale, 1, 3)
     yield "merge, 4 times the layers", merge.measure(run.scratch, run.scale, 4, 3)
@@ -195,5 +200,6 @@ TIMED: dict[str, Callable[[Settings], Tables]] = {
     "parallel": model_parallel,
     "consolidate": consolidating,
     "optimizer": with_optimizer,
+    "verl": from_verl,
     "merge": merging,
 }
