@@ -77,7 +77,9 @@ class AsBuilt:
         if not numbers:
             return [float(group["lr"]) for group in groups if group.get("lr") is not None]
         if all("initial_lr" in group for group in groups):
-            return [float(group.get("max_lr", group["initial_lr"])) for group in groups]
+            # OneCycleLR sets `max_lr`. Some optimizers have an option of that name, and any rate may be None.
+            rates = (group.get("max_lr") or group["initial_lr"] for group in groups)
+            return [float(rate) for rate in rates if rate is not None]
         return [float(rate) for rate in getattr(self._schedulers[numbers[0]], "max_lrs", ())]  # DeepSpeed's
 
     def _mention_other_rates(self, index: int) -> None:

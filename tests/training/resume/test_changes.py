@@ -195,3 +195,22 @@ def test_trainer_takes_a_new_rate_and_added_tokens(tmp_path, engine):
 
     old, new = run(work)[0]
     assert new[3:] == pytest.approx([3 * rate for rate in old[3:]]) and len(new) == 5
+
+
+def test_an_optimizers_own_option_named_max_lr_may_be_none(tmp_path):
+    """As optimi's optimizers have it."""
+
+    def started():
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD([{"params": model.parameters(), "max_lr": None}], lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        return dts.Checkpointer(tmp_path, state), optimizer, scheduler
+
+    checkpointer, optimizer, scheduler = started()
+    optimizer.step()
+    scheduler.step()
+    checkpointer.save(1)
+    checkpointer, optimizer, _ = started()
+    checkpointer.resume()
+    assert optimizer.param_groups[0]["lr"] == 0.05
