@@ -70,11 +70,16 @@ class DcpFiles:
         values, branches, beside = weights_in(self._tree, lambda value: getattr(value, "nbytes", None))
         if not values:
             raise UnsupportedError(f"{self._folder} holds no weights. It has: {abbreviate(self._tree)}.")
-        with _malformed(self._folder):
-            entries = {str(name): entry for name, entry in values.items() if isinstance(entry, _Entry)}
-            tensors = {name: self._entries.tensor(entry.key, name) for name, entry in entries.items()}
+        tensors = self._described(values)
+        others = {path: functools.partial(self._described, node) for path, node in beside.items()}
         files = self._entries.files()
-        return Checkpoint(tensors, files, "torch.distributed.checkpoint", branches=branches, beside=beside)
+        return Checkpoint(tensors, files, "torch.distributed.checkpoint", branches=branches, beside=others)
+
+    def require_all_files(self) -> None:
+        """Also those that hold no weights."""
+        with _malformed(self._folder):
+            for place in self._entries.metadata.storage_data.values():
+                self._entries.memory_with(place)
 
     def optimizers(self) -> list[SavedOptimizer]:
         """torchtitan keeps an average of the weights in the form of an optimizer, but with no rate."""
@@ -86,6 +91,11 @@ class DcpFiles:
     def schedulers(self) -> list[dict[str, Any]]:
         with _malformed(self._folder):
             return [self._read(node) for node in schedulers_in(self._tree)]
+
+    def _described(self, values: dict[Any, Any]) -> dict[str, TensorSpec]:
+        with _malformed(self._folder):
+            entries = {str(name): entry for name, entry in values.items() if isinstance(entry, _Entry)}
+            return {name: self._entries.tensor(entry.key, name) for name, entry in entries.items()}
 
     def _read(self, node: Any) -> Any:
         """With a TensorSpec for each tensor."""
@@ -156,7 +166,7 @@ class _Entries:
         pieces = []
         for chunk in (chunk for chunk in entry.chunks if all(chunk.sizes)):
             place = self._places[key, chunk.offsets]
-            box = functools.cache(functools.partial(_chunk, self._memory(place), place, chunk.sizes, self._folder))
+            box = functools.cache(functools.partial(_chunk, self.memory_with(place), place, chunk.sizes, self._folder))
             for span, index in box_spans(entry.size, chunk.offsets, chunk.sizes):
                 fetch = functools.partial(_part_of, box, index)
                 pieces.append(Piece(span, fetch if self._lazy else fetch()))
@@ -166,9 +176,9 @@ class _Entries:
         """An entry that is not a tensor, such as a learning rate."""
         place = self._places[key, None]
         with torch.serialization.safe_globals([(value, name) for name, value in number_globals().items()]):
-            return torch.load(FileRange(self._memory(place), place.offset, place.length), weights_only=True)  # type: ignore[arg-type]
+            return torch.load(FileRange(self.memory_with(place), place.offset, place.length), weights_only=True)  # type: ignore[arg-type]
 
-    def _memory(self, place: Any) -> mmap.mmap:
+    def memory_with(self, place: Any) -> mmap.mmap:
         """The file that has `place`."""
         path = self._folder / checked_name(place.relative_path, self._folder / ".metadata")
         if path not in self._mapped:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import posixpath
 import zipfile
@@ -86,14 +87,19 @@ def read_pickles(path: Path) -> Checkpoint:
             tree = load_pickle(file)
         except _UnknownClassError:
             tree = read_archive(file)
-        values, checkpoint.branches, checkpoint.beside = weights_in(tree, _size_of)
+        values, checkpoint.branches, beside = weights_in(tree, _size_of)
         if not values or not all(isinstance(name, str) for name in values):
             raise UnsupportedError(
                 f"{file} does not hold a state dict.",
                 remedy=_IF_TRUSTED if isinstance(tree, Unbuilt) else "Give the file that has the model's weights.",
             )
-        checkpoint.tensors |= {name: describe_pickled(name, value) for name, value in values.items()}
+        checkpoint.tensors |= _described(values)
+        checkpoint.beside = {path: functools.partial(_described, node) for path, node in beside.items()}
     return checkpoint
+
+
+def _described(values: dict[Any, Any]) -> dict[str, TensorSpec]:
+    return {str(name): describe_pickled(str(name), value) for name, value in values.items()}
 
 
 def describe_pickled(name: str, value: object) -> TensorSpec:

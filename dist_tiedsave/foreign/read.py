@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from dist_tiedsave.core.errors import DamagedError
+from dist_tiedsave.core.errors import DamagedError, UnsupportedError
 from dist_tiedsave.core.spans import Span
 from dist_tiedsave.core.stored import Listing, Stored
 from dist_tiedsave.core.tensors import Piece, TensorSpec, torch_dtype
@@ -43,6 +43,22 @@ def read_source(source: WeightSource, *, masters: bool = False, lazy: bool = Fal
         return read_pickles(source.path)
     shards = survey(source)
     return read_safetensors(shards.folder, shards.require())
+
+
+def damage_beside_weights(source: WeightSource, weights: Checkpoint) -> list[Finding]:
+    """In the training state of another trainer, whose weights have been read."""
+    try:
+        with suppress(UnsupportedError):
+            if source.kind == "dcp":
+                DcpFiles(source.path).require_all_files()
+            elif source.kind == "verl" and not weights.absent:
+                files = VerlFiles(source.path)
+                files.scheduler()
+                files.optimizer(weights)
+    except DamagedError as error:
+        problem = "The weights are whole, but training cannot resume."
+        return [Finding("damaged file", (source.path.name,), problem, str(error), "Or use an earlier checkpoint.")]
+    return []
 
 
 def read_safetensors(folder: Folder, listing: Listing) -> Checkpoint:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dist_tiedsave import hosts
+from dist_tiedsave.core.errors import abbreviate
 from dist_tiedsave.foreign.detect import find_sources
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.hosts.deepspeed import DEEPSPEED
-from dist_tiedsave.hosts.other_tools import OTHER_TOOLS
+from dist_tiedsave.hosts.other_tools import DCP_SCRIPT, OTHER_TOOLS, VERL
 from dist_tiedsave.storage import disk
 
 # FSDP's are named after its types of state dict.
@@ -62,6 +63,15 @@ def front_end_of(path: Path) -> FrontEnd | None:
     if deepspeed_tag(path):
         return DEEPSPEED
     return next((tool for tool in OTHER_TOOLS if tool.marker and disk.glob(path, tool.marker)), None)
+
+
+def why_not_another_tools(path: Path) -> str | None:
+    """For a folder that is no checkpoint but is near one of another tool's. The words end a sentence about it."""
+    if disk.glob(path, "*.distcp"):
+        return f"lacks {DCP_SCRIPT.marker}: the save did not finish, or a copy left out that hidden file"
+    patterns = f"*/{VERL.marker}", f"*/*/{VERL.marker}", f"{DCP_SCRIPT.prefix}*/{DCP_SCRIPT.marker}"
+    inside = sorted({str(file.parent.relative_to(path)) for pattern in patterns for file in disk.glob(path, pattern)})
+    return f"has checkpoints inside. Give one of them: {abbreviate(inside)}" if inside else None
 
 
 def deepspeed_tag(path: Path) -> Path | None:

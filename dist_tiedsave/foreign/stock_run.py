@@ -73,6 +73,8 @@ class StockRun:
     client_state: dict[str, Any] = field(default_factory=dict)
     # Where the config and the tokenizer are, if not at the root.
     side_folder: Path | None = None
+    # What the user should know of how it was read.
+    notes: list[str] = field(default_factory=list)
 
 
 def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -> StockRun:
@@ -195,7 +197,7 @@ def _read_dcp_script(path: Path, *, lazy: bool) -> StockRun:
         states = [item for optimizer in optimizers for item in optimizer.states.items()]
         moments = [(name, value) for name, state in states for value in state.values() if isinstance(value, TensorSpec)]
         weights = weights.where_names_prove({name: moment.shape for name, moment in moments})
-    run = StockRun(DCP_SCRIPT, files.ranks, EngineName.FSDP, [{"model": weights}])
+    run = StockRun(DCP_SCRIPT, files.ranks, EngineName.FSDP, [{"model": weights}], notes=weights.note_of_beside())
     run.optimizers = [(0, optimizer) for optimizer in optimizers]
     # torchtitan saves the position alone. With the rates, a resume can tell whether the live schedule is the same.
     rates = [group.options["lr"] for optimizer in optimizers for group in optimizer.groups if "lr" in group.options]

@@ -27,8 +27,8 @@ class Weights(NamedTuple):
     values: dict[Any, Any]
     # The prefix of each branch, if there are several.
     branches: tuple[str, ...] = ()
-    # The path of each branch that is left out.
-    beside: tuple[str, ...] = ()
+    # Each branch that is left out, by its path.
+    beside: Mapping[str, dict[Any, Any]] = {}
 
 
 def weights_in(tree: Any, size_of: SizeOf) -> Weights:
@@ -42,7 +42,8 @@ def weights_in(tree: Any, size_of: SizeOf) -> Weights:
     if chosen is None and (len(branches) == 1 or (() in branches and sizes[()] == max(sizes.values()))):
         chosen = next(iter(branches))
     if chosen is not None:
-        beside = tuple(".".join(keys) for keys in branches if keys and keys != chosen)
+        others = (keys for keys in branches if keys and keys != chosen)
+        beside = {".".join(keys): _without_counters(branches[keys], size_of) for keys in others}
         return Weights(_without_counters(branches[chosen], size_of), beside=beside)
     prefixes = {keys: "".join(f"{key}." for key in keys) for keys in branches}
     values = {

@@ -65,9 +65,10 @@ class VerlFiles:
             return from_state_dict({"state": whole, "param_groups": groups}, paths[0], paths)
 
     def scheduler(self) -> dict[str, Any] | None:
-        path = self._paths("extra_state")[0]
+        """Every rank's file has it."""
+        path = next(filter(disk.exists, self._paths("extra_state")), None)
         with self._malformed():
-            return read_archive(path)["lr_scheduler"] if disk.exists(path) else None
+            return read_archive(path)["lr_scheduler"] if path else None
 
     def step(self) -> int | None:
         """verl's own count, which its scheduler follows. It may step the optimizer several times for each."""

@@ -83,7 +83,8 @@ def convert(
         _check_folders(path, source, out, config_folder, repair=repair)
         wide = options.dtype is not None and options.dtype.itemsize >= torch.float32.itemsize
         elsewhere = next((str(other.path) for other in sources if other.is_engines and other is not source), "")
-        read = replace(open_source(source, wide), elsewhere=elsewhere)
+        read = open_source(source, wide)
+        read = replace(read, checkpoint=read.checkpoint.with_branch(submodule), elsewhere=elsewhere)
 
         folders = [*([config_folder] if config_folder else []), source.side_folder]
         # One file is taken by itself, whatever lies beside it.
@@ -223,8 +224,7 @@ def _only_prefix(checkpoint: Checkpoint, config: dict[str, Any] | None) -> str:
 def _notes(read: OpenSource, models: Sequence[Output], modules: Sequence[SentenceModule]) -> list[str]:
     notes = [note for model in models for note in model.examined.notes]
     notes += [f"{name} is missing. The weights did not need it." for name in read.checkpoint.absent]
-    if beside := read.checkpoint.beside:
-        notes.append(f"The tensors under {abbreviate(beside)} lie beside the weights, and are left out.")
+    notes += read.checkpoint.note_of_beside()
     first = models[0]
     is_whole_model = first.stem != ADAPTER and not first.examined.partial
     if is_whole_model and first.config is None and not modules:

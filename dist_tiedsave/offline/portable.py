@@ -64,7 +64,7 @@ def make_portable(path: Path, out: Path, options: Options, config_folder: Path |
             written = write_tensors(plan_files(staged, contents))
             confirm_unchanged()
             report = commit(written)
-    notes = list(examined.notes)
+    notes = [*examined.notes, *run.notes]
     if any(is_position(name) for record in translated.optimizers for name in record.params):
         notes.append("The optimizer state has positions and no names. Resume it with the same parameter groups.")
     return ConvertReport(str(path), str(out), report, notes=notes)

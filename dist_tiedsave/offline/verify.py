@@ -16,7 +16,7 @@ from dist_tiedsave.core.views import chunks, read
 from dist_tiedsave.foreign.adapters import adapter_in
 from dist_tiedsave.foreign.detect import TITLES, WeightSource, find_sources
 from dist_tiedsave.foreign.findings import Finding
-from dist_tiedsave.foreign.read import read_safetensors, read_source, wrong_checksums
+from dist_tiedsave.foreign.read import damage_beside_weights, read_safetensors, read_source, wrong_checksums
 from dist_tiedsave.foreign.shards import Shards, damage, survey
 from dist_tiedsave.foreign.subfolders import all_weights, inside_folder, title_of
 from dist_tiedsave.format.manifest import MANIFEST
@@ -115,6 +115,7 @@ def _check_weights(
             is_whole_model = False
     else:
         checkpoint = read_source(source)
+        verdict.findings += damage_beside_weights(source, checkpoint)
         is_whole_model = is_whole_model and adapter_in(source, checkpoint) is None
     if checkpoint.absent:
         problem = "Some ranks' optimizer files are missing. The weights are whole, but training cannot resume."

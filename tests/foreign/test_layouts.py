@@ -7,6 +7,8 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from transformers import AutoModelForCausalLM
 
 import dist_tiedsave as dts
@@ -16,7 +18,7 @@ from tests.support import engines, models
 from tests.support.cli import cli, text
 from tests.support.models import assert_same, cached, llama, weights
 from tests.support.ranks import run
-from tests.support.training import job, linear_decay
+from tests.support.training import batch, job, linear_decay
 
 WITH_STATE = ["verl", "torchtitan", "dcp_tutorial", "dcp_with_own_keys"]
 LAYOUTS = [*WITH_STATE, "pieces"]
@@ -182,6 +184,62 @@ def test_a_schedule_that_does_not_give_torchtitans_saved_rate_is_refused(tmp_pat
         state["scheduler"].step()
     with pytest.raises(dts.MismatchError, match="cannot be stepped back"):
         dts.Checkpointer(tmp_path / "run", state).resume(source)
+
+
+@pytest.mark.parametrize("name", ["optim_world_size_2_rank_1.pt", "extra_state_world_size_2_rank_0.pt", "__1_0.distcp"])
+def test_verify_finds_a_cut_that_spares_the_weights(tmp_path, name):
+    source = shutil.copytree(saved(2) / ("verl" if name.endswith(".pt") else "dcp_tutorial"), tmp_path / "source")
+    (source / name).write_bytes((source / name).read_bytes()[:-100])
+    assert name in text("verify", source, status=1)
+
+
+def plain_state():
+    model = llama(1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    return {"model": model, "optimizer": optimizer, "scheduler": linear_decay(20)(optimizer)}
+
+
+def test_a_requeued_job_goes_on_from_its_own_checkpoint_and_any_rank_has_the_scheduler(tmp_path):
+    source = shutil.copytree(saved(2) / "verl", tmp_path / "global_step_3/actor")
+    (source / "extra_state_world_size_2_rank_0.pt").unlink()
+    for expected in (3, 4):
+        state = plain_state()
+        with dts.Checkpointer(tmp_path / "run", state) as checkpointer:
+            position = checkpointer.resume()
+            if position.path is None:
+                position = checkpointer.resume(source)
+            assert position.step == state["scheduler"].last_epoch == expected
+            state["model"](**batch(0)).loss.backward()
+            state["optimizer"].step()
+            state["scheduler"].step()
+            checkpointer.save(expected + 1)
+
+
+def test_a_resume_from_beside_the_checkpoint_says_where_that_is(tmp_path):
+    shutil.copytree(saved(2) / "verl", tmp_path / "verl/global_step_3/actor")
+    shutil.copytree(saved(2) / "torchtitan", tmp_path / "titan/step-3")
+    shutil.copytree(saved(2) / "torchtitan", tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    hints = {"verl": "global_step_3/actor", "verl/global_step_3": ": actor", "titan": "step-3", "copy": "hidden file"}
+    for folder, hint in hints.items():
+        with pytest.raises(dts.DamagedError, match=hint):
+            dts.Checkpointer(tmp_path / "run", plain_state()).resume(tmp_path / folder)
+
+
+@pytest.mark.parametrize("key", ["model", "net"])
+def test_an_average_beside_the_model_is_named_and_can_be_taken_out(tmp_path, key, caplog):
+    state = plain_state()
+    state["model"](**batch(0)).loss.backward()
+    state["optimizer"].step()
+    trained, optimizer = get_state_dict(state["model"], state["optimizer"])
+    dcp.save({"app": {key: trained, "ema": weights(llama(2)), "adam": optimizer}}, checkpoint_id=tmp_path / "dcp")
+
+    live = {name: value for name, value in plain_state().items() if name != "scheduler"}
+    dts.Checkpointer(tmp_path / "run", live).resume(tmp_path / "dcp")
+    assert_same(weights(live["model"]), weights(state["model"]))
+    assert "app.ema" in caplog.text
+    assert "app.ema" in text("consolidate", tmp_path / "dcp", tmp_path / "portable", "--with-optimizer")
+    cli("consolidate", tmp_path / "dcp", tmp_path / "ema", "--submodule", "app.ema", "--config", llama().name_or_path)
+    assert_same(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "ema")), weights(llama(2)))
 
 
 def test_a_lost_file_of_verls_optimizer_is_named(tmp_path):

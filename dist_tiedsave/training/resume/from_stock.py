@@ -27,6 +27,7 @@ from dist_tiedsave.training.resume.decisions import leaves_to_stock
 from dist_tiedsave.training.resume.resumable import Resumable, Translated
 from dist_tiedsave.training.resume.translation import translate
 from dist_tiedsave.training.run import model_folders
+from dist_tiedsave.transfer.job_store import world
 from dist_tiedsave.transfer.team import Team
 
 
@@ -81,6 +82,8 @@ def progress_in_stock(path: Path) -> tuple[int | None, int]:
 def _read(path: Path, front_end: FrontEnd, kind: Kind) -> Pieces[Translated]:
     run = read_stock_run(path, front_end, kind, lazy=True)
     translated, sets = translate(run, path)
+    for note in run.notes if world()[0] == 0 else ():
+        logger.warning("%s: %s", path, note)
     files = [file for _, optimizer in run.optimizers for file in optimizer.files]
     for folder, weights in zip(model_folders(len(run.models)), run.models, strict=True):
         if run.engine != PLAIN:

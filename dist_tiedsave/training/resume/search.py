@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dist_tiedsave.core.errors import DamagedError, NoCheckpointError, UsageError, abbreviate
 from dist_tiedsave.core.log import logger
-from dist_tiedsave.foreign.stock_folder import front_end_of
+from dist_tiedsave.foreign.stock_folder import front_end_of, why_not_another_tools
 from dist_tiedsave.format.manifest import MANIFEST
 from dist_tiedsave.format.optimizer_record import GROUPS
 from dist_tiedsave.format.run_state import RunState
@@ -184,7 +184,9 @@ def _check_stock_folder(folder: Folder, series: Series) -> None:
         if inside := checkpoints_in(folder.path):
             names = abbreviate(checkpoint.path.relative_to(folder.path) for checkpoint in inside)
             raise NoCheckpointError(f"{folder.path} is the folder of a run. Give one of its checkpoints: {names}.")
-        held = "holds weights alone: use load_model" if folder.has_set("model") else "was never finished"
+        held = why_not_another_tools(folder.path) or "was never finished, or is not the folder of a checkpoint"
+        if folder.has_set("model"):
+            held = "holds weights alone: use load_model"
         lacking = series.front_end.marker if series.front_end.searches else None
         raise NoCheckpointError(f"{folder.path} has no {lacking or 'training state'} to resume from. It {held}.")
     check_progress_file(folder, front_end)
