@@ -51,6 +51,10 @@ def compare(case, folder, limit=90):
     record = {"case": case.name, "stock": dataclasses.asdict(stock), "ours": None, "faults": []}
     if stock.losses is not None:
         ours = observe(case, folder / "ours", functools.partial(dts.register, **case.options), limit)
+        if ours.losses == stock.losses and ours.weights != stock.weights:
+            # A stock save may itself change the weights, as it does when it runs CPT's encoder.
+            unsaved = observe(case, folder / "stock with no checkpoint", None, limit, only_trains=True)
+            stock = dataclasses.replace(stock, weights=unsaved.weights)
         rewrites_weights = case.axis == "save" and script_of(case).rewrites_weights
         record |= {"ours": dataclasses.asdict(ours), "faults": faults(stock, ours, rewrites_weights=rewrites_weights)}
     return record

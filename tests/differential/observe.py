@@ -44,7 +44,7 @@ class Outcome:
     files: dict = field(default_factory=dict)
 
 
-def observe(case, folder, register=None, limit=90):
+def observe(case, folder, register=None, limit=90, *, only_trains=False):
     """`register(trainer)` is the one line that the script has or lacks."""
     folder.mkdir(parents=True)
     outcome = Outcome()
@@ -59,6 +59,9 @@ def observe(case, folder, register=None, limit=90):
             return _read(notes, outcome, str(error))
         return _read(notes, outcome, None)
 
+    if only_trains:
+        launch(["train"])
+        return outcome
     failed = launch(["train", "checkpoint", "export", "resume"])
     # We make a dry run of a save before the first step, so a fault in saving can stop our training at once.
     if failed == "checkpoint" or (failed == "train" and register):
