@@ -35,7 +35,7 @@ class Checkpoint:
     # Where the file holds several state dicts and nothing tells which is the model's, the prefix of each.
     branches: tuple[str, ...] = ()
     # The other dicts of tensors that the file holds, such as an average of the weights, each with what describes it.
-    beside: dict[str, Callable[[], dict[str, TensorSpec]]] = field(default_factory=dict)
+    beside: Mapping[str, Callable[[], dict[str, TensorSpec]]] = field(default_factory=dict)
     # A rank's file that is not there, where the format does not tell whether it should be.
     may_lack: str = ""
 
@@ -44,7 +44,7 @@ class Checkpoint:
 
     def with_branch(self, path: str | None) -> Checkpoint:
         """If `path` is that of a dict beside the weights, the tensors of that dict under their whole paths."""
-        if path not in self.beside:
+        if path is None or path not in self.beside:
             return self
         tensors = {f"{path}.{name}": tensor.but(name=f"{path}.{name}") for name, tensor in self.beside[path]().items()}
         return replace(self, tensors=tensors, beside={})
@@ -83,7 +83,7 @@ class Checkpoint:
             for other in self.branches
             if other not in ("", branch)
         }
-        return replace(self, tensors=tensors, branches=(), beside=self.beside | others)
+        return replace(self, tensors=tensors, branches=(), beside={**self.beside, **others})
 
     def _under(self, prefix: str) -> dict[str, TensorSpec]:
         return {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items() if name.startswith(prefix)}

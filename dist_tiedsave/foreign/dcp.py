@@ -22,7 +22,7 @@ from dist_tiedsave.core.tensors import Piece, TensorSpec
 from dist_tiedsave.foreign.archives import FileRange, Unbuilt, load_archive
 from dist_tiedsave.foreign.checkpoint import Checkpoint
 from dist_tiedsave.foreign.optimizer_state import SavedOptimizer, from_state_dict, nested
-from dist_tiedsave.foreign.trees import optimizers_in, schedulers_in, weights_in
+from dist_tiedsave.foreign.trees import by_name, optimizers_in, schedulers_in, weights_in
 from dist_tiedsave.format.text import checked_name
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.local import mapped
@@ -81,16 +81,19 @@ class DcpFiles:
             for place in self._entries.metadata.storage_data.values():
                 self._entries.memory_with(place)
 
-    def optimizers(self) -> list[SavedOptimizer]:
+    def optimizers(self) -> dict[str, SavedOptimizer]:
         """torchtitan keeps an average of the weights in the form of an optimizer, but with no rate."""
         with _malformed(self._folder):
-            states = [nested(self._read(node)) for node in optimizers_in(self._tree)]
-            trained = [state for state in states if all("lr" in group for group in state["param_groups"])]
-            return [from_state_dict(state, self._folder, self._entries.files()) for state in trained]
+            found = {}
+            for keys, node in optimizers_in(self._tree).items():
+                state = nested(self._read(node))
+                if all("lr" in group for group in state["param_groups"]):
+                    found[keys] = from_state_dict(state, self._folder, self._entries.files())
+            return by_name(found)
 
-    def schedulers(self) -> list[dict[str, Any]]:
+    def schedulers(self) -> dict[str, dict[str, Any]]:
         with _malformed(self._folder):
-            return [self._read(node) for node in schedulers_in(self._tree)]
+            return by_name({keys: self._read(node) for keys, node in schedulers_in(self._tree).items()})
 
     def _described(self, values: dict[Any, Any]) -> dict[str, TensorSpec]:
         with _malformed(self._folder):

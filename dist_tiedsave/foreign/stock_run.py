@@ -34,7 +34,7 @@ from dist_tiedsave.foreign.subfolders import main_weights, sentence_modules
 from dist_tiedsave.foreign.verl import VerlFiles
 from dist_tiedsave.foreign.zero import ZeroFiles, client_state_in
 from dist_tiedsave.foreign.zero_whole import ZeroCheckpoint
-from dist_tiedsave.format.run_state import PLAIN, EngineName
+from dist_tiedsave.format.run_state import PLAIN, EngineName, Names
 from dist_tiedsave.hosts import FrontEnd
 from dist_tiedsave.hosts.accelerate import ACCELERATE
 from dist_tiedsave.hosts.deepspeed import DEEPSPEED
@@ -68,6 +68,8 @@ class StockRun:
     # Each optimizer, with the number of the model whose names it has.
     optimizers: list[tuple[int, SavedOptimizer]] = field(default_factory=list)
     schedulers: list[SavedScheduler] = field(default_factory=list)
+    # What a script has called them, where it saved them under keys of its own.
+    names: Names | None = None
     # The optimizer steps done, where something other than the optimizer has counted them.
     step: int | None = None
     client_state: dict[str, Any] = field(default_factory=dict)
@@ -96,7 +98,7 @@ def read_stock_run(path: Path, front_end: FrontEnd, kind: Kind, *, lazy: bool) -
         folders = _series(lambda n: path / f"pytorch_model_fsdp_{n}")
         run.models = [{"model": DcpFiles(folder, lazy=lazy).weights()} for folder in folders]
         for number, folder in enumerate(_series(lambda n: path / f"optimizer_{n}")):
-            found = DcpFiles(folder, lazy=lazy).optimizers()
+            found = list(DcpFiles(folder, lazy=lazy).optimizers().values())
             if len(found) != 1:
                 raise UnsupportedError(f"{folder} was written by an optimizer that has a state_dict() of its own.")
             run.optimizers.append((number, found[0]))
@@ -191,7 +193,8 @@ def _read_verl(path: Path) -> StockRun:
 
 def _read_dcp_script(path: Path, *, lazy: bool) -> StockRun:
     files = DcpFiles(path, lazy=lazy)
-    weights, optimizers = files.weights(), files.optimizers()
+    weights, named_optimizers, schedulers = files.weights(), files.optimizers(), files.schedulers()
+    optimizers = list(named_optimizers.values())
     if weights.branches:
         # The optimizers' names prove which of several state dicts is the model that they train.
         states = [item for optimizer in optimizers for item in optimizer.states.items()]
@@ -201,7 +204,9 @@ def _read_dcp_script(path: Path, *, lazy: bool) -> StockRun:
     run.optimizers = [(0, optimizer) for optimizer in optimizers]
     # torchtitan saves the position alone. With the rates, a resume can tell whether the live schedule is the same.
     rates = [group.options["lr"] for optimizer in optimizers for group in optimizer.groups if "lr" in group.options]
-    run.schedulers = [SavedScheduler({"_last_lr": rates} | state) for state in files.schedulers()]
+    run.schedulers = [SavedScheduler({"_last_lr": rates} | state) for state in schedulers.values()]
+    if len(optimizers) > 1 or len(schedulers) > 1:
+        run.names = Names(["model"], list(named_optimizers), list(schedulers))
     return run
 
 

@@ -13,11 +13,13 @@ A *branch* is a dict that has tensors, and is no part of an optimizer's state. T
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 _USUAL_KEYS = ("state_dict", "model", "module", "model_state_dict")
 
+_T = TypeVar("_T")
 Keys = tuple[str, ...]
 # The bytes of a tensor, and None for any other value.
 SizeOf = Callable[[Any], int | None]
@@ -59,17 +61,24 @@ def is_optimizer(node: Mapping[Any, Any]) -> bool:
     return any(str(key).partition(".")[0] == "param_groups" for key in node)
 
 
-def optimizers_in(tree: Any) -> list[dict[Any, Any]]:
-    return [node for _, node in _dicts_in(tree, ()) if is_optimizer(node)]
+def optimizers_in(tree: Any) -> dict[Keys, dict[Any, Any]]:
+    return {keys: node for keys, node in _dicts_in(tree, ()) if is_optimizer(node)}
 
 
-def schedulers_in(tree: Any) -> list[dict[Any, Any]]:
+def schedulers_in(tree: Any) -> dict[Keys, dict[Any, Any]]:
     found: dict[Keys, dict[Any, Any]] = {}
     for keys, node in _dicts_in(tree, ()):
         is_inside_another = any(keys[: len(outer)] == outer for outer in found)
         if keys and "last_epoch" in node and not is_inside_another:
             found[keys] = node
-    return list(found.values())
+    return found
+
+
+def by_name(found: Mapping[Keys, _T]) -> dict[str, _T]:
+    """Names things of one kind by their keys, without the parents that they share: `app.muon` is `muon`."""
+    levels = zip(*(keys[:-1] for keys in found), strict=False)
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    return {".".join(keys[shared:]): value for keys, value in found.items()}
 
 
 def _dicts_in(node: Any, keys: Keys) -> Iterator[tuple[Keys, dict[Any, Any]]]:

@@ -242,6 +242,44 @@ def test_an_average_beside_the_model_is_named_and_can_be_taken_out(tmp_path, key
     assert_same(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "ema")), weights(llama(2)))
 
 
+def with_two_optimizers(seed):
+    """The two layers have the same shapes, so nothing but the keys tells whose state is whose."""
+    model = llama(seed)
+    state = {"model": model}
+    for name, layer, rate in zip(("lower", "upper"), model.model.layers, (0.01, 0.002), strict=True):
+        state[name] = torch.optim.AdamW(layer.parameters(), lr=rate)
+        state[f"{name}_decay"] = linear_decay(20)(state[name])
+    return state
+
+
+def train_both(state, steps):
+    for step in steps:
+        state["model"](**batch(step)).loss.backward()
+        for name in ("lower", "upper", "lower_decay", "upper_decay"):
+            state[name].step()
+        state["model"].zero_grad()
+    return weights(state["model"])
+
+
+def test_several_optimizers_and_schedulers_are_matched_by_their_keys(tmp_path):
+    unbroken = with_two_optimizers(0)
+    train_both(unbroken, SAVED)
+    dcp.save({"app": {name: value.state_dict() for name, value in unbroken.items()}}, checkpoint_id=tmp_path / "dcp")
+    expected = train_both(unbroken, AFTER)
+    cli("consolidate", tmp_path / "dcp", tmp_path / "portable", "--with-optimizer")
+
+    for path in (tmp_path / "dcp", tmp_path / "portable"):
+        state = dict(reversed(with_two_optimizers(1).items()))
+        with dts.Checkpointer(tmp_path / "run", state) as checkpointer:
+            checkpointer.resume(path)
+        assert_same(train_both(state, AFTER), expected)
+
+        renamed = {f"my_{name}": value for name, value in reversed(with_two_optimizers(1).items())}
+        with pytest.raises(dts.MismatchError, match="which are lower, upper"):
+            dts.Checkpointer(tmp_path / "run", renamed).resume(path)
+        assert_same(weights(renamed["my_model"]), weights(llama(1)))
+
+
 def test_a_lost_file_of_verls_optimizer_is_named(tmp_path):
     source = shutil.copytree(saved(2) / "verl", tmp_path / "source")
     (source / "optim_world_size_2_rank_1.pt").unlink()

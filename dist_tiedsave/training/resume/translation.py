@@ -55,6 +55,7 @@ def translate(run: StockRun, path: Path) -> tuple[Translated, list[TensorSet]]:
         schedulers=[scheduler_record(scheduler, steps, run.ranks) for scheduler in schedulers],
         only_model=not records if run.front_end.can_save_only_model else None,
         global_step=steps,
+        names=run.names if records else None,
         front_end=run.front_end.name,
         objects=None if run.front_end.stock_saves_objects else [],
     )
