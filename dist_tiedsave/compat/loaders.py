@@ -88,6 +88,11 @@ def loader_classes() -> tuple[type, ...]:
     return (DataLoader, *loaded("torchdata.stateful_dataloader", "StatefulDataLoader"))
 
 
+def draws_its_own_seed(loader: Any, sampler: Any) -> bool:
+    """Accelerate and torchdata seed a sampler's generator from the global one, as the loader is made."""
+    return is_prepared(loader) or (is_torchdatas(sampler) and loader.generator is None)
+
+
 def is_out_of_order(loader: Any) -> bool:
     """Whether its workers' batches come as they get ready. torch has had the option since 2.6."""
     return bool(loader.num_workers > 1 and not need(loader, "in_order", library="torch"))

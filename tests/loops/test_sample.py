@@ -16,6 +16,17 @@ def test_generated_scripts_resume_exactly_or_are_refused(first):
     assert sum(result.outcome == "refused" for result in results) <= 3
 
 
+def test_a_stateful_loader_that_is_made_after_the_resume_has_the_next_epochs_shuffle():
+    """Few drawn scripts have all of this at once."""
+    common = {"rows": 9, "batch_size": 2, "epochs": 3, "stateful": True, "save": "after the epoch", "stops": (1, 2)}
+    scripts = [
+        Script(0, front_end, (1, 1, 1), "shuffled", made=made, **common)
+        for front_end in ("checkpointer", "accelerate")
+        for made in ("late", "each epoch")
+    ]
+    assert [str(result) for result in check_all(scripts, limit=90) if result.outcome != "exact"] == []
+
+
 def start(*ranks, weight=0.0):
     """Each rank's batches, in one pass."""
     return [Trace(batches=[Batch(0, 1, ids) for ids in batches], weights=[weight]) for batches in ranks]

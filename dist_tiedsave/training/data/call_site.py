@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dis
 import functools
 import inspect
@@ -18,6 +19,16 @@ CallSite = dict[tuple[int, CodeType], int]
 Stack = tuple[tuple[CodeType, int], ...]
 # A running FOR_ITER may be at its cache, which follows it.
 _BYTES_OF_FOR_ITER = 4
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_NEVER_FALL_THROUGH = (
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+    "JUMP_ABSOLUTE",
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE",
+    "RERAISE",
+)
 
 
 @dataclass(frozen=True)
@@ -50,19 +61,45 @@ def call_site() -> CallSite:
     return {(id(frame), frame.f_code): frame.f_lasti for frame in frames_of_script()}
 
 
-def is_in_loop_since(earlier: CallSite) -> bool:
-    """Whether the script is inside a loop that it has entered since an earlier call.
+def comes_back_to(site: CallSite, *, since: CallSite) -> bool:
+    """Whether a loop that the script is in can take it to an earlier call again, without passing the call `since`.
 
-    After the first epoch, nothing else tells a script that prepares a loader for each epoch from one that prepares it
-    once. Either way each sample comes once. This only decides whether the next epoch has the unbroken run's shuffle.
+    After the first epoch, nothing else tells a script that makes a loader for each epoch from one that makes it once.
+    Either way each sample comes once. This only decides whether the next epoch has the unbroken run's shuffle.
     """
     for frame in frames_of_script():
-        before = earlier.get((id(frame), frame.f_code))
-        if any(frame.f_lasti in loop and before not in loop for loop in _loops(frame.f_code)):
+        key, code = (id(frame), frame.f_code), frame.f_code
+        if key in site and _can_reach(code, frame.f_lasti, site[key], avoiding=since.get(key)):
             return True
-        if before is not None:
-            return False  # this function has made both calls
+        if key in since:
+            return False  # a loop further out would make both calls again
     return False
+
+
+def _can_reach(code: CodeType, start: int, goal: int, *, avoiding: int | None) -> bool:
+    """Follows the jumps from one instruction to another. An exception's way, as of a retry, does not count."""
+    instructions = list(dis.get_instructions(code))
+    offsets = [one.offset for one in instructions]
+    lines = {offset: line for first, end, line in code.co_lines() for offset in range(first, end)}
+
+    def number_of(offset: int) -> int:
+        return bisect.bisect_right(offsets, offset) - 1  # a running instruction may be at its cache
+
+    def in_source(number: int) -> tuple[int | None, str]:
+        """The test of a `while` loop is compiled twice."""
+        return lines[offsets[number]], instructions[number].opname
+
+    reached: set[int] = set()
+    to_follow = [number_of(start)]
+    closed = set() if avoiding is None else {number_of(avoiding)}
+    while to_follow:
+        one = instructions[number := to_follow.pop()]
+        following = set() if one.opname.startswith(_NEVER_FALL_THROUGH) else {number + 1}
+        if one.opcode in _JUMPS:
+            following.add(number_of(one.argval))
+        to_follow += following - reached - closed
+        reached |= following
+    return in_source(number_of(goal)) in map(in_source, reached - closed)
 
 
 def frames_of_script() -> list[FrameType]:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from dist_tiedsave.compat import loaders
 from dist_tiedsave.core.patches import overriding
-from dist_tiedsave.training.data.call_site import CallSite, call_site, is_in_loop_since
+from dist_tiedsave.training.data.call_site import CallSite, call_site, comes_back_to
 from dist_tiedsave.training.data.follower import Follower
 from dist_tiedsave.training.data.place import Place
 from dist_tiedsave.training.data.saved_places import ANY_NAME
@@ -28,6 +28,8 @@ class Followed:
         self.waiting: dict[str, Place] = {}
         self._generators: dict[str, Any] | None = None
         self._resumed_at: CallSite = {}
+        # Where the script has made each loader since, by its id.
+        self._made_at: dict[int, CallSite] = {}
 
     def note_resume(self) -> None:
         """After a resume. Making a loader may draw from the generators, as the run did before its checkpoint."""
@@ -43,9 +45,9 @@ class Followed:
                 name, loader, counter.activity, gradients=counter.gradients, sees_steps=counter.sees_steps
             )
             if place := self.waiting.pop(name, None) or self.waiting.pop(ANY_NAME, None):
-                if is_prepared_now and is_in_loop_since(self._resumed_at):
-                    place = place.with_state(is_replaced=True)
-                follower.arrive_at(place, self._generators)
+                made_at = call_site() if is_prepared_now else self._made_at.get(id(loader), {})
+                is_made_in_loop = comes_back_to(made_at, since=self._resumed_at)
+                follower.arrive_at(place, self._generators, is_made_in_loop=is_made_in_loop)
                 self._generators = None
         elif follower.loader is not loader:
             follower.pass_on_to(loader)
@@ -72,7 +74,7 @@ class FollowedInState(Followed):
     """Those in a Checkpointer's `state`.
 
     The script may put a loader there and iterate it before it calls us again. Nothing tells of a change to a dict, so
-    the loaders' classes tell us when any loader begins a pass.
+    the loaders' classes tell us when any loader begins a pass, and while a place waits, when one is made.
     """
 
     def __init__(self, counter: StepCounter, state: Mapping[str, Any]) -> None:
@@ -80,12 +82,21 @@ class FollowedInState(Followed):
         self._state = state
         _watchers.add(self)
 
+    def note_resume(self) -> None:
+        super().note_resume()
+        for kind in loaders.loader_classes() if self.waiting else ():
+            _watch(kind, "__init__", _noting_where)
+
+    def note_made(self, loader: Any) -> None:
+        if self.waiting:
+            self._made_at[id(loader)] = call_site()
+
     def loaders(self) -> list[Follower]:
         present = {name: value for name, value in list(self._state.items()) if isinstance(value, DataLoader)}
         for name in self.by_name.keys() - present.keys():
             self.forget(name)
         for kind in (*loaders.loader_classes(), *(type(loader) for loader in present.values() if not track_of(loader))):
-            _watch(kind)
+            _watch(kind, "__iter__", _following_first)
         return [self.follow(name, loader) for name, loader in present.items()]
 
     def take_over_iterators(self) -> None:
@@ -101,10 +112,10 @@ class FollowedInState(Followed):
     def stop(self) -> None:
         super().stop()
         _watchers.discard(self)
-        while _stock_iters and not _watchers:
-            kind, (stock, ours) = _stock_iters.popitem()
-            if kind.__iter__ is ours:
-                kind.__iter__ = stock
+        while _wrapped and not _watchers:
+            (kind, name), (stock, ours) = _wrapped.popitem()
+            if getattr(kind, name) is ours:
+                setattr(kind, name, stock)
 
 
 class _FromFollowedLoader:
@@ -123,16 +134,31 @@ class _FromFollowedLoader:
 
 
 _watchers: weakref.WeakSet[FollowedInState] = weakref.WeakSet()
-# Each class whose __iter__ we have wrapped, with its own and ours.
-_stock_iters: dict[Any, tuple[Any, Any]] = {}
+_Method = Callable[..., Any]
+# Each class and method that we have wrapped, with its own and ours.
+_wrapped: dict[tuple[type, str], tuple[_Method, _Method]] = {}
 
 
-def _watch(loader_class: type) -> None:
-    kind: Any = next(cls for cls in loader_class.__mro__ if "__iter__" in vars(cls))
-    if kind in _stock_iters:
-        return
-    stock = kind.__iter__
+def _watch(loader_class: type, name: str, wrap: Callable[[_Method], _Method]) -> None:
+    kind = next(cls for cls in loader_class.__mro__ if name in vars(cls))
+    if (kind, name) not in _wrapped:
+        stock = getattr(kind, name)
+        ours = wrap(stock)
+        _wrapped[kind, name] = stock, ours
+        setattr(kind, name, ours)
 
+
+def _noting_where(stock: _Method) -> _Method:
+    @functools.wraps(stock)
+    def ours(loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        stock(loader, *args, **kwargs)
+        for watcher in list(_watchers):
+            watcher.note_made(loader)
+
+    return ours
+
+
+def _following_first(stock: _Method) -> _Method:
     @functools.wraps(stock)
     def ours(loader: Any) -> Any:
         # A subclass's own __iter__ may be what calls this one, and must not run twice.
@@ -142,5 +168,4 @@ def _watch(loader_class: type) -> None:
             return iter(loader)
         return stock(loader)
 
-    _stock_iters[kind] = stock, ours
-    kind.__iter__ = ours
+    return ours

@@ -84,22 +84,32 @@ class Follower:
     def go_to(self, place: Place) -> None:
         self.track.go_to(place.with_record(name=self.name))
 
-    def arrive_at(self, place: Place, generators: dict[str, Any] | None = None) -> None:
+    def arrive_at(
+        self, place: Place, generators: dict[str, Any] | None = None, *, is_made_in_loop: bool = False
+    ) -> None:
         """For a loader that was made after the resume. Its first pass begins with the global `generators`.
 
         If it is a new epoch's own, the run would have made it now in any case, and all generators stay as they are.
         """
-        if not place.is_inside_epoch and self._is_made_for_one_epoch(place):
-            place = place.without("loader_generator", "sampler_generator", "sampler_epoch", "passes", "own_state")
-            generators = None
-        if not place.is_inside_epoch and shuffle.attributes_of(self.order().sampler).get("epoch"):
-            place = place.without("sampler_epoch")  # the script has already told it the next epoch
-        self.track.arrive_at(fitted(place, self.loader, self.order()).with_record(name=self.name), generators)
+        place = fitted(place, self.loader, self.order()).with_record(name=self.name)
+        if place.is_inside_epoch:
+            self.track.arrive_at(place, generators)
+        elif self._is_made_for_one_epoch(place, is_made_in_loop=is_made_in_loop):
+            self.track.arrive_for_one_epoch(place)
+        elif shuffle.attributes_of(self.order().sampler).get("epoch"):  # the script has already told it the next epoch
+            self.track.arrive_at(place.without("sampler_epoch"), generators)
+        else:
+            self.track.arrive_at(place, generators)
 
-    def _is_made_for_one_epoch(self, place: Place) -> bool:
-        generator, saved = shuffle.generator_of(self.order().sampler), place.state.get("sampler_generator")
-        is_seeded_anew = generator is not None and saved is not None and not shuffle.has_seed_of(generator, saved)
-        return place.state.get("is_replaced", False) or (is_seeded_anew and not loaders.is_prepared(self.loader))
+    def _is_made_for_one_epoch(self, place: Place, *, is_made_in_loop: bool) -> bool:
+        """From the second epoch on, the checkpoint tells. Before that, the script's loop or a new seed of its own."""
+        if place.state.get("is_replaced", False) or (is_made_in_loop and place.record.epoch <= 1):
+            return True
+        sampler = self.order().sampler
+        generator, saved = shuffle.generator_of(sampler), place.state.get("sampler_generator")
+        if generator is None or saved is None or loaders.draws_its_own_seed(self.loader, sampler):
+            return False
+        return not shuffle.has_seed_of(generator, saved)
 
     def pass_on_to(self, loader: Any) -> None:
         """The script has put another loader under this name. That one goes on where the next pass would have."""

@@ -232,7 +232,7 @@ class Track:
 
     def _notes_on(self, mark: Mark | None) -> RankState:
         notes = RankState(lead=self._lead.batches)
-        if self._is_replacement:
+        if self._is_replacement and (mark is None or self._first_counted in (None, mark.one)):
             notes["is_replaced"] = True
         if mark and self._lead.batches:
             notes["batches_per_step"] = self._lead.batches_per_step
@@ -247,6 +247,9 @@ class Track:
     def go_to(self, place: Place) -> None:
         """The next pass begins there, and so does any iterator that the script already has."""
         loader_state.restore_state(self.loader, self.order(), place)
+        self._count_from(place)
+
+    def _count_from(self, place: Place) -> None:
         self.begin_at(place if place.is_inside_epoch else replace(place, state=place.shape_of_loop()))
         self._is_replacement |= place.state.get("is_replaced", False)
         self.is_resumed, self.has_drawn_seed = True, False
@@ -258,6 +261,11 @@ class Track:
         """For a loader that was made after the resume. Its first pass begins with the global `generators`."""
         self.go_to(place)
         self._generators_for_next_pass, self._has_arrived_late = generators, True
+
+    def arrive_for_one_epoch(self, place: Place) -> None:
+        """The unbroken run would have made this loader just so, and it stays as it is."""
+        self._count_from(place)
+        self._is_replacement = self._has_arrived_late = True
 
     def go_on_from(self, start: Place) -> None:
         """It replaces a loader whose next pass would have begun there. Its own passes may have begun already."""
