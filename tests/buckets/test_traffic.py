@@ -7,6 +7,7 @@ import torch
 
 import dist_tiedsave as dts
 from tests.support.buckets import Bucket
+from tests.support.marks import sweep
 from tests.support.models import llama
 from tests.support.proxy import Proxy
 from tests.support.ranks import run
@@ -14,7 +15,7 @@ from tests.support.traffic import bytes_sent
 from tests.support.training import job
 
 
-@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", ["zero3", sweep("fsdp2")])
 def test_on_the_same_sharding_each_rank_downloads_what_it_loads(bucket, engine):
     def work(rank):
         bucket.use()

@@ -12,19 +12,20 @@ from tests.differential.compare import compare, faults
 from tests.differential.observe import observe
 from tests.differential.report import is_exact
 from tests.differential.scripts import script_of
+from tests.support.marks import sweep
 
 SAMPLE = [
     "peft/osf/single",
-    pytest.param("peft/shira/single", marks=pytest.mark.sweep),
-    pytest.param("peft/prefix_tuning/zero2", marks=pytest.mark.sweep),
+    sweep("peft/shira/single"),
+    sweep("peft/prefix_tuning/zero2"),
     "peft/vera/zero3",
     "peft/lora/fsdp2",
     "optim/adamw_torch_8bit/single",
-    pytest.param("optim/adamw_bnb_8bit/single", marks=pytest.mark.sweep),
+    sweep("optim/adamw_bnb_8bit/single"),
     "optim/schedule_free_adamw/zero2",
-    pytest.param("scheduler/reduce_lr_on_plateau/fsdp2", marks=pytest.mark.sweep),
-    "trainer/sft+lora/zero3",
-    pytest.param("trainer/dpo+lora/single", marks=pytest.mark.sweep),
+    sweep("scheduler/reduce_lr_on_plateau/fsdp2"),
+    sweep("trainer/sft+lora/zero3"),
+    sweep("trainer/dpo+lora/single"),
     "trainer/sentence/single",
 ]
 SAVES = [
@@ -33,7 +34,7 @@ SAVES = [
     "save/reads+background/single",
     "save/module+background/single",
     "save/halves/single",
-    pytest.param("save/value_head+background/zero3", marks=pytest.mark.sweep),
+    sweep("save/value_head+background/zero3"),
     "save/value_head/single",
 ]
 CONTROL = BY_NAME["optim/adamw_torch/single"]

@@ -17,6 +17,7 @@ from dist_tiedsave.engines.optimizer import describe_optimizer
 from dist_tiedsave.engines.slots import NotPortableError
 from tests.support import engines, models
 from tests.support.engines import FSDP, ZERO, gathered
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import batch, job
@@ -88,7 +89,7 @@ def export_and_fill(tmp_path, other, setups, ranks):
         assert_same(weights(stock_model(LlamaForCausalLM, out)), saved, setup.dtype)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, sweep(2), 3])
 @pytest.mark.parametrize("engine", ["ddp", "zero", *FSDP])
 def test_same_bytes_on_every_engine_and_loads_survive_a_step(tmp_path, other, engine, ranks):
     every_stage = [Setup(stage, "no" if ranks == 2 else "bf16") for stage in ZERO]

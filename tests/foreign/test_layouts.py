@@ -1,6 +1,5 @@
 """The shards of other trainers. The oracle is the model, and the run, that wrote them."""
 
-import functools
 import json
 import shutil
 
@@ -16,13 +15,13 @@ from tests.foreign import writers
 from tests.foreign.writers import AFTER, SAVED, Script
 from tests.support import engines, models
 from tests.support.cli import cli, text
+from tests.support.marks import sweep
 from tests.support.models import assert_same, cached, llama, weights
 from tests.support.ranks import run
 from tests.support.training import batch, job, linear_decay
 
 WITH_STATE = ["verl", "torchtitan", "dcp_tutorial", "dcp_with_own_keys"]
 LAYOUTS = [*WITH_STATE, "pieces"]
-sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
 
 
 def saved(ranks, sharding="fsdp2"):

@@ -13,13 +13,14 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from tests.support import engines
+from tests.support.marks import sweep
 from tests.support.models import TRANSFORMERS_5, TiedNet, assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import batch, job
 
 
 @pytest.mark.parametrize(
-    ("source", "target", "optimizers"), [("ddp", "fsdp1", 2), ("fsdp2", "ddp", 2), ("fsdp1", "ddp", 1)]
+    ("source", "target", "optimizers"), [sweep("ddp", "fsdp1", 2), ("fsdp2", "ddp", 2), sweep("fsdp1", "ddp", 1)]
 )
 def test_several_models_and_optimizers(tmp_path, source, target, optimizers):
     def work(rank, engine, resume):
@@ -131,7 +132,7 @@ def test_hooks_that_save_the_model_themselves_or_change_its_weights(tmp_path):
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path / "changed")), weights(llama(1)))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", ["ddp", sweep("zero2"), "zero3", sweep("fsdp2")])
 def test_the_bare_hooks(tmp_path, engine):
     def work(rank):
         live = job(engine, register=None)
@@ -186,7 +187,7 @@ def names(path):
     return sorted(entry.name for entry in (path / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+@pytest.mark.parametrize("engine", ["ddp", sweep("zero2")])
 def test_the_newest_complete_checkpoint_is_taken_and_numbering_goes_on(tmp_path, engine):
     def first(rank):
         live, saved = job(engine, **project(tmp_path, total_limit=3)), []
@@ -249,7 +250,7 @@ def test_main_process_alone_under_ddp_and_the_other_ranks_rng_files(tmp_path):
     run(work)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("engine", ["ddp", sweep("zero2"), "zero3", sweep("fsdp1"), "fsdp2"])
 def test_save_pretrained_after_register(tmp_path, engine):
     dts.save_model(llama(), tmp_path / "unwrapped")
 

@@ -11,6 +11,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.pipeline.save import phases
+from tests.support.marks import sweep
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run
 from tests.support.scripts import script
@@ -47,7 +48,7 @@ def resume(path, engine, register, **flags):
     return run(work)[0]
 
 
-@pytest.mark.parametrize("engine, options", [("zero0", {}), ("zero3", {}), ("zero2", {"native": True})])
+@pytest.mark.parametrize("engine, options", [sweep("zero0", {}), ("zero3", {}), ("zero2", {"native": True})])
 def test_tags_latest_client_state_and_return_values_are_those_of_stock(tmp_path, engine, options):
     stock_returned, _, unbroken = save_and_go_on(tmp_path / "stock", engine, None)
     returned, saved, losses = save_and_go_on(tmp_path / "ours", engine, options)

@@ -16,13 +16,14 @@ from dist_tiedsave.compat.base import at_least
 from dist_tiedsave.pipeline.save import phases
 from tests.layouts.test_peft import adapted
 from tests.support import engines, faults, models
+from tests.support.marks import sweep
 from tests.support.models import TiedNet, assert_same, llama, logits, stock_model, stock_read, weights
 from tests.support.nodes import on_node, skip_without_namespaces
 from tests.support.ranks import run
 from tests.support.trainers import make, noisy, train
 
 
-@pytest.mark.parametrize("engine", ["single", "ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("engine", ["single", "ddp", sweep("zero1"), sweep("zero2"), "zero3", sweep("fsdp1"), "fsdp2"])
 def test_stopped_and_resumed_ends_with_the_unbroken_weights(tmp_path, engine):
     ranks = 1 if engine == "single" else 2
     options = {
@@ -37,7 +38,7 @@ def test_stopped_and_resumed_ends_with_the_unbroken_weights(tmp_path, engine):
     assert_same(train(engine, ranks, tmp_path, noisy, seed=1, resume=True, **options), unbroken)
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [("single", 1), ("zero3", 2)])
+@pytest.mark.parametrize(("engine", "ranks"), [sweep("single", 1), ("zero3", 2)])
 def test_sft_trainer(tmp_path, engine, ranks):
     from trl import SFTTrainer
 
@@ -59,13 +60,13 @@ def test_a_zero3_checkpoint_resumes_on_other_engines_and_world_sizes(tmp_path):
         torch.testing.assert_close(resumed, unbroken, atol=1e-4, rtol=0, msg=lambda why, e=engine: f"{e}: {why}")
 
 
-@pytest.mark.parametrize("build", [TiedNet, models.mixtral, models.neox, models.llava, models.gemma3])
+@pytest.mark.parametrize("build", [TiedNet, models.mixtral, sweep(models.neox), models.llava, sweep(models.gemma3)])
 def test_every_weight_is_restored(tmp_path, build):
     unbroken = train("single", 1, tmp_path / "a", build)
     assert_same(train("single", 1, tmp_path / "b", build, seed=1, resume=str(tmp_path / "a/checkpoint-3")), unbroken)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", [sweep("ddp"), "zero3", "fsdp2"])
 def test_lora(tmp_path, engine):
     if engine == "zero3" and not models.TRANSFORMERS_5:
         pytest.skip("stock Trainer 4 cannot step: DeepSpeed drops its empty group, and torch's scheduler objects")
@@ -90,7 +91,7 @@ def test_lora(tmp_path, engine):
     [
         ("ddp", models.mixtral, None),
         ("zero2", llama, None),
-        ("fsdp2", llama, None),
+        sweep("fsdp2", llama, None),
         *((engine, llama, {"native": True}) for engine in ("ddp", "zero3", "fsdp2")),
     ],
 )
@@ -111,7 +112,7 @@ class BestAtTwo(TrainerCallback):
         metrics["eval_loss"] = abs(state.global_step - 2)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("engine", ["ddp", sweep("zero2"), "zero3", sweep("fsdp1"), sweep("fsdp2")])
 def test_best_model_with_save_only_model_and_rotation(tmp_path, engine):
     options = {
         "eval_strategy": "steps",

@@ -120,7 +120,7 @@ class SplitsOffTheHead(TrainerCallback):
     matrix(
         ["single", "ddp", "zero3"],
         ["remove", "in place", "export"],
-        quick=[("single", "in place"), ("single", "export"), ("zero3", "remove")],
+        quick=[("single", "in place"), ("single", "export"), ("ddp", "remove")],
     ),
 )
 def test_checkpoints_that_a_callback_rewrites_resume_exactly(tmp_path, engine, how):

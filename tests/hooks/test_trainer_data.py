@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 import dist_tiedsave as dts
 from tests.support import engines, models, trainers
 from tests.support.loops import Stream
+from tests.support.marks import sweep
 from tests.support.models import assert_same
 from tests.support.ranks import run, warnings
 
@@ -71,7 +72,7 @@ BY_LENGTH = {"train_sampling_strategy": "group_by_length"} if models.TRANSFORMER
 
 @pytest.mark.parametrize(
     ("engine", "options"),
-    [("single", BY_LENGTH), ("ddp", {"eval_strategy": "epoch", "gradient_accumulation_steps": 2})],
+    [sweep("single", BY_LENGTH), ("ddp", {"eval_strategy": "epoch", "gradient_accumulation_steps": 2})],
 )
 def test_it_ends_as_the_unbroken_run_with_a_random_collator(tmp_path, engine, options):
     def work(rank):

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import dist_tiedsave as dts
 from tests.hooks.test_trainer_data import BY_LENGTH, ROWS, Noting, only_once
 from tests.support import engines, models, trainers
+from tests.support.marks import sweep
 from tests.support.models import assert_same, weights
 from tests.support.ranks import run, warnings
 
@@ -63,7 +64,7 @@ def rows_of(batches):
 
 
 @pytest.mark.parametrize("register", [None, {}], ids=["stock", "ours"])
-@pytest.mark.parametrize(("accumulation", "stops"), [(1, [8, 10]), (3, [2, 3, 5])])
+@pytest.mark.parametrize(("accumulation", "stops"), [sweep(1, [8, 10]), (3, [2, 3, 5])])
 def test_a_stream_goes_on_to_the_last_step(tmp_path, register, accumulation, stops):
     def work(rank):
         only_once("single")

@@ -13,6 +13,7 @@ from transformers import LlamaForCausalLM, Trainer
 import dist_tiedsave as dts
 from tests.hooks.test_trainer import BestAtTwo
 from tests.support import engines
+from tests.support.marks import sweep
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run, warnings
 from tests.support.trainers import make, train
@@ -159,7 +160,7 @@ class AddsAFile(Trainer):
             Path(output_dir, "own.txt").write_text("mine")
 
 
-@pytest.mark.parametrize(("engine", "cls"), [("zero3", SavesAPart), ("zero3", AddsAFile), ("fsdp2", AddsAFile)])
+@pytest.mark.parametrize(("engine", "cls"), [("zero3", SavesAPart), sweep("zero3", AddsAFile), ("fsdp2", AddsAFile)])
 def test_a_subclasses_own_save_gets_whole_weights_from_a_sharded_model(tmp_path, engine, cls):
     options = {"cls": cls}
     if engine == "fsdp2":

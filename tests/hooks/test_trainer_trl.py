@@ -7,6 +7,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from tests.support import engines, models
+from tests.support.marks import sweep
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run, warnings
 
@@ -55,9 +56,9 @@ def trained(trainer, resume=None):
     [
         ("ddp", "GRPO", {}),
         ("zero3", "DPO", {}),
-        ("zero2", "DPO", {"native": True}),
-        ("fsdp1", "DPO", {}),
-        ("fsdp2", "DPO", {}),
+        sweep("zero2", "DPO", {"native": True}),
+        sweep("fsdp1", "DPO", {}),
+        sweep("fsdp2", "DPO", {}),
     ],
 )
 def test_the_reference_model_and_the_rollouts_go_on_as_in_the_unbroken_run(tmp_path, engine, kind, register):

@@ -7,6 +7,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
 from tests.support import engines, parallel, trainers
 from tests.support.launchers import ROOT
+from tests.support.marks import sweep
 from tests.support.models import assert_same
 from tests.support.ranks import run
 
@@ -38,7 +39,7 @@ def save_and_stop(self, args, state, control, **_):
 
 
 @pytest.mark.skipif(not at_least("transformers", "5.27"), reason="Trainer takes no DistributedConfig yet")
-@pytest.mark.parametrize("sizes", [{"tp_size": 2}, {"fsdp_size": 2}], ids=str)
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, sweep({"fsdp_size": 2})], ids=str)
 def test_a_split_model_resumes_with_its_optimizer(tmp_path, sizes):
     def work(output, resume):
         engines.start_process_group("fsdp2")  # Accelerate refuses tensor parallelism in a job that it knows is on CPUs

@@ -6,11 +6,12 @@ import sys
 import pytest
 
 from tests.support.launchers import ROOT, launch
+from tests.support.marks import sweep
 
 pytestmark = pytest.mark.launch
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("source", ["wheel", sweep("git")])
 def test_the_installed_package_runs_the_demo_under_zero3(tmp_path, source):
     copy = tmp_path / "source"
     shutil.copytree(ROOT / "dist_tiedsave", copy / "dist_tiedsave", ignore=shutil.ignore_patterns("__pycache__"))

@@ -16,6 +16,7 @@ from dist_tiedsave.training.save import saver
 from dist_tiedsave.transfer import job_store
 from tests.support import faults
 from tests.support.launchers import ROOT, launch
+from tests.support.marks import sweep
 from tests.support.models import assert_same, stock_model, weights
 from tests.support.ranks import KILLED, free_port, run
 from tests.support.restarts import renew_torchs_own_keys
@@ -83,7 +84,7 @@ def test_a_rank_that_died_waiting_is_not_counted_as_present(tmp_path, attempt, w
     assert_same(weights(stock_model(LlamaForCausalLM, tmp_path)), saved)
 
 
-@pytest.mark.parametrize("saved_before", [True, False])
+@pytest.mark.parametrize("saved_before", [True, sweep(False)])
 def test_under_ddp_a_rank_adds_its_files_to_the_live_save_and_not_to_the_dead_one(tmp_path, attempt, saved_before):
     def dies(rank):
         live = job("ddp")

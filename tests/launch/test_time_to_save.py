@@ -7,6 +7,7 @@ import pytest
 
 from tests.launch.test_launchers import CONFIGS, saved_by
 from tests.support.launchers import ROOT, started
+from tests.support.marks import sweep
 from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.launch
@@ -65,8 +66,8 @@ def test_the_slurm_script_saves_on_its_warning_signal_and_requeues(tmp_path):
     ("number", "seconds"),
     [
         (signal.SIGTERM, 2),
-        pytest.param(signal.SIGTERM, 35, marks=pytest.mark.sweep),
-        pytest.param(signal.SIGUSR1, 35, marks=pytest.mark.sweep),
+        sweep(signal.SIGTERM, 35),
+        sweep(signal.SIGUSR1, 35),
     ],
 )
 def test_the_slurm_script_ends_only_after_a_slow_save(tmp_path, number, seconds):

@@ -15,6 +15,7 @@ from transformers import Trainer, TrainingArguments
 import dist_tiedsave as dts
 from tests.support import engines, ranks, wrapped
 from tests.support.cli import cli, text
+from tests.support.marks import sweep
 from tests.support.models import assert_same, stock_read, weights
 from tests.support.ranks import run
 from tests.support.wrapped import DiTTransformer2DModel, Trained, UNet2DModel, dit, open_diffusers, unet
@@ -305,7 +306,7 @@ def add_script_hooks(accelerator):
 
 @pytest.mark.parametrize(
     "engine",
-    ["zero3", *(pytest.param(e, marks=pytest.mark.sweep) for e in ("ddp", "zero1", "zero2", "fsdp1", "fsdp2"))],
+    ["zero3", *(sweep(e) for e in ("ddp", "zero1", "zero2", "fsdp1", "fsdp2"))],
 )
 def test_save_state_with_and_without_a_scripts_own_hooks(tmp_path, engine):
     def work(rank):

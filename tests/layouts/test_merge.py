@@ -13,6 +13,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.pipeline.export import merging
 from tests.support import engines, models, peft_methods
 from tests.support.adapters import CASES, LORA, ON_A_TIE, adapted, assert_merged, trained
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, llama, logits, stock_model, stock_read, weights
 from tests.support.ranks import run
 from tests.support.training import job
@@ -58,7 +59,7 @@ SHARDED_CASES = ["dora", "new tokens", "trainable tokens", "lora on the embeddin
     [
         ("zero3", ["dora"]),
         ("fsdp2", ["untied trainable tokens", "fused experts"]),
-        *(pytest.param(engine, SHARDED_CASES, marks=pytest.mark.sweep) for engine in engines.ENGINES),
+        *(sweep(engine, SHARDED_CASES) for engine in engines.ENGINES),
     ],
 )
 def test_every_engine_merges_from_its_shards(tmp_path, engine, cases):
@@ -90,9 +91,7 @@ def test_every_engine_merges_from_its_shards(tmp_path, engine, cases):
         assert digests(tmp_path / case) == digests(tmp_path / "unwrapped")
 
 
-@pytest.mark.parametrize(
-    ("engine", "precision"), [("zero2", "bf16"), pytest.param("fsdp2", "no", marks=pytest.mark.sweep)]
-)
+@pytest.mark.parametrize(("engine", "precision"), [("zero2", "bf16"), sweep("fsdp2", "no")])
 def test_training_goes_on_as_if_nothing_was_merged(tmp_path, engine, precision):
     def work(rank):
         losses = []
@@ -212,7 +211,7 @@ def test_a_plain_module_is_merged_under_its_own_names(tmp_path):
 
 @pytest.mark.parametrize(
     ("engine", "double"),
-    [("single", True), *(pytest.param(engine, False, marks=pytest.mark.sweep) for engine in ("zero3", "fsdp1"))],
+    [("single", True), *(sweep(engine, False) for engine in ("zero3", "fsdp1"))],
 )
 def test_a_4_bit_base_is_dequantized_given_a_dtype(tmp_path, engine, double):
     pytest.importorskip("bitsandbytes")

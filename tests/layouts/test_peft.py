@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from dist_tiedsave.transfer import cuts
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, llama, logits, stock_read, weights
 from tests.support.ranks import run
 from tests.support.training import job
@@ -59,7 +60,7 @@ def test_the_folder_is_the_one_that_peft_writes(tmp_path, kind):
         assert torch.equal(logits(target), logits(model))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("engine", ["ddp", sweep("zero2"), "zero3", sweep("fsdp1"), "fsdp2"])
 @pytest.mark.parametrize("kind", ["lora", "tied modules to save", "prompt"])
 def test_adapter_leaves_every_engine_without_its_base(tmp_path, engine, kind):
     dts.save_model(adapted(kind), tmp_path / "unwrapped")

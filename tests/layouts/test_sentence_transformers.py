@@ -13,6 +13,7 @@ from torch import nn
 import dist_tiedsave as dts
 from tests.support import engines, models, wrapped
 from tests.support.cli import cli
+from tests.support.marks import sweep
 from tests.support.models import assert_same, weights
 from tests.support.ranks import run
 from tests.support.wrapped import SentenceTransformer, Trained, modules, open_sentence_model, sentence_model
@@ -216,9 +217,7 @@ OTHERS = [("ddp", {}), ("ddp", {"native": True}), ("zero2", {"background": True}
 OTHERS += [("fsdp1", {}), ("fsdp2", {}), ("fsdp2", {"native": True})]
 
 
-@pytest.mark.parametrize(
-    ("engine", "register"), [("zero3", {}), *(pytest.param(*case, marks=pytest.mark.sweep) for case in OTHERS)]
-)
+@pytest.mark.parametrize(("engine", "register"), [("zero3", {}), *(sweep(*case) for case in OTHERS)])
 def test_its_trainer_saves_resumes_and_loads_the_best_model(tmp_path, engine, register):
     unbroken = on_two_ranks(engine, tmp_path / "a", 0, register=register)
     for name in ("checkpoint-2", "final"):

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import dist_tiedsave as dts
 from tests.support import models
+from tests.support.marks import sweep
 from tests.support.models import TRANSFORMERS_5, assert_same, digests, llama, logits, stock_model, stock_read, weights
 from tests.support.ranks import run
 from tests.support.training import job
@@ -57,7 +58,7 @@ def test_the_files_are_those_of_stock_save_pretrained(tmp_path, build):
         assert_same(weights(target), weights(model))
 
 
-@pytest.mark.parametrize("engine", ["zero3", "fsdp1-flat", "fsdp2"])
+@pytest.mark.parametrize("engine", ["zero3", sweep("fsdp1-flat"), "fsdp2"])
 @pytest.mark.parametrize("build", [models.mixtral, models.neox])
 def test_converted_layouts_leave_and_enter_sharded_models(tmp_path, engine, build):
     dts.save_model(build(), tmp_path / "unwrapped", max_shard_size="6KB")
@@ -74,7 +75,7 @@ def test_converted_layouts_leave_and_enter_sharded_models(tmp_path, engine, buil
     assert digests(tmp_path / "1") == digests(tmp_path / "auto") == digests(tmp_path / "unwrapped")
 
 
-@pytest.mark.parametrize("engine", ["single", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["single", sweep("zero2"), "zero3"])
 @pytest.mark.parametrize("build", [models.t5, flan, models.bert])
 def test_t5_and_bert_through_save_state_and_load_state(tmp_path, engine, build):
     def work(rank):

@@ -6,9 +6,10 @@ from tests.loops import oracle, rank  # noqa: F401  (so that the fork server imp
 from tests.loops.check import check_all
 from tests.loops.scripts import Script, draw
 from tests.loops.starts import Batch, Trace
+from tests.support.marks import sweep
 
 
-@pytest.mark.parametrize("first", [0, 20])
+@pytest.mark.parametrize("first", [0, sweep(20)])
 def test_generated_scripts_resume_exactly_or_are_refused(first):
     results = list(check_all(map(draw, range(first, first + 20)), limit=90))
     faults = [str(result) for result in results if result.is_fault]

@@ -19,7 +19,7 @@ from tests.support.training import job
 
 @pytest.mark.parametrize(
     ("engine", "native"),
-    matrix(["zero2", "zero3", "fsdp1", "fsdp2"], [False, True], quick=[("zero3", False), ("fsdp2", False)]),
+    matrix(["zero2", "zero3", "fsdp1", "fsdp2"], [False, True], quick=[("zero3", False)]),
 )
 def test_a_checkpoint_and_an_export_of_other_weights_both_stay_in_either_order(tmp_path, engine, native):
     def work(rank):

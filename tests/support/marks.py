@@ -13,10 +13,15 @@ from tests.support import ranks
 _STARTERS = (ranks.run, subprocess, multiprocessing)
 
 
+def sweep(*values):
+    """One case of a parametrized test, which `make test` leaves to the sweep."""
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
 def matrix(*axes, quick):
     """Every combination of the axes. Those that are not in `quick` are marked for the sweep."""
     cases = list(itertools.product(*axes))
-    assert set(quick) <= set(cases)
+    assert all(case in cases for case in quick)
     return [pytest.param(*case, marks=() if case in quick else pytest.mark.sweep) for case in cases]
 
 

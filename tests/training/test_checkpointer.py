@@ -14,6 +14,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.storage.commit import staging
 from tests.support import faults
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import KILLED, run, warnings
 from tests.support.scripts import PLAIN_ENGINES, script
@@ -176,7 +177,7 @@ class Summed(torch.optim.SGD):
         super().step()
 
 
-@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2", "zero2"])
+@pytest.mark.parametrize("engine", [sweep("fsdp1"), "fsdp2", "zero2"])
 def test_optimizer_state_that_is_not_portable_falls_back_and_resumes_as_it_was_saved(tmp_path, engine):
     def work(seed, rank):
         live = script(engine, seed=seed, optimizer=lambda model: Summed(model.parameters(), lr=0.5))

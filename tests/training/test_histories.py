@@ -14,6 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 import dist_tiedsave as dts
 from tests.support import faults
 from tests.support.histories import Job
+from tests.support.marks import matrix
 from tests.support.models import digests
 from tests.support.ranks import run
 
@@ -138,7 +139,8 @@ class History:
             assert os.listdir(highest) != [".tiedsave"]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 12))])
-@pytest.mark.parametrize("options", LIMITS, ids=str)
+@pytest.mark.parametrize(
+    ("options", "seed"), matrix(LIMITS, range(12), quick=[(LIMITS[1], 0), (LIMITS[-1], 0)]), ids=str
+)
 def test_a_search_finds_the_last_finite_commit_and_no_other_runs_checkpoint_goes(tmp_path, options, seed):
     run(lambda rank: History(tmp_path / "run", options, f"{options}{seed}").play(40), 1, limit=300)

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 
 import dist_tiedsave as dts
+from tests.support.marks import sweep
 from tests.support.ranks import run
 
 BOUND = 80 << 20
@@ -44,7 +45,7 @@ def large(sharded):
     return model
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [sweep(1), 2])
 def test_cpu_memory_is_bounded(tmp_path, ranks):
     def work(rank):
         if ranks > 1:

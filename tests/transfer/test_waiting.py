@@ -18,6 +18,7 @@ from dist_tiedsave.core.options import Options
 from dist_tiedsave.transfer import connections
 from dist_tiedsave.transfer.team import meet, team_of_one
 from tests.support import faults
+from tests.support.marks import sweep
 from tests.support.models import assert_same, llama, stock_model, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import job
@@ -39,7 +40,7 @@ def rank_0_is_late(rank, seconds):
         threading.Timer(1, jump).start()
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+@pytest.mark.parametrize("engine", [sweep("ddp"), "zero3"])
 def test_by_default_a_late_rank_0_is_waited_for_as_long_as_the_job_would(tmp_path, engine):
     def work(rank):
         live = job(engine)

@@ -13,6 +13,7 @@ from transformers import (
 
 import dist_tiedsave as dts
 from tests.support import engines, models
+from tests.support.marks import sweep
 from tests.support.ranks import run, warnings
 from tests.support.training import batch
 from tests.support.warm_starts import (
@@ -106,7 +107,7 @@ def test_fsdp1():
     run(work)
 
 
-@pytest.mark.parametrize("precision", [pytest.param("no", marks=pytest.mark.sweep), "bf16"])
+@pytest.mark.parametrize("precision", [sweep("no"), "bf16"])
 def test_zero_init(precision):
     def work(rank):
         engines.start_process_group("zero3")

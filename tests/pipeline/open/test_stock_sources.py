@@ -11,6 +11,7 @@ from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 import dist_tiedsave as dts
 from tests.layouts.test_peft import adapted
 from tests.support import engines, models
+from tests.support.marks import sweep
 from tests.support.ranks import run, warnings
 from tests.support.training import job
 from tests.support.warm_starts import on_meta, said, sharded
@@ -47,7 +48,7 @@ def stock(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", pytest.param("zero3", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("engine", ["fsdp2", sweep("zero3")])
 def test_a_sharded_model_with_no_values_starts_from_every_format(stock, engine):
     def work(rank):
         engines.start_process_group(engine)

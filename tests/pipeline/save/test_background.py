@@ -10,6 +10,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.core.stored import CHUNK
 from dist_tiedsave.pipeline.save import phases
 from tests.support import faults, models
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, optimizer_state
 from tests.support.ranks import run
 from tests.support.training import job
@@ -31,8 +32,8 @@ def several_chunks(seed):
     [
         ("ddp", models.llama),
         ("zero2", models.mixtral),
-        ("zero3", several_chunks),
-        ("fsdp1", models.llama),
+        sweep("zero3", several_chunks),
+        sweep("fsdp1", models.llama),
         ("fsdp2", several_chunks),
     ],
 )

@@ -17,7 +17,7 @@ from dist_tiedsave.core.errors import StorageError
 from dist_tiedsave.pipeline.save.staged_save import StagedSave
 from dist_tiedsave.storage.stores import file_system
 from tests.support import faults
-from tests.support.marks import matrix
+from tests.support.marks import matrix, sweep
 from tests.support.models import assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import run
 from tests.support.training import job
@@ -86,7 +86,6 @@ def fails_with(kind, message, rank, culprit):
         quick=[
             ("one writer", 0, "exception"),
             ("all writers", 1, "full disk"),
-            ("background", 0, "full disk"),
             ("background", 1, "exception"),
             ("native", 0, "full disk"),
         ],
@@ -166,7 +165,7 @@ def test_a_write_that_the_kernel_refuses(tmp_path, culprit, native):
     run(work)
 
 
-@pytest.mark.parametrize("engine", ["zero2", "fsdp2"])
+@pytest.mark.parametrize("engine", ["zero2", sweep("fsdp2")])
 def test_a_save_on_the_main_process_alone_names_the_absent_ranks(tmp_path, engine):
     def work(rank):
         live = job(engine, register={"timeout": 1})

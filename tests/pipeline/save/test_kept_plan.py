@@ -10,6 +10,7 @@ from torch import nn
 import dist_tiedsave as dts
 from dist_tiedsave.pipeline.save import kept_plan
 from tests.support import parallel, scripts
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, stock_read, weights
 from tests.support.ranks import run
 
@@ -55,7 +56,7 @@ def test_a_change_makes_a_new_plan_and_new_memory_does_not(tmp_path, change, pla
     assert_same(stored, {name: live[name] for name in stored})
 
 
-@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", [sweep("zero2"), "zero3", sweep("fsdp2")])
 def test_a_training_run_of_experts_plans_once(tmp_path, engine):
     def work(rank):
         live, made = scripts.script(engine, model=parallel.mixtral), count_plans()

@@ -9,6 +9,7 @@ from transformers import LlamaForCausalLM
 
 import dist_tiedsave as dts
 from tests.support import models
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, weights
 from tests.support.nodes import on_node, skip_without_namespaces
 from tests.support.ranks import run, warnings
@@ -70,7 +71,7 @@ def test_every_node_that_sees_the_folder_writes_and_no_file_is_written_from_two(
 
 
 @pytest.mark.parametrize(
-    ("engine", "register"), [("zero3", {}), ("fsdp1", {"writers": 1}), ("zero2", {"native": True})]
+    ("engine", "register"), [("zero3", {}), sweep("fsdp1", {"writers": 1}), ("zero2", {"native": True})]
 )
 def test_node_local_disks(tmp_path, engine, register):
     unbroken = nodes(tmp_path, engine, 0, register=register)
@@ -84,7 +85,7 @@ def test_ddp_on_node_local_disks_resumes_exactly_without_the_second_nodes_disk(t
     assert nodes(tmp_path, "ddp", 1) == (unbroken[0], [])
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+@pytest.mark.parametrize("engine", [sweep("ddp"), "zero3"])
 def test_save_on_each_node_and_a_copy_that_is_damaged_or_stale(tmp_path, engine):
     unbroken, _ = nodes(tmp_path, engine, 0, each_node=True)
     first, second = (tmp_path / f"node{node}/checkpoints" for node in range(2))

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import dist_tiedsave as dts
 from tests.support.cli import cli, findings
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, llama, optimizer_state
 from tests.support.ranks import run
 from tests.support.scripts import give_cpu_streams_events
@@ -37,7 +38,7 @@ def saved_both_ways(folder, engine, precision="no", ranks=3):
 
 
 @pytest.mark.parametrize(
-    ("engine", "precision"), [("zero1", "bf16"), ("zero3", "bf16"), ("fsdp1", "no"), ("fsdp2", "no")]
+    ("engine", "precision"), [sweep("zero1", "bf16"), ("zero3", "bf16"), sweep("fsdp1", "no"), ("fsdp2", "no")]
 )
 def test_the_ranks_files_hold_the_whole_tensors_and_consolidate_joins_them(tmp_path, engine, precision):
     saved_both_ways(tmp_path, engine, precision)
@@ -52,7 +53,7 @@ def test_the_ranks_files_hold_the_whole_tensors_and_consolidate_joins_them(tmp_p
     run(lambda rank: job(engine, precision, seed=1).accelerator.load_state(tmp_path / "joined") and None, 3)
 
 
-@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", ["zero3", sweep("fsdp2")])
 def test_no_more_than_the_weights_pass_between_four_ranks(tmp_path, engine):
     def work(rank):
         live = job(engine, model=wide)

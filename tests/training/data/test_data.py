@@ -17,6 +17,7 @@ import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
 from tests.support import engines
 from tests.support.loops import Rows, Stream, network, noisy_collate, shuffled, with_accelerate, with_checkpointer
+from tests.support.marks import sweep
 from tests.support.models import assert_same
 from tests.support.ranks import run, warnings
 
@@ -78,14 +79,14 @@ def test_a_checkpointer_ends_as_the_unbroken_run_wherever_it_was_stopped(tmp_pat
         ("single", "random collate", {}),
         ("single", "persistent workers", {}),
         ("ddp", "random collate", {}),
-        ("ddp", "drop_last", {}),
+        sweep("ddp", "drop_last", {}),
         ("ddp", "workers", {"use_seedable_sampler": True, "data_seed": 3}),
         ("ddp", "shuffled", {"dispatch_batches": True}),
-        ("ddp", "shuffled", {"use_stateful_dataloader": True}),
+        sweep("ddp", "shuffled", {"use_stateful_dataloader": True}),
         ("ddp", "random collate", {"dispatch_batches": True}),
         ("ddp", "stream", {"use_stateful_dataloader": True}),
         ("ddp", "batch sampler", {}),
-        ("ddp", "stream", {}),
+        sweep("ddp", "stream", {}),
         ("ddp", "stream", {"dispatch_batches": False, "use_stateful_dataloader": True}),
     ],
 )

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import dist_tiedsave as dts
 from tests.support import engines
 from tests.support.loops import Rows, Stream, noisy_collate
+from tests.support.marks import sweep
 from tests.support.ranks import run
 from tests.training.data.scripts import Script, check
 
@@ -161,13 +162,13 @@ def by_epochs(wrap, kind, accumulation=1):
     ("wrap", "kind"),
     [
         (Preloading, "noisy"),
-        (Preloading, "stream"),
+        sweep(Preloading, "stream"),
         (one_copy_behind, "noisy"),
         (copies_in_a_queue, "shuffled"),
         (three_ahead, "noisy"),
-        (three_ahead, "shuffled"),
+        sweep(three_ahead, "shuffled"),
         (in_a_thread, "shuffled"),
-        (in_a_thread, "stream"),
+        sweep(in_a_thread, "stream"),
         (in_an_executor, "shuffled"),
         (lambda loader: Preloading(in_a_thread(loader)), "shuffled"),
     ],

@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler
 import dist_tiedsave as dts
 from tests.support import engines, models, trainers
 from tests.support.loops import network, shuffled, with_checkpointer
+from tests.support.marks import sweep
 from tests.support.models import assert_same, optimizer_state
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay
@@ -135,7 +136,9 @@ def of_trainable(model):
     return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=0.01)
 
 
-@pytest.mark.parametrize(("engine", "precision"), [("ddp", "no"), ("zero3", "bf16"), ("zero2", "no"), ("fsdp2", "no")])
+@pytest.mark.parametrize(
+    ("engine", "precision"), [("ddp", "no"), ("zero3", "bf16"), sweep("zero2", "no"), sweep("fsdp2", "no")]
+)
 def test_added_tokens_and_other_frozen_layers_keep_all_that_matches(tmp_path, engine, precision):
     def work(rank):
         first = job(engine, precision, model=half_frozen_llama, optimizer=of_trainable)

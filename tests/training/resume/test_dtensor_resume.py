@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
 from tests.support import engines, parallel, scripts
+from tests.support.marks import sweep
 from tests.support.models import assert_same
 from tests.support.ranks import run, warnings
 from tests.support.training import batch
@@ -57,7 +58,7 @@ def through_one_process(tmp_path, kind):
 
 @pytest.mark.parametrize(
     ("kind", "sizes"),
-    [("dense", {"tp_size": 2, "fsdp_size": 2}), ("experts", {"ep_size": 2, "fsdp_size": 4})],
+    [("dense", {"tp_size": 2, "fsdp_size": 2}), sweep("experts", {"ep_size": 2, "fsdp_size": 4})],
     ids=["tensor", "experts"],
 )
 def test_a_run_goes_to_one_process_and_back(tmp_path, kind, sizes):

@@ -7,13 +7,13 @@ import torch
 
 import dist_tiedsave as dts
 from tests.support import engines
+from tests.support.marks import sweep
 from tests.support.models import llama
 from tests.support.ranks import run
 from tests.support.training import job
 from tests.training.resume.test_other_optimizers import assert_portable
 from tests.training.resume.test_resume import AFTER, BEFORE, resumed_run, saved_run
 
-sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
 # Other blocks round each later step in another way, whether or not there was a resume.
 BOUND = 1e-4
 

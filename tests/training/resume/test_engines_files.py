@@ -9,6 +9,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
 from tests.support.engines import FSDP
+from tests.support.marks import sweep
 from tests.support.models import assert_same, digests, llama, stock_model, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay
@@ -84,7 +85,7 @@ def test_parallelism_that_is_not_described_keeps_the_engines_files(tmp_path):
     assert not stock_read(tmp_path)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("engine", [sweep("ddp"), "zero3", sweep("fsdp1"), "fsdp2"])
 def test_native_keeps_the_engines_checkpoint_which_stock_loads(tmp_path, engine):
     unbroken = saved_run(tmp_path, engine, 2, "bf16", register={"native": True}, scheduler=linear_decay(40))
     assert stock_model(LlamaForCausalLM, tmp_path) and not (tmp_path / "optimizer").exists()

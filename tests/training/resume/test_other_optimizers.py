@@ -1,6 +1,5 @@
 """Muon, ZeroRedundancyOptimizer and state that all ranks have alike, on other ranks. The oracle is the unbroken run."""
 
-import functools
 import json
 
 import deepspeed
@@ -12,12 +11,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import dist_tiedsave as dts
 from dist_tiedsave.compat.base import at_least
 from tests.support import engines
+from tests.support.marks import sweep
 from tests.support.models import llama
 from tests.support.ranks import run
 from tests.support.training import batch, job, linear_decay
 from tests.training.resume.test_resume import AFTER, BEFORE, resumed_run, saved_run
-
-sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
 
 
 def assert_portable(folder):

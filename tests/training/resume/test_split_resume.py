@@ -74,7 +74,7 @@ def case(saved, *resumed, sweep=False):
     ("saved", "resumed"),
     [
         case("autotp:2:2@4", "autotp:4:3@4", "autotp:single@1"),
-        case("autoep:2:2@4", "autoep:4:0@4", "autoep:fsdp2@2"),
+        case("autoep:2:2@4", "autoep:4:0@4", "autoep:fsdp2@2", sweep=True),
         case("moe:2:2@2", "moe:4:1@4"),
         case("pipeline:2:1@2", "pipeline:3:0@3", "pipeline:zero3@2"),
         case("autotp:2:3@4", "autotp:zero3@2", "autotp:fsdp2@3", "autotp:2:0@2", sweep=True),

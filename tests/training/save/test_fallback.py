@@ -12,6 +12,7 @@ from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 
 import dist_tiedsave as dts
 from tests.support import engines
+from tests.support.marks import sweep
 from tests.support.models import TiedNet, assert_same, digests, llama, stock_model, weights
 from tests.support.ranks import run, warnings
 from tests.support.trainers import make, train
@@ -65,7 +66,7 @@ def wide(seed):
     return llama(seed, hidden_size=64, intermediate_size=128)
 
 
-@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+@pytest.mark.parametrize("kind", [sweep("FULL_STATE_DICT"), "SHARDED_STATE_DICT"])
 def test_quantized_optimizer_state_resumes_under_fsdp2(tmp_path, kind):
     pytest.importorskip("torchao.optim")
     options = {"optimizer": adamw_4bit, "model": wide, "fsdp": {"state_dict_type": kind}}
@@ -164,7 +165,7 @@ class Counting(TiedNet):
         self.calls = state["calls"]
 
 
-@pytest.mark.parametrize("engine", ["zero0", "zero3"])
+@pytest.mark.parametrize("engine", [sweep("zero0"), "zero3"])
 def test_weights_that_cannot_be_described_are_in_the_engines_files(tmp_path, engine):
     stock = saved_run(tmp_path / "stock", engine, 2, model=Counting, register=None)
     assert saved_run(tmp_path / "ours", engine, 2, model=Counting) == stock

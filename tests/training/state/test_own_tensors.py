@@ -7,6 +7,7 @@ from torch import nn
 
 import dist_tiedsave as dts
 from tests.support.loops import network
+from tests.support.marks import sweep
 from tests.support.models import assert_same, llama, weights
 from tests.support.ranks import run
 from tests.support.scripts import script
@@ -56,8 +57,8 @@ def local_shards(model):
     [
         (("fsdp2", 2), [("fsdp2", 3), ("ddp", 2), ("single", 1)]),
         (("zero3", 2), [("fsdp1", 2)]),
-        (("fsdp1", 2), []),
-        (("ddp", 2), [("fsdp2", 2)]),
+        sweep(("fsdp1", 2), []),
+        sweep(("ddp", 2), [("fsdp2", 2)]),
     ],
     ids=str,
 )

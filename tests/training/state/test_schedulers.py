@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, Lambda
 from torch.utils.data import DataLoader
 
 import dist_tiedsave as dts
+from tests.support.marks import sweep
 from tests.support.models import TiedNet, assert_same, weights
 from tests.support.ranks import run, warnings
 from tests.support.training import job, linear_decay
@@ -111,7 +112,7 @@ def test_a_schedule_that_fits_at_neither_scale_is_refused_and_each_way_on_works(
     assert "may differ from the uninterrupted run's" in run(second, 3)[0][-1]
 
 
-@pytest.mark.parametrize("is_stretched", [True, False])
+@pytest.mark.parametrize("is_stretched", [True, sweep(False)])
 def test_a_checkpointer_goes_on_with_the_rates_that_accelerate_had_on_two_ranks(tmp_path, is_stretched):
     def first(rank):
         return {kind: rates_on_this_rank(tmp_path / kind, make(20), range(9)) for kind, make in SCHEDULES.items()}

@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dist_tiedsave as dts
+from tests.support.marks import sweep
 from tests.support.models import assert_same, llama, stock_read, weights
 from tests.support.ranks import run, warnings
 from tests.support.scripts import script
@@ -66,7 +67,7 @@ def with_accelerate(engine, seed, folder, make):
     return live, stateful, lambda: accelerator.save_state(path), lambda: accelerator.load_state(path)
 
 
-@pytest.mark.parametrize("front_end", [with_checkpointer, with_accelerate])
+@pytest.mark.parametrize("front_end", [with_checkpointer, sweep(with_accelerate)])
 def test_an_ema_of_an_fsdp2_model_resumes_on_other_ranks_and_unsharded(tmp_path, front_end):
     def first(rank):
         live, average, save, _ = front_end("fsdp2", 0, tmp_path, Average)
@@ -90,7 +91,7 @@ def test_an_ema_of_an_fsdp2_model_resumes_on_other_ranks_and_unsharded(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "front_end, engine", [(with_checkpointer, "ddp"), (with_accelerate, "ddp"), (with_accelerate, "zero3")]
+    "front_end, engine", [(with_checkpointer, "ddp"), sweep(with_accelerate, "ddp"), (with_accelerate, "zero3")]
 )
 def test_state_that_differs_from_rank_to_rank_is_kept_for_each(tmp_path, front_end, engine):
     def state_of(rank):
