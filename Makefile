@@ -13,6 +13,7 @@ DEFAULT_TESTS := not hub and not compiled and not sweep and not frameworks
 # Without cached bytecode, every process that a test starts compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 WITH_S3 := PATH="$(CURDIR)/.venv-s3/bin:$(CURDIR)/.venv-s3/sbin:$$PATH" TIEDSAVE_MINIO=1
+ONLY_IN_TEST_S3 := $(addprefix tests/buckets/test_,aws.py faults.py traffic.py training.py)
 STACKS := oldest older middle newest
 STACK ?= oldest
 FRAMEWORKS ?= trl llamafactory swift axolotl
@@ -41,7 +42,7 @@ quick: lint
 # A third worker keeps two cores busy while other tests wait for a timeout or the disk.
 test: WORKERS = 3
 test: lint
-	$(BIN)/python $(PYTEST) -m "$(DEFAULT_TESTS) and not launch" --junitxml build/durations.xml
+	$(BIN)/python $(PYTEST) -m "$(DEFAULT_TESTS) and not launch" $(ONLY_IN_TEST_S3:%=--ignore %) --junitxml build/durations.xml
 
 # The files and tests that took longest in the last `make test`.
 slowest: .venv/ready
