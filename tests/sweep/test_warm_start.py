@@ -32,7 +32,7 @@ def test_a_warm_start_equals_from_pretrained(name, tmp_path, caplog):
 
     for after_to_empty in (False, True):
         with torch.device("meta"):
-            model = cls(copy.deepcopy(built.config)).float()
+            model = cls(copy.deepcopy(stock.config)).float()
         if after_to_empty:
             model.to_empty(device="cpu").tie_weights()
             for value in tensors_of(model).values():

@@ -17,7 +17,7 @@ from transformers import LlamaForCausalLM
 import dist_tiedsave as dts
 from tests.support import engines, nodes, trainers
 from tests.support.cli import cli
-from tests.support.models import assert_same, llama, stock_model, weights
+from tests.support.models import assert_same, llama, optimizer_state, stock_model, weights
 from tests.support.ranks import run, warnings
 from tests.support.scripts import LENGTH, script
 from tests.support.training import batch, job, linear_decay, two_groups
@@ -241,7 +241,7 @@ def test_the_masters_are_those_of_our_own_save(tmp_path, source, precision, conf
 
     run(first)
     run(second, 3)
-    assert_same(*(load_file(tmp_path / name / NAME / "optimizer/state.safetensors") for name in "ab"))
+    assert_same(*(optimizer_state(tmp_path / name / NAME) for name in "ab"))
 
 
 @pytest.mark.parametrize(
