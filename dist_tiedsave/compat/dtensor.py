@@ -43,6 +43,11 @@ def local_tensor(value: Any) -> torch.Tensor:
     return local
 
 
+def held_here(value: Any) -> Any:
+    """A DTensor's local tensor, and any other value as it is."""
+    return local_tensor(value) if is_dtensor(value) else value
+
+
 def own_shard(whole: torch.Tensor, *, like: Any) -> torch.Tensor:
     """A DTensor that is sharded as `like` is. It only slices, so it starts no collective and keeps a subclass."""
     mesh, local = like.device_mesh, whole

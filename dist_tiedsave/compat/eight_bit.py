@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat.base import need
-from dist_tiedsave.compat.dtensor import is_dtensor, local_tensor
+from dist_tiedsave.compat.dtensor import held_here
 from dist_tiedsave.core.quantized import LEVELS, Quantized
 
 _BITSANDBYTES = "bitsandbytes.optim."
@@ -42,7 +42,7 @@ def opened(optimizer: object, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 
 def _of_torchao(value: Any) -> Any:
-    local: Any = local_tensor(value) if is_dtensor(value) else value
+    local = held_here(value)
     if type(local).__name__ != "OptimState8bit":
         return value
     codes, scales, levels, block = (need(local, n, library="torchao") for n in ("codes", "scale", "qmap", "block_size"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dist_tiedsave.compat.dtensor import is_dtensor, local_tensor
+from dist_tiedsave.compat.dtensor import held_here
 from dist_tiedsave.core.tensors import TensorSpec
 
 
@@ -46,7 +46,8 @@ class Slot:
     @property
     def local(self) -> torch.Tensor:
         """The memory of `like` on this rank."""
-        return local_tensor(self.like) if is_dtensor(self.like) else self.like
+        local: torch.Tensor = held_here(self.like)
+        return local
 
     def start_of(self, member: TensorSpec) -> int:
         """Where in `local` a member's one piece begins."""

@@ -64,7 +64,8 @@ class Checkpoint:
         for name, tensor in self.tensors.items():
             starts = [0, *(at + 1 for at, letter in enumerate(name) if letter == ".")]
             fitting.update(name[:at] for at in starts if shapes.get(name[at:]) == tensor.shape)
-        best = [prefix for prefix, count in fitting.items() if count == max(fitting.values()) > len(shapes) / 2]
+        most = max(fitting.values(), default=0)
+        best = [prefix for prefix, count in fitting.items() if count == most > len(shapes) / 2]
         if fitting[""] or not best:
             return self
         best = [prefix for prefix in best if not _AVERAGE.search(prefix)] or best

@@ -11,6 +11,7 @@ from dist_tiedsave.core.errors import DamagedError, UnsupportedError, UsageError
 from dist_tiedsave.core.names import ADAPTER, DIFFUSION, belongs_to, is_diffusion, stem_of_file
 from dist_tiedsave.format.rank_pieces import is_rank_file
 from dist_tiedsave.format.text import checked_name
+from dist_tiedsave.hosts.other_tools import VERL_FILES
 from dist_tiedsave.storage import disk
 from dist_tiedsave.storage.commit.staged import STAGING
 from dist_tiedsave.storage.folder import Folder, open_folder
@@ -135,7 +136,12 @@ def _deepspeed_tag(path: Path, names: list[str]) -> Path | None:
 
 
 def _has_weights(folder: Path) -> bool:
-    return any(disk.glob(folder, pattern) for pattern in ("*.safetensors", "model_world_size_*.pt", "*.distcp"))
+    return any(disk.glob(folder, pattern) for pattern in ("*.safetensors", VERL_FILES, "*.distcp"))
+
+
+def verls_roles_in(folder: Path) -> list[str]:
+    """The subfolders, such as `actor`, that have verl's weights."""
+    return sorted({file.parent.name for file in disk.glob(folder, f"*/{VERL_FILES}")})
 
 
 def _refuse_without_weights(path: Path, names: list[str]) -> NoReturn:

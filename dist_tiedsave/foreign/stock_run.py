@@ -203,7 +203,7 @@ def _read_dcp_script(path: Path, *, lazy: bool) -> StockRun:
     run = StockRun(DCP_SCRIPT, files.ranks, EngineName.FSDP, [{"model": weights}], notes=weights.note_of_beside())
     run.optimizers = [(0, optimizer) for optimizer in optimizers]
     # torchtitan saves the position alone. With the rates, a resume can tell whether the live schedule is the same.
-    rates = [group.options["lr"] for optimizer in optimizers for group in optimizer.groups if "lr" in group.options]
+    rates = [group.options["lr"] for optimizer in optimizers for group in optimizer.groups]
     run.schedulers = [SavedScheduler({"_last_lr": rates} | state) for state in schedulers.values()]
     if len(optimizers) > 1 or len(schedulers) > 1:
         run.names = Names(["model"], list(named_optimizers), list(schedulers))

@@ -2,7 +2,8 @@
 
 from dist_tiedsave.hosts.record import FrontEnd
 
-VERL = FrontEnd("verl", prefix="global_step_", searches=False, marker="model_world_size_*.pt", needs_optimizer=True)
+VERL_FILES = "model_world_size_*.pt"
+VERL = FrontEnd("verl", prefix="global_step_", searches=False, marker=VERL_FILES, needs_optimizer=True)
 # torchtitan, or any script that calls torch.distributed.checkpoint.
 DCP_SCRIPT = FrontEnd("dcp", prefix="step-", searches=False, marker=".metadata", needs_optimizer=True)
 

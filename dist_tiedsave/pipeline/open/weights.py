@@ -13,7 +13,7 @@ from dist_tiedsave.core.errors import DamagedError, MismatchError, TiedSaveError
 from dist_tiedsave.core.log import warn_once
 from dist_tiedsave.core.names import ADAPTER, DIFFUSION, belongs_to, stem_of_file
 from dist_tiedsave.foreign.checkpoint import Checkpoint
-from dist_tiedsave.foreign.detect import WeightSource, find_sources
+from dist_tiedsave.foreign.detect import WeightSource, find_sources, verls_roles_in
 from dist_tiedsave.foreign.read import read_source
 from dist_tiedsave.layouts.plain import Layout
 from dist_tiedsave.pipeline.export.weights import UNLISTED
@@ -147,6 +147,6 @@ def _refuse_folder(folder: Folder, stem: str) -> NoReturn:
         raise UsageError(
             f"{lack}, but it has the PyTorch pickles {abbreviate(pickles)}. Give the path of the one to load."
         )
-    if roles := sorted({file.parent.name for file in disk.glob(path, "*/model_world_size_*.pt")}):
+    if roles := verls_roles_in(path):
         raise UsageError(f"{lack}. Give the folder of one of verl's roles inside it: {abbreviate(roles)}.")
     raise DamagedError(f"{lack}, nor weights in another format. Check the path, and whether the save finished.")

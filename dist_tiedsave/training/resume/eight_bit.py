@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from dist_tiedsave.compat import eight_bit
-from dist_tiedsave.compat.dtensor import is_dtensor, local_tensor
+from dist_tiedsave.compat.dtensor import held_here
 from dist_tiedsave.core import quantized
 from dist_tiedsave.core.errors import MismatchError
 from dist_tiedsave.core.placement import Share
@@ -112,4 +112,4 @@ def _fill(moment: Any, pieces: Sequence[SavedPiece]) -> None:
         if isinstance(moment, Quantized):
             quantized.fill_blocks(moment, pieces)
         else:
-            quantized.fill_values((local_tensor(moment) if is_dtensor(moment) else moment).view(-1), pieces)
+            quantized.fill_values(held_here(moment).view(-1), pieces)
